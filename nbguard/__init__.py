@@ -1,0 +1,43 @@
+"""Says why a PyTorch training cell hangs, and how to fix it.
+
+Every worker process imports this module, so it imports nothing heavy itself.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from IPython.core.interactiveshell import InteractiveShell
+
+    from nbguard.api import guard
+    from nbguard.watch.stop import TrainingStopped
+
+__version__ = "0.1.0"
+__all__ = ["TrainingStopped", "guard"]
+
+_HOMES = {"guard": "nbguard.api", "TrainingStopped": "nbguard.watch.stop"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'nbguard' has no attribute {name!r}")
+    from importlib import import_module
+
+    return getattr(import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return sorted([*globals(), *_HOMES])
+
+
+def load_ipython_extension(shell: InteractiveShell) -> None:
+    from nbguard.notebook.extension import load
+
+    load(shell)
+
+
+def unload_ipython_extension(shell: InteractiveShell) -> None:
+    from nbguard.notebook.extension import unload
+
+    unload(shell)

@@ -1,0 +1,24 @@
+"""Run by path as the first act of a spawned worker, with `arguments` among its globals.
+
+multiprocessing has not yet restored the kernel's `sys.path`, so nbguard may not be importable, and
+an exception here would kill a healthy worker. See `nbguard.loader.launch`.
+"""
+
+import contextlib
+import os
+from typing import Any
+
+
+def _boot(slot_path: str, relay_stderr: bool, stderr: Any) -> None:
+    with contextlib.suppress(Exception):
+        if stderr is not None:  # a forkserver's child has the server's descriptor 2, not the kernel's
+            descriptor = stderr.detach()
+            os.dup2(descriptor, 2)
+            os.close(descriptor)
+        from nbguard.agent.worker import attach_early
+
+        attach_early(slot_path, relay_stderr)
+
+
+if "arguments" in globals():
+    _boot(*globals()["arguments"])

@@ -1,0 +1,52 @@
+"""Live frames, threads and exceptions as plain records. The kernel uses these too."""
+
+from __future__ import annotations
+
+import sys
+import threading
+import traceback
+from types import FrameType
+
+from nbguard.model.code import Error, Frame, Frames, Thread
+
+_MOST_FRAMES = 60
+_MOST_CHARACTERS = 4000  # of a message; torch puts a worker's own error at the end of one
+
+
+def frames_from(frame: FrameType | None) -> Frames:
+    found: list[Frame] = []
+    while frame is not None and len(found) < _MOST_FRAMES:
+        found.append(Frame(frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name))
+        frame = frame.f_back
+    return tuple(reversed(found))
+
+
+def python_threads() -> dict[int, Thread]:
+    """Every Python thread of this process, by `threading.get_ident()`."""
+    frames = sys._current_frames()
+    return {
+        thread.ident: Thread(thread.name, frames_from(frames[thread.ident]), native_id=thread.native_id or 0)
+        for thread in threading.enumerate()
+        if thread.ident is not None and thread.ident in frames
+    }
+
+
+def describe(error: BaseException, depth: int = 3) -> Error:
+    try:
+        message = str(error)
+    except Exception:
+        message = "(its message cannot be printed)"
+    if len(message) > _MOST_CHARACTERS:
+        lines = message[-_MOST_CHARACTERS * 3 // 4 :]
+        message = message[: _MOST_CHARACTERS // 4] + "\n  ...\n  " + lines
+    frames = tuple(
+        Frame(frame.f_code.co_filename, line or 0, frame.f_code.co_name)
+        for frame, line in traceback.walk_tb(error.__traceback__)
+    )
+    cause = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
+    return Error(
+        type(error).__name__,
+        message,
+        frames[-_MOST_FRAMES:],
+        cause=describe(cause, depth - 1) if cause is not None and depth else None,
+    )

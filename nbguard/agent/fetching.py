@@ -1,0 +1,90 @@
+"""Note which batch and sample a worker is loading, without touching the user's dataset."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from nbguard.agent.handles import HandleWatch
+from nbguard.model import codec
+from nbguard.record import slot as word
+from nbguard.record.slot import Slot
+
+
+def watch_tasks(slot: Slot, index_queue: Any) -> None:
+    words, get = slot.words, index_queue.get
+
+    def get_task(*args: Any, **kwargs: Any) -> Any:
+        words[word.PHASE] = word.IDLE
+        task = get(*args, **kwargs)
+        words[word.POSITION] = 0
+        if task is None:
+            words[word.PHASE] = word.DONE
+        else:
+            words[word.TASK] = task[0] if type(task) is tuple else -1
+            words[word.PHASE] = word.LOADING
+        return task
+
+    index_queue.get = get_task
+
+
+class _Noting:
+    """What torch's fetcher sees in place of the dataset. It notes each sample's place in the batch."""
+
+    def __init__(self, dataset: Any, words: memoryview) -> None:
+        self._dataset, self._words = dataset, words
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._dataset[index]
+
+    def __getitems__(self, indices: Any) -> list[Any]:
+        from torch.utils.data import Subset
+
+        dataset = self._dataset
+        # A Subset of a Subset translates the whole batch first; do the same, down to the last one.
+        while getattr(dataset, "__getitems__", None):
+            if not getattr(dataset.dataset, "__getitems__", None):
+                return Subset.__getitems__(dataset, self._noted(indices))  # type: ignore[arg-type]
+            dataset, indices = dataset.dataset, [dataset.indices[index] for index in indices]
+        return [dataset[index] for index in self._noted(indices)]
+
+    def _noted(self, indices: Any) -> Iterator[Any]:
+        words = self._words
+        for words[word.POSITION], index in enumerate(indices, 1):
+            yield index
+        words[word.POSITION] = 0
+        words[word.PHASE] = word.COLLATING
+
+
+def _loads_one_by_one(dataset: Any) -> bool:
+    """False where the user's own `__getitems__` takes the batch whole."""
+    from torch.utils.data import Subset
+
+    while getattr(dataset, "__getitems__", None):
+        if getattr(type(dataset), "__getitems__", None) is not getattr(Subset, "__getitems__", 0):
+            return False
+        dataset = dataset.dataset
+    return True
+
+
+def watch_fetcher(slot: Slot, fetcher: Any, handles: HandleWatch | None) -> None:
+    one_by_one = type(fetcher).__name__ == "_MapDatasetFetcher" and fetcher.auto_collation
+    if one_by_one and _loads_one_by_one(fetcher.dataset):
+        fetcher.dataset = _Noting(fetcher.dataset, slot.words)
+    if handles is None or not handles.active:
+        return
+    fetch = fetcher.fetch
+
+    def fetch_and_check(indices: Any) -> Any:
+        if not handles.active:
+            return fetch(indices)
+        handles.before_batch()
+        try:
+            return fetch(indices)
+        finally:
+            with contextlib.suppress(Exception):
+                for handle in handles.after_batch():
+                    slot.note("handle", handle=codec.encode(handle))
+
+    fetcher.fetch = fetch_and_check

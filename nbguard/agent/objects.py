@@ -1,0 +1,117 @@
+"""Look inside the user's objects without running any of their code."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import functools
+import itertools
+import types
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+_ATOMS = frozenset({str, bytes, int, float, bool, complex, type(None)})
+_SEQUENCES: tuple[Any, ...] = (list, tuple, collections.deque, set, frozenset)
+
+
+@dataclass(eq=False)
+class Node:
+    path: str  # an expression for it, such as "dataset.readers[0]"
+    value: Any
+    parent: Node | None = None
+
+    def ancestors(self) -> Iterator[Node]:
+        node = self.parent
+        while node:
+            yield node
+            node = node.parent
+
+
+def derives(cls: type, package: str, *names: str) -> bool:
+    return any(b.__name__ in names and str(b.__module__).partition(".")[0] == package for b in cls.__mro__)
+
+
+def is_a(value: object, package: str, *names: str) -> bool:
+    """isinstance by name, which needs no import and is not fooled by a faked `__class__`."""
+    return derives(type(value), package, *names)
+
+
+def attributes(value: object) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    with contextlib.suppress(Exception):
+        found.update(object.__getattribute__(value, "__dict__"))
+    for cls in type(value).__mro__:
+        if "__slots__" in vars(cls):
+            for name, member in vars(cls).items():
+                if isinstance(member, types.MemberDescriptorType):
+                    with contextlib.suppress(AttributeError):
+                        found[name] = member.__get__(value)
+    return found
+
+
+def children(value: Any, width: int) -> list[tuple[str, Any]]:
+    """Up to `width` things that `value` holds, each with the step that leads to it."""
+    cls = type(value)
+    if issubclass(cls, (type, types.ModuleType, types.FunctionType)):
+        return []
+    if cls is types.MethodType:
+        return [(".__self__", value.__self__)]
+    if issubclass(cls, functools.partial):
+        return [(".func", value.func), (".args", value.args), (".keywords", value.keywords)]
+    if issubclass(cls, dict):
+        items = list(itertools.islice(dict.items(value), width))
+        return [(f"[{key!r:.40}]" if type(key) in _ATOMS else "[...]", item) for key, item in items]
+    for base in _SEQUENCES:
+        if issubclass(cls, base):
+            items = list(itertools.islice(base.__iter__(value), width))
+            return [(f"[{index}]", item) for index, item in enumerate(items)]
+    return [(f".{name}", item) for name, item in itertools.islice(attributes(value).items(), width)]
+
+
+def walk(
+    roots: Iterable[tuple[str, Any]],
+    *,
+    limit: int = 5000,
+    width: int = 100,
+    leaf: Callable[[Any], bool] = lambda value: False,
+) -> Iterator[Node]:
+    """Up to `limit` objects under `roots`, each once, nearest first."""
+    queue = collections.deque(Node(path, value) for path, value in roots)
+    seen: dict[int, Any] = {}  # the value keeps the id from being reused
+    while queue and len(seen) < limit:
+        node = queue.popleft()
+        if type(node.value) in _ATOMS or id(node.value) in seen:
+            continue
+        seen[id(node.value)] = node.value
+        yield node
+        if len(queue) < limit and not leaf(node.value):
+            with contextlib.suppress(RuntimeError):  # another thread is changing it
+                steps = children(node.value, width)
+                queue.extend(
+                    Node(node.path + step, item, node) for step, item in steps if type(item) not in _ATOMS
+                )
+
+
+def functions_of(value: object) -> list[types.FunctionType]:
+    """A function itself, or the methods of an object's classes other than torch's own."""
+    if type(value) is types.FunctionType:
+        return [value]
+    found = []
+    for cls in type(value).__mro__:
+        if str(cls.__module__).partition(".")[0] not in ("torch", "builtins", "typing"):
+            for member in list(vars(cls).values()):
+                function = member.fget if type(member) is property else member
+                if type(function) is types.FunctionType:
+                    found.append(function)
+    return found
+
+
+def names_in(code: types.CodeType) -> set[str]:
+    """The globals and attributes that `code`, or code nested in it, mentions."""
+    nested = (names_in(item) for item in code.co_consts if isinstance(item, types.CodeType))
+    return set(code.co_names).union(*nested)
+
+
+def is_tensor(value: object) -> bool:
+    return is_a(value, "torch", "Tensor")

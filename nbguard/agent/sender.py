@@ -1,0 +1,104 @@
+"""Watch the thread that pickles a worker's batches and writes them to the kernel's pipe.
+
+When either step fails, multiprocessing prints a traceback, drops the batch and carries on. Its
+`_on_queue_feeder_error` hook is not enough to see that: an IndexError bypasses the hook.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import multiprocessing.queues
+import re
+import threading
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
+
+from nbguard.agent.facts import describe
+from nbguard.agent.objects import is_tensor, walk
+from nbguard.model import codec
+from nbguard.record import slot as word
+from nbguard.record.slot import Slot
+
+
+class SenderWatch:
+    """Stands in for the pickler in `multiprocessing.queues`, in this worker only."""
+
+    loads = staticmethod(ForkingPickler.loads)
+
+    def __init__(self, slot: Slot, queue: Any) -> None:
+        self._slot, self._words, self._queue = slot, slot.words, queue
+        self._pickler = vars(multiprocessing.queues)["_ForkingPickler"]
+        self._send_bytes = queue._send_bytes
+        self._counts = False  # the message in hand is a batch
+        self._looked_for_cuda = False
+        queue._send_bytes = self._send
+        vars(multiprocessing.queues)["_ForkingPickler"] = self
+
+    def dumps(self, message: Any, protocol: int | None = None) -> Any:
+        if threading.current_thread() is not self._queue._thread:
+            return self._pickler.dumps(message, protocol)
+        task, batch = message
+        if not isinstance(task, int):  # a persistent worker acknowledges the next epoch
+            self._words[word.EPOCH] += 1
+            self._counts = False
+            return self._pickler.dumps(message, protocol)
+        self._words[word.SENDING] = task + 1
+        self._counts = type(batch).__name__ != "_IterableDatasetStopIteration"
+        try:
+            data = self._pickler.dumps(message, protocol)
+        except BaseException as error:
+            self._note_loss(error, batch)
+            raise
+        if not self._looked_for_cuda:
+            self._looked_for_cuda = True
+            with contextlib.suppress(Exception):
+                if _cuda_part(batch):
+                    self._slot.note("cuda")
+        return data
+
+    def _send(self, data: Any) -> None:
+        words = self._words
+        words[word.WRITING] = 1
+        try:
+            self._send_bytes(data)
+        except BaseException as error:
+            self._note_loss(error, None)
+            raise
+        finally:
+            words[word.WRITING] = 0
+        words[word.SENT] += self._counts
+        words[word.SENDING] = 0
+
+    def _note_loss(self, error: BaseException, batch: Any) -> None:
+        with contextlib.suppress(Exception):
+            facts = describe(error, depth=0)
+            task, self._words[word.SENDING] = self._words[word.SENDING] - 1, 0
+            if task >= 0:
+                part = _part_named(batch, facts.message) or _cuda_part(batch)
+                epoch = self._words[word.EPOCH]
+                self._slot.note("lost", task=task, epoch=epoch, error=codec.encode(facts), part=part)
+
+
+def _cuda_part(batch: Any) -> str:
+    nodes = walk([("batch", batch)], limit=200, leaf=is_tensor)
+    return next((node.path for node in nodes if is_tensor(node.value) and node.value.is_cuda), "")
+
+
+def _part_named(batch: Any, message: str) -> str:
+    """The path to the value that a pickling error speaks of."""
+    return next(
+        (node.path for node in walk([("batch", batch)], width=1024) if named(node.value, message)), ""
+    )
+
+
+def named(value: Any, message: str) -> bool:
+    """Whether a pickling error's message names this value or its type."""
+    cls = type(value)
+    if cls.__name__ == "function" or issubclass(cls, type):
+        name = re.escape(value.__qualname__)
+        return bool(re.search(rf"'(\w+\.)*{name}'|<function {name} at", message))
+    if is_tensor(value):
+        return "requires_grad" in message and bool(value.requires_grad) and not value.is_leaf
+    if str(cls.__module__).startswith("h5py"):
+        return message.startswith("h5py")
+    return bool(re.search(rf"'(\w+\.)*{re.escape(cls.__qualname__)}'", message))

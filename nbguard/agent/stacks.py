@@ -1,0 +1,59 @@
+"""A worker's stacks, on demand and after a fault, with no need for ptrace.
+
+A thread answers requests, which is safe at any moment but needs the GIL. For a worker whose GIL is
+held the kernel sends a signal instead, and faulthandler answers. That is the second choice because
+faulthandler reads frames without a lock, and a signal can cut a native call short.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import faulthandler
+import os
+import signal
+import sys
+import threading
+import time
+from dataclasses import replace
+
+from nbguard.agent.facts import python_threads
+from nbguard.model import codec
+from nbguard.model.code import worker_frames
+from nbguard.record import slot as word
+from nbguard.record.slot import Slot
+
+THREAD_NAME = "nbguard-agent"
+_POLL_S = 0.2
+_MOST_THREADS, _MOST_FRAMES = 12, 24  # so that an answer fits the slot
+
+
+class StackService:
+    def __init__(self, slot: Slot) -> None:
+        self._slot = slot
+        self._faults = os.open(slot.fault_path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+        # Fork copies the "enabled" flag, which would stop us from installing our handlers later.
+        faulthandler.disable()
+        if sys.platform != "win32":
+            # Not SIGUSR1 or SIGUSR2, which job schedulers and Lightning use.
+            number = getattr(signal, "SIGINFO", 0) or signal.SIGRTMIN + 6
+            faulthandler.register(number, self._faults, all_threads=True)
+            slot.words[word.STACK_SIGNAL] = number
+        threading.Thread(target=self._answer, name=THREAD_NAME, daemon=True).start()
+
+    def catch_faults(self) -> None:
+        """Call this after torch has installed its handlers; they still run, after ours."""
+        faulthandler.enable(self._faults, all_threads=True)
+
+    def _answer(self) -> None:
+        words, answered = self._slot.words, 0
+        words[word.AGENT_THREAD] = threading.get_native_id()
+        with contextlib.suppress(Exception):  # the kernel then falls back to the signal
+            while True:
+                time.sleep(_POLL_S)
+                if (asked := words[word.STACKS_ASKED]) != answered:
+                    threads = [
+                        codec.encode(replace(thread, frames=worker_frames(thread.frames)[-_MOST_FRAMES:]))
+                        for thread in python_threads().values()
+                    ]
+                    self._slot.note("stacks", asked=asked, threads=threads[:_MOST_THREADS])
+                    answered = asked

@@ -1,0 +1,136 @@
+"""The agent's entry points. `run` wraps torch's worker loop; the loop itself is unchanged."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import os
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+from nbguard.agent.facts import describe
+from nbguard.agent.fetching import watch_fetcher, watch_tasks
+from nbguard.agent.handles import HandleWatch, handle_kind
+from nbguard.agent.inheritance import Inheritance
+from nbguard.agent.sender import SenderWatch
+from nbguard.agent.stacks import StackService
+from nbguard.agent.streams import relay_python_stderr
+from nbguard.model import codec
+from nbguard.record import slot as word
+from nbguard.record.slot import Slot
+
+# The worker loop's parameters that the agent relies on. The kernel checks for them first.
+PARAMETERS = frozenset(
+    {"dataset", "index_queue", "data_queue", "collate_fn", "init_fn", "worker_id", "num_workers"}
+)
+
+
+class Agent:
+    def __init__(self, slot_path: str, relay_stderr: bool) -> None:
+        self.slot = Slot(slot_path)
+        self.slot.words[word.PID] = os.getpid()
+        self._stacks: StackService | None = None
+        self._handles: HandleWatch | None = None
+        with self.probe("stack"):
+            self._stacks = StackService(self.slot)
+        if relay_stderr:
+            with self.probe("stderr"):
+                relay_python_stderr()
+
+    @contextlib.contextmanager
+    def probe(self, name: str) -> Iterator[None]:
+        """A fault of ours costs one probe, never the worker."""
+        try:
+            yield
+        except Exception as error:
+            self.slot.note("probe", name=name, error=describe(error).text)
+
+    def note_fatal(self, error: BaseException) -> None:
+        with contextlib.suppress(Exception):
+            self.slot.note("fatal", error=codec.encode(replace(describe(error), cause=None)))
+
+    def equip(self, loop: Callable[..., None], arguments: dict[str, Any], forked: bool) -> None:
+        self.slot.words[word.PHASE] = word.INIT
+        with self.probe("sender"):
+            SenderWatch(self.slot, arguments["data_queue"])
+        with self.probe("task"):
+            watch_tasks(self.slot, arguments["index_queue"])
+        if forked:
+            with self.probe("handle"):
+                inherited = Inheritance(arguments["dataset"], arguments["collate_fn"], leaf=handle_kind)
+                if locks := inherited.held_locks():
+                    self.slot.note("locks", paths=locks)
+                if arguments["num_workers"] > 1:  # one alone shares a handle with nobody
+                    self._handles = HandleWatch(inherited)
+        with self.probe("sample"):
+            self._watch_fetchers(loop)
+        init_fn = arguments["init_fn"]
+
+        def init(worker_id: int) -> None:
+            if self._stacks:
+                with self.probe("fault"):
+                    self._stacks.catch_faults()
+            if init_fn is not None:
+                init_fn(worker_id)
+
+        arguments["init_fn"] = init
+
+    def _watch_fetchers(self, loop: Callable[..., None]) -> None:
+        from torch.utils.data.dataloader import _DatasetKind
+
+        create: Any = _DatasetKind.create_fetcher
+
+        def create_fetcher(*args: Any, **kwargs: Any) -> Any:
+            fetcher = create(*args, **kwargs)
+            if sys._getframe(1).f_code is loop.__code__:  # not a DataLoader inside the dataset
+                with self.probe("sample"):
+                    watch_fetcher(self.slot, fetcher, self._handles)
+            return fetcher
+
+        _DatasetKind.create_fetcher = staticmethod(create_fetcher)  # type: ignore[method-assign]
+
+
+_agent: Agent | None = None
+
+
+def attach(slot_path: str, relay_stderr: bool) -> Agent | None:
+    global _agent
+    if _agent is None or _agent.slot.path != slot_path:
+        try:
+            _agent = Agent(slot_path, relay_stderr)
+        except (OSError, ValueError):  # the record is gone; the kernel watches from outside
+            return None
+    return _agent
+
+
+def attach_early(slot_path: str, relay_stderr: bool) -> None:
+    """In a spawned worker, before it imports the main script, torch or the dataset."""
+    agent, show = attach(slot_path, relay_stderr), sys.excepthook
+    if agent is None:
+        return
+
+    def note_and_show(kind: type[BaseException], error: BaseException, traceback: Any) -> None:
+        agent.note_fatal(error)
+        show(kind, error, traceback)
+
+    sys.excepthook = note_and_show
+
+
+def run(
+    slot_path: str, relay_stderr: bool, forked: bool, loop: Callable[..., None], *args: Any, **kwargs: Any
+) -> None:
+    agent = attach(slot_path, relay_stderr)
+    if agent is None:
+        loop(*args, **kwargs)
+        return
+    call = inspect.signature(loop).bind(*args, **kwargs)
+    agent.equip(loop, call.arguments, forked)
+    try:
+        loop(*call.args, **call.kwargs)
+    except BaseException as error:
+        agent.note_fatal(error)
+        raise
+    if agent.slot.words[word.PHASE] != word.DONE:
+        agent.slot.words[word.PHASE] = word.INTERRUPTED

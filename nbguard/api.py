@@ -1,0 +1,89 @@
+"""`nbguard.guard()`, for scripts and libraries."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from dataclasses import replace
+from types import TracebackType
+from typing import Any
+
+from nbguard.views import text
+from nbguard.views.console import Console
+from nbguard.watch import guard as guards
+from nbguard.watch.guard import Guard, Setting
+from nbguard.watch.options import Options
+from nbguard.watch.station import Station
+
+
+class guard:
+    """Watch the DataLoaders that run inside a `with` block, as `%%guarded_train` does for a cell.
+
+    timeout: also stop after this many seconds of waiting for one batch, or of being blocked.
+    workers: iterate every DataLoader with this many workers.
+    observe: report only; never stop or repair.
+
+    In a notebook the report is a card, and elsewhere it goes to stderr. Inside another guard, the
+    options that are given here apply until the block ends.
+    """
+
+    def __init__(
+        self, *, timeout: float | None = None, workers: int | None = None, observe: bool | None = None
+    ) -> None:
+        Options(timeout, workers)
+        given = {"timeout": timeout, "workers": workers, "observe": observe}
+        self._given: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
+        self._guard: Guard | None = None
+        self._exit = contextlib.ExitStack()
+
+    @property
+    def report(self) -> dict[str, Any]:
+        """The report so far, or the final one, as JSON values."""
+        return self._started().report.to_json()
+
+    def stacks(self) -> str:
+        """Where the guarded thread and each live worker are now, as text. Takes up to 3 seconds."""
+        return text.stacks(self._started().stacks())
+
+    def _started(self) -> Guard:
+        if self._guard is None:
+            raise RuntimeError("This guard has not begun. Use it in a `with` statement.")
+        return self._guard
+
+    def __enter__(self) -> guard:
+        shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+        if outer := guards.active():
+            self._guard = outer
+            self._exit.callback(setattr, outer, "options", outer.options)
+            outer.options = replace(outer.options, **self._given)
+        elif shell is not None:
+            self._enter_shell(shell)
+        else:
+            station = Station()
+            self._exit.callback(station.close)
+            started = self._guard = Guard(
+                Options(**self._given), Setting(sys._getframe(1).f_globals), station, Console()
+            )
+            self._exit.push(lambda kind, error, traceback: _finish(started, error))
+            started.start()
+        return self
+
+    def _enter_shell(self, shell: Any) -> None:
+        from nbguard.notebook.extension import current
+        from nbguard.notebook.session import Session
+
+        extension = current()
+        session = extension.session if extension else Session(shell)
+        if extension is None:
+            self._exit.callback(session.close)
+        self._exit.push(lambda kind, error, traceback: session.end(error))
+        self._guard = session.begin(session.config.options(**self._given), cell="", always=True)
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        self._exit.__exit__(kind, error, traceback)
+
+
+def _finish(started: Guard, error: BaseException | None) -> None:
+    started.finish(error)  # returns nothing, so the exception passes on

@@ -1,0 +1,113 @@
+"""What a loader holds, read without running the user's code."""
+
+from __future__ import annotations
+
+import linecache
+import re
+import types
+from dataclasses import replace
+from typing import Any
+
+from nbguard.agent.objects import Node, attributes, functions_of, is_a, is_tensor, walk
+from nbguard.agent.sender import named
+from nbguard.model.code import Frame, Frames
+from nbguard.model.evidence import Part
+
+_TO_GPU = re.compile(r"\.cuda\(|\.to\([^)]*(device|cuda)|\bdevice\s*=\s*(?![\"']cpu)[^=]", re.IGNORECASE)
+_MOST_PARTS = 8
+_LONGEST_SOURCE = 6000
+
+
+def subset_chain(dataset: Any) -> tuple[Any, list[Any]]:
+    """The dataset below any Subsets, and their index lists from the outside in."""
+    layers: list[Any] = []
+    while is_a(dataset, "torch", "Subset") and len(layers) < 50:
+        held = attributes(dataset)
+        if "dataset" not in held:
+            break
+        layers.append(held.get("indices"))
+        dataset = held["dataset"]
+    return dataset, layers
+
+
+def batches_per_epoch(iterator: Any) -> int | None:
+    """None unless torch's own samplers can say. A custom `__len__` may draw random numbers."""
+    batches = iterator._index_sampler
+    samples = batches.sampler if is_a(batches, "torch", "BatchSampler") else batches
+    if iterator._dataset_kind:  # iterable: its length is known if the user has already asked for it
+        length, size = iterator._IterableDataset_len_called, getattr(batches, "batch_size", 1)
+        return int(length // size if iterator._drop_last else -(-length // size)) if length else None
+    stock = all(
+        type(s).__module__.partition(".")[0] in ("torch", "builtins", "numpy") for s in (batches, samples)
+    )
+    return len(batches) if stock and hasattr(samples, "__len__") else None
+
+
+def _nodes(loader: Any) -> list[Node]:
+    held = attributes(loader)
+    return list(walk([(name, held.get(name)) for name in ("dataset", "collate_fn", "worker_init_fn")]))
+
+
+def unsendable_parts(loader: Any, message: str, from_cells: bool) -> tuple[Part, ...]:
+    """What a pickling error's `message` names, and then whatever else was defined in a cell."""
+    blamed: list[tuple[bool, Part]] = []
+    defined: dict[str, Part] = {}
+    for node in _nodes(loader):
+        value = node.value
+        definition = value if issubclass(type(value), (type, types.FunctionType)) else type(value)
+        name, in_cell = definition.__qualname__, from_cells and definition.__module__ == "__main__"
+        kind: Any = (
+            "lambda" if name.endswith("<lambda>") else "class" if isinstance(definition, type) else "function"
+        )
+        if in_cell:
+            defined.setdefault(name, Part(node.path, name, kind, in_cell=True, source=_source(definition)))
+        if named(value, message) or named(definition, message):
+            local = kind != "class" or "<locals>" in name or in_cell
+            part = defined.get(name) or Part(node.path, name, kind if local else "object")
+            # A class with its own __getstate__ may well leave this attribute out.
+            filtered = any(
+                f.__name__ == "__getstate__" for up in node.ancestors() for f in functions_of(up.value)
+            )
+            blamed.append((filtered, part))
+    first = [replace(part, blamed=True) for _, part in sorted(blamed, key=lambda pair: pair[0])[:1]]
+    rest = [part for part in defined.values() if all(part.name != other.name for other in first)]
+    return (*first, *rest)[:_MOST_PARTS]
+
+
+def _source(definition: Any) -> str:
+    """The statement that defined a class or function in a cell. `inspect` cannot find such a class."""
+    is_class = isinstance(definition, type)
+    members = vars(definition).values() if is_class else [definition]
+    start = re.compile(rf"(class|def|async def) {re.escape(definition.__name__)}\b")
+    for code in (member.__code__ for member in members if type(member) is types.FunctionType):
+        lines = linecache.getlines(code.co_filename)
+        headers = [at for at, line in enumerate(lines[: code.co_firstlineno + 3]) if start.match(line)]
+        if not headers:
+            continue
+        first = last = headers[-1]
+        while first and lines[first - 1].startswith("@"):
+            first -= 1
+        while last + 1 < len(lines) and lines[last + 1][:1] in " \t\r\n)":
+            last += 1
+        source = "".join(lines[first : last + 1]).rstrip()
+        return source if len(source) < _LONGEST_SOURCE else ""
+    return ""
+
+
+def lines_that_use_cuda(loader: Any) -> Frames:
+    found = {}
+    examples = {type(n.value) if not callable(n.value) else id(n.value): n.value for n in _nodes(loader)}
+    for value in examples.values():
+        for function in [] if is_tensor(value) else functions_of(value):
+            code = function.__code__
+            for line in sorted(_lines_of(code)):
+                if _TO_GPU.search(linecache.getline(code.co_filename, line).partition("#")[0]):
+                    found[code.co_filename, line] = Frame(code.co_filename, line, function.__qualname__)
+    return tuple(sorted(found.values(), key=lambda frame: frame.function.endswith("__init__")))
+
+
+def _lines_of(code: types.CodeType) -> set[int]:
+    nested = (_lines_of(item) for item in code.co_consts if isinstance(item, types.CodeType))
+    return {line for _, _, line in code.co_lines() if line and line != code.co_firstlineno}.union(
+        *nested
+    ) or {code.co_firstlineno}

@@ -1,0 +1,93 @@
+"""Start torch's workers with an agent in each, leaving the user's loader as it is.
+
+torch's iterator is handed a stand-in for the loader, whose only difference is its
+`multiprocessing_context`; that context's `Process` wraps the worker loop.
+"""
+
+from __future__ import annotations
+
+import functools
+import multiprocessing
+import multiprocessing.reduction
+import operator
+import runpy
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from nbguard.agent import boot, worker
+from nbguard.loader.member import Member
+from nbguard.loader.pool import Pool
+from nbguard.record.slot import Slot
+
+
+@dataclass(frozen=True)
+class Wiring:
+    new_slot: Callable[[], Slot | None]
+    stderr_pipe: int | None = None  # the relay's, when there is one
+
+
+class _Call:
+    """Unpickles as `function(*arguments)`."""
+
+    def __init__(self, function: Callable[..., Any], *arguments: Any) -> None:
+        self._call = function, arguments
+
+    def __reduce__(self) -> Any:
+        return self._call
+
+
+class _BootingName(str):
+    """A process name that starts the agent when it is unpickled, and becomes a plain string.
+
+    The name is among the first things that a spawned child reads. The target arrives only after
+    the main script has been imported again, which is too late to see that import fail.
+    """
+
+    slot_path: str
+    stderr_pipe: int | None
+    by_server: bool
+    sent = False
+
+    def __reduce__(self) -> Any:
+        name = str.__str__(self)
+        if self.sent:
+            return str, (name,)
+        self.sent = True
+        stderr = None
+        if sys.platform != "win32" and self.by_server and self.stderr_pipe is not None:
+            stderr = multiprocessing.reduction.DupFd(self.stderr_pipe)
+        arguments = self.slot_path, self.stderr_pipe is not None, stderr
+        booted = _Call(runpy.run_path, boot.__file__, {"arguments": arguments, "name": name})
+        return operator.getitem, (booted, "name")
+
+
+class _Context:
+    def __init__(self, context: Any, pool: Pool, wiring: Wiring) -> None:
+        self._context, self._pool, self._wiring = context, pool, wiring
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._context, name)
+
+    def Process(self, *, target: Callable[..., None], **options: Any) -> Any:
+        slot, method, pipe = self._wiring.new_slot(), self._pool.start_method, self._wiring.stderr_pipe
+        if slot:
+            target = functools.partial(worker.run, slot.path, pipe is not None, method == "fork", target)
+        process = self._context.Process(target=target, **options)
+        if slot and method != "fork":
+            process.name = name = _BootingName(process.name)
+            name.slot_path, name.stderr_pipe, name.by_server = slot.path, pipe, method == "forkserver"
+        self._pool.members.append(Member(len(self._pool.members), process, slot))
+        return process
+
+
+class LoaderWithAgents:
+    def __init__(self, loader: Any, wiring: Wiring) -> None:
+        context = loader.multiprocessing_context or multiprocessing
+        self._loader = loader
+        self.pool = Pool(context.get_start_method())
+        self.multiprocessing_context = _Context(context, self.pool, wiring)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)

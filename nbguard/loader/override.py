@@ -1,0 +1,42 @@
+"""`--workers N`: iterate a loader with another number of workers, and leave it as it was."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+_ITERABLE = 1  # torch's _DatasetKind.Iterable
+
+
+class WorkerOverride:
+    def __init__(self) -> None:
+        self._persistent: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+
+    def iterate(self, loader: Any, workers: int, stock_iter: Callable[[Any], Any]) -> Any:
+        if loader._dataset_kind == _ITERABLE:  # an extra worker would repeat every sample
+            workers = min(workers, loader.num_workers)
+        if workers == loader.num_workers:
+            return stock_iter(loader)
+        kept = self._persistent.get(loader)
+        changes = {
+            "num_workers": workers,
+            "_iterator": kept if kept is not None and kept._num_workers == workers else None,
+        }
+        if workers:
+            changes["prefetch_factor"] = loader.prefetch_factor or 2
+        else:
+            changes["timeout"] = 0
+        # An iterator copies its settings as it starts, so they need to hold only for this call.
+        state = vars(loader)
+        before = {name: state[name] for name in changes}
+        state.update(changes)
+        try:
+            return stock_iter(loader)
+        finally:
+            if state["_iterator"] is not None:
+                self._persistent[loader] = state["_iterator"]
+            state.update(before)
+
+    def close(self) -> None:
+        self._persistent.clear()  # torch ends an iterator's workers when the last reference goes

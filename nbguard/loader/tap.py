@@ -1,0 +1,315 @@
+"""The tap: a few wrappers on torch's loader classes, in place only while a guard runs.
+
+Each wrapper calls torch's own method with the same arguments. Our own bookkeeping runs inside
+`_careful`, so a fault in it costs the tap and never the training.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import itertools
+import sys
+import weakref
+from collections.abc import Callable, Iterator
+from threading import get_ident
+from time import perf_counter
+from types import ModuleType
+from typing import Any
+
+from nbguard.agent import worker
+from nbguard.agent.facts import frames_from
+from nbguard.loader import pool as pools
+from nbguard.loader.importhook import WhenImported
+from nbguard.loader.launch import LoaderWithAgents, Wiring
+from nbguard.loader.override import WorkerOverride
+from nbguard.loader.pool import Pool
+from nbguard.loader.teardown import retire
+from nbguard.loader.track import Track
+
+_MOST_TRACKS = 24
+_BASE, _SINGLE, _MULTI = (
+    "_BaseDataLoaderIter",
+    "_SingleProcessDataLoaderIter",
+    "_MultiProcessingDataLoaderIter",
+)
+
+
+class Tap:
+    def __init__(self, wiring: Wiring, notify: Callable[[str], None]) -> None:
+        self.tracks: list[Track] = []
+        self.workers: int | None = None  # --workers
+        self.repairs = True  # not --observe
+        self.stopping = False  # the exception now passing through a loader is the guard's own
+        self._wiring, self._notify = wiring, notify
+        self._by_iterator: weakref.WeakKeyDictionary[Any, Track] = weakref.WeakKeyDictionary()
+        self._keys = itertools.count(1)
+        self._override = WorkerOverride()
+        self._patched: list[tuple[type, str, Any, Any]] = []
+        self._hook: WhenImported | None = None
+        self._open = self._agents = True
+
+    def install(self) -> None:
+        self._hook = WhenImported("torch.utils.data.dataloader", self._patch_all)
+
+    def remove(self) -> None:
+        self._open = False  # a wrapper that someone has wrapped in turn stays, and does nothing
+        if self._hook:
+            self._hook.cancel()
+        while self._patched:
+            cls, name, stock, ours = self._patched.pop()
+            if vars(cls).get(name) is ours:
+                setattr(cls, name, stock)
+
+    def release(self) -> None:
+        """Drop every reference to the user's objects."""
+        self._override.close()
+        for track in self.tracks:
+            track.subsets = []
+            if track.pool:
+                track.pool.state = None
+
+    def _patch_all(self, module: ModuleType) -> None:
+        wrappers: list[tuple[str, str, Callable[[Any], Any]]] = [
+            ("DataLoader", "__iter__", self._wrap_iter),
+            (_BASE, "__next__", self._wrap_next),
+            (_SINGLE, "__init__", self._wrap_init),
+            (_MULTI, "_shutdown_workers", self._wrap_shutdown),
+            (_MULTI, "__init__", functools.partial(self._wrap_init, with_workers=True)),
+            (_MULTI, "_reset", self._wrap_reset),
+            (_BASE, "_next_index", self._wrap_next_index),
+        ]
+        for owner, name, wrap in wrappers:
+            with self._careful():
+                cls = getattr(module, owner)
+                stock = vars(cls)[name]
+                ours = functools.wraps(stock)(wrap(stock))
+                setattr(cls, name, ours)
+                self._patched.append((cls, name, stock, ours))
+
+    @contextlib.contextmanager
+    def _careful(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if "DataLoader worker (pid" in str(error):  # torch's SIGCHLD handler ran inside our code
+                raise
+            self._agents = False
+            version = getattr(sys.modules.get("torch"), "__version__", "")
+            self._notify(
+                f"The DataLoader of torch {version} is not built as nbguard expects, so workers are "
+                f"watched from outside, with less detail. ({type(error).__name__}: {error})"
+            )
+
+    def _wrap_iter(self, stock: Any) -> Any:
+        def __iter__(loader: Any) -> Any:
+            __tracebackhide__ = True
+            if self.workers is None or not self._open:
+                return stock(loader)
+            return self._override.iterate(loader, self.workers, stock)
+
+        return __iter__
+
+    def _wrap_next(self, stock: Any) -> Any:
+        find = self._by_iterator.get
+
+        def __next__(iterator: Any) -> Any:  # runs for every batch, so `_waiting` is written out
+            __tracebackhide__ = True
+            track = (find(iterator) or self._adopt(iterator)) if self._open else None
+            if track is None:
+                return stock(iterator)
+            track.waits += 1
+            track.wait_began = perf_counter()
+            track.waiter = get_ident()
+            try:
+                batch = stock(iterator)
+            except StopIteration:
+                track.exhausted = True
+                raise
+            except BaseException as error:
+                self._raised(track, iterator, error)
+                raise
+            finally:
+                _end_wait(track)
+            track.batch += 1
+            track.delivered += 1
+            track.error = None
+            return batch
+
+        return __next__
+
+    def _wrap_init(self, stock: Any, with_workers: bool = False) -> Any:
+        def __init__(iterator: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
+            __tracebackhide__ = True
+            track, handed = None, loader
+            if self._open:
+                with self._careful():
+                    track = self._begin_epoch(loader, iterator)
+                    track.pool = None
+                    if with_workers and self._agents:
+                        handed = self._with_agents(loader, iterator, track)
+            if track is None:
+                stock(iterator, loader, *args, **kwargs)
+                return
+            track.starting = True
+            with self._waiting(track, iterator):
+                stock(iterator, handed, *args, **kwargs)
+            track.starting = False
+            with self._careful():
+                track.count_batches(iterator)
+                self._find_pool(track, iterator)
+
+        return __init__
+
+    def _with_agents(self, loader: Any, iterator: Any, track: Track) -> Any:
+        loop = sys.modules["torch.utils.data._utils.worker"]._worker_loop
+        if missing := worker.PARAMETERS - _parameters(loop):
+            raise LookupError(f"its worker loop has no {min(missing)}")
+        handed = LoaderWithAgents(loader, self._wiring)
+        track.pool = vars(iterator)[pools.ATTRIBUTE] = handed.pool
+        handed.pool.state = vars(iterator)
+        return handed
+
+    def _wrap_reset(self, stock: Any) -> Any:
+        def _reset(iterator: Any, loader: Any, first_iter: bool = False) -> None:
+            __tracebackhide__ = True
+            track, broken = None, False
+            if self._open and not first_iter:  # persistent workers begin another epoch
+                with self._careful():
+                    # An interrupt in any earlier cell ends them, and torch does not notice.
+                    broken = self.repairs and iterator not in self._by_iterator and _is_broken(iterator)
+                    if not broken:
+                        track = self._begin_epoch(loader, iterator)
+                        self._find_pool(track, iterator)
+            if broken:
+                retire(iterator)
+                iterator._reset(loader)
+            elif track is None or track.pool is None:
+                stock(iterator, loader, first_iter)
+            else:
+                track.pool.forget_epoch()
+                track.pool.resuming = True
+                with self._waiting(track, iterator):
+                    stock(iterator, loader, first_iter)
+                for member in track.pool.members:
+                    member.forget_earlier_epochs()
+                track.pool.resuming = False
+                track.count_batches(iterator)
+
+        return _reset
+
+    def _wrap_next_index(self, stock: Any) -> Any:
+        def _next_index(iterator: Any) -> Any:
+            __tracebackhide__ = True
+            indices = stock(iterator)
+            state = iterator.__dict__
+            if (pool := state.get(pools.ATTRIBUTE)) is not None and "_task_info" in state:
+                pool.remember(state.get("_send_idx"), indices, state["_task_info"])
+            return indices
+
+        return _next_index
+
+    def _wrap_shutdown(self, stock: Any) -> Any:
+        def _shutdown_workers(iterator: Any) -> None:
+            __tracebackhide__ = True
+            pool: Pool | None = vars(iterator).get(pools.ATTRIBUTE) if self._open else None
+            members = pool.members if pool else []
+            with self._careful():
+                for member in members:
+                    member.dismiss()
+            try:
+                stock(iterator)
+            finally:
+                if pool:
+                    pool.state = None
+                with self._careful():
+                    for member in members:
+                        member.release()
+
+        return _shutdown_workers
+
+    @contextlib.contextmanager
+    def _waiting(self, track: Track, iterator: Any) -> Iterator[None]:
+        __tracebackhide__ = True
+        track.waits += 1
+        track.wait_began = perf_counter()
+        track.waiter = get_ident()
+        try:
+            yield
+        except BaseException as error:
+            self._raised(track, iterator, error)
+            raise
+        finally:
+            _end_wait(track)
+
+    def _raised(self, track: Track, iterator: Any, error: BaseException) -> None:
+        with self._careful():
+            if isinstance(error, Exception):
+                track.fail(error)
+            # After a failed start, nothing else would end the workers that did start.
+            if track.pool and (self.stopping or track.starting):
+                retire(iterator)
+
+    def _begin_epoch(self, loader: Any, iterator: Any) -> Track:
+        track = self._by_iterator.get(iterator)
+        track = track or next((t for t in self.tracks if t.loader() is loader and t.free), None)
+        if track is None:
+            # A loader that is made anew for each epoch is known by the line that iterates it.
+            stack = frames_from(sys._getframe(2))
+            same = (t for t in self.tracks if t.stack == stack and t.loader() is None and t.free)
+            track = next(same, None) or self._new_track(stack)
+        if (earlier := track.iterator()) is not None and earlier is not iterator:
+            self._by_iterator[earlier] = Track(0, ())  # it is exhausted; keep it off the card
+        track.next_epoch(loader, iterator)
+        self._by_iterator[iterator] = track
+        return track
+
+    def _new_track(self, stack: Any) -> Track:
+        track = Track(next(self._keys), stack)
+        tracks = [*self.tracks, track]
+        if len(tracks) > _MOST_TRACKS:
+            over = [t for t in tracks[:-1] if t.exhausted or t.iterator() is None]
+            for old in sorted(over, key=lambda t: not t.free)[:1]:
+                tracks.remove(old)
+        self.tracks = tracks
+        return track
+
+    def _adopt(self, iterator: Any) -> Track:
+        """An iterator that began before this guard."""
+        track = self._by_iterator[iterator] = self._new_track(frames_from(sys._getframe(2)))
+        track.iterator, track.epoch = weakref.ref(iterator), 1
+        with self._careful():
+            track.describe(iterator, iterator._dataset, prefix="_")
+            track.batch = iterator._num_yielded
+            track.count_batches(iterator)
+            self._find_pool(track, iterator)
+        return track
+
+    def _find_pool(self, track: Track, iterator: Any) -> None:
+        state = vars(iterator)
+        if not state.get("_workers") or state.get("_shutdown"):
+            return
+        if pools.ATTRIBUTE not in state:
+            state[pools.ATTRIBUTE] = Pool.from_outside(iterator)
+        track.pool = pool = state[pools.ATTRIBUTE]
+        pool.state = state
+        if missing := [name for name in pools.STATE if name not in state]:
+            raise LookupError(f"its iterator has no {missing[0]}")
+
+
+def _end_wait(track: Track) -> None:
+    track.waiter = 0
+    now = perf_counter()
+    track.waited += now - track.wait_began
+    track.active += now - track.last_seen
+    track.last_seen = now
+
+
+@functools.lru_cache(maxsize=4)
+def _parameters(loop: Any) -> frozenset[str]:
+    return frozenset(inspect.signature(loop).parameters)
+
+
+def _is_broken(iterator: Any) -> bool:
+    return bool(iterator._shutdown) or not all(worker.is_alive() for worker in iterator._workers)

@@ -1,0 +1,116 @@
+"""End an iterator's workers at once, and leave its loader able to start new ones.
+
+torch's own shutdown waits five seconds for each stuck worker, and takes locks that a dead one may
+hold, so it is not used here.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import sys
+import time
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from nbguard.loader.member import Member
+from nbguard.loader.pool import ATTRIBUTE, Pool
+from nbguard.loader.track import Track
+
+_JOIN_S, _GRACE_S = 2.0, 0.5
+_SIGNS_OF_DEATH = (
+    "ConnectionResetError",
+    "ConnectionRefusedError",
+    "EOFError",
+    "BrokenPipeError",
+    "FileNotFoundError",
+)
+
+
+def _pooled(tracks: Iterable[Track]) -> list[tuple[Any, Pool]]:
+    live = [(track.iterator(), track.pool) for track in tracks]
+    return [(iterator, pool) for iterator, pool in live if iterator is not None and pool and pool.state]
+
+
+def _await(members: list[Member], enough: Callable[[Iterable[bool]], bool]) -> bool:
+    deadline = time.monotonic() + _GRACE_S
+    while True:
+        for member in members:
+            member.refresh()
+        if (met := enough(member.gone for member in members)) or time.monotonic() > deadline:
+            return met
+        time.sleep(0.01)
+
+
+def await_deaths(tracks: Iterable[Track]) -> None:
+    """A dying worker's sockets close, and so fail the loop, a moment before its exit can be seen."""
+    for track in tracks:
+        if track.pool and track.error and track.error.kind in _SIGNS_OF_DEATH:
+            _await(track.pool.members, any)
+
+
+def retire_all(tracks: Iterable[Track]) -> None:
+    for iterator, _ in _pooled(tracks):
+        retire(iterator)
+
+
+def retire_interrupted(tracks: Iterable[Track]) -> None:
+    """On POSIX an interrupt ends the workers too, which leaves a persistent loader broken."""
+    for iterator, pool in _pooled(tracks):
+        if sys.platform != "win32" and _await(pool.members, any):
+            retire(iterator)
+
+
+def retire(iterator: Any) -> None:
+    state = vars(iterator)
+    if state.get("_reset") is _start_afresh:
+        return
+    pool: Pool = state.get(ATTRIBUTE) or Pool.from_outside(iterator)
+    state.update(_shutdown=True, _next_data=_refuse, _reset=_start_afresh)
+    if state.get("_worker_pids_set"):  # or torch's SIGCHLD handler would report these deaths
+        state["_worker_pids_set"] = False
+        sys.modules["torch.utils.data._utils.signal_handling"]._remove_worker_pids(id(iterator))
+    if "_pin_memory_thread_done_event" in state:
+        state["_pin_memory_thread_done_event"].set()
+    for member in pool.members:
+        member.dismiss()
+        _kill(member)
+    for member in pool.members:
+        _reap(member)
+        member.release()
+    for queue in state.get("_index_queues", ()):
+        queue.cancel_join_thread()
+        queue.close()
+    pool.state = None
+    # A traceback may keep the iterator for a long time; it need not keep pipes and batches too.
+    state.update(_workers=[], _index_queues=[], _task_info={})
+
+
+def _kill(member: Member) -> None:
+    if member.gone or member.process is None:
+        return
+    with contextlib.suppress(OSError):
+        if member.process._popen is not None:
+            member.process.kill()
+        elif member.pid:  # start() never returned, so only the agent has told us who it is
+            os.kill(member.pid, getattr(signal, "SIGKILL", signal.SIGTERM))
+
+
+def _reap(member: Member) -> None:
+    if member.process is not None and member.process._popen is not None:
+        member.process.join(_JOIN_S)
+    elif member.process is not None and member.pid and sys.platform != "win32":
+        with contextlib.suppress(ChildProcessError):
+            os.waitpid(member.pid, 0)
+
+
+def _refuse() -> None:
+    raise RuntimeError(
+        "nbguard ended this iterator's workers when its cell stopped. Call iter(loader) again."
+    )
+
+
+def _start_afresh(loader: Any, first_iter: bool = False) -> None:
+    """What `iter(loader)` calls on a retired persistent iterator, in a guarded cell or not."""
+    loader._iterator = loader._get_iterator()

@@ -1,0 +1,105 @@
+"""One loader's progress during one guard. The looping thread writes it and the watchdog reads it."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import time
+import weakref
+from typing import Any
+
+from nbguard.agent.facts import describe
+from nbguard.loader import contents
+from nbguard.loader.pool import Pool
+from nbguard.model.code import Error, Frames
+from nbguard.model.evidence import Handle, LostBatch, Part
+
+_MOST_KEPT = 8  # lost batches of earlier epochs
+
+
+class Track:
+    """It holds the loader and its iterator weakly, so that both end when they would have."""
+
+    def __init__(self, key: int, stack: Frames) -> None:
+        self.key, self.stack = key, stack
+        self.loader: Any = _nothing
+        self.iterator: Any = _nothing
+        self.pool: Pool | None = None
+        self.dataset, self.iterable, self.num_workers = "", False, 0
+        self.own_timeout, self.has_init_fn = 0.0, False
+        self.subsets: list[Any] = []
+        self.total: int | None = None
+        self.epoch = self.batch = self.delivered = 0
+        self.exhausted = self.starting = False
+        self.waiter = 0  # the thread that is inside the loader
+        self.waits = 0  # tells one wait from the next
+        self.wait_began = self.last_seen = time.perf_counter()
+        self.waited = self.active = 0.0  # seconds inside the loader; and with the steps in between
+        self.error: Error | None = None
+        self.past_losses: list[LostBatch] = []
+        self.past_handles: list[Handle] = []
+        self.parts: tuple[Part, ...] = ()
+        self.cuda_lines: Frames = ()
+        self.spawned_from_cell = False
+
+    def describe(self, source: Any, dataset: Any, prefix: str = "") -> None:
+        """`source` is a loader, or with `prefix="_"` an iterator."""
+        inner, self.subsets = contents.subset_chain(dataset)
+        self.dataset = type(inner).__name__
+        self.iterable = bool(source._dataset_kind)
+        self.num_workers = getattr(source, prefix + "num_workers")
+        self.own_timeout = getattr(source, prefix + "timeout")
+        self.has_init_fn = getattr(source, prefix + "worker_init_fn", None) is not None
+
+    @property
+    def free(self) -> bool:
+        """Whether the loader's next iterator can carry on in this track."""
+        over = self.exhausted or self.iterator() is None
+        died = self.pool is not None and any(member.died for member in self.pool.members)
+        return over and not self.waiter and self.error is None and not died
+
+    def next_epoch(self, loader: Any, iterator: Any) -> None:
+        if self.pool is not None:
+            for member in self.pool.members:
+                member.refresh()
+            losses = self.past_losses + self.pool.lost(None, at_queue=False)
+            self.past_losses = losses[:_MOST_KEPT]
+            handles = self.past_handles + [h for member in self.pool.members for h in member.handles]
+            self.past_handles = list(dict.fromkeys(handles))
+        if self.exhausted:
+            self.total = self.batch
+        self.loader, self.iterator = weakref.ref(loader), weakref.ref(iterator)
+        self.epoch, self.batch, self.exhausted = self.epoch + 1, 0, False
+        self.last_seen = time.perf_counter()
+        main = sys.modules.get("__main__")
+        self.spawned_from_cell = not (getattr(main, "__file__", None) or getattr(main, "__spec__", None))
+        self.describe(loader, loader.dataset)
+
+    def count_batches(self, iterator: Any) -> None:
+        with contextlib.suppress(Exception):
+            self.total = contents.batches_per_epoch(iterator) or self.total
+
+    def fail(self, error: Exception) -> None:
+        self.error = describe(error)
+        if self.pool is not None:
+            self.look_inside()  # now, while the loader is sure to exist
+
+    def look_inside(self) -> None:
+        loader, pool = self.loader(), self.pool
+        if loader is None or pool is None:
+            return
+        for member in pool.members:
+            member.refresh()
+        errors = [self.error, *(member.fatal for member in pool.members)]
+        errors += [error for member in pool.members for error, _ in list(member.losses.values())]
+        text = "\n".join(error.message for error in errors if error)
+        if pool.start_method != "fork" and (
+            self.starting or any(m.phase == "starting" for m in pool.members)
+        ):
+            self.parts = contents.unsendable_parts(loader, text, self.spawned_from_cell)
+        if "cuda" in text.lower() or any(member.sends_cuda for member in pool.members):
+            self.cuda_lines = contents.lines_that_use_cuda(loader)
+
+
+def _nothing() -> None:
+    return None

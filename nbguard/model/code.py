@@ -1,0 +1,80 @@
+"""Places in a program: frames, threads and exceptions."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+Origin = Literal["user", "library", "runtime"]  # runtime: Python, torch, Jupyter and nbguard
+
+
+@dataclass(frozen=True)
+class Frame:
+    file: str
+    line: int
+    function: str
+    source: str = ""
+    origin: Origin = "runtime"
+    label: str = ""  # what the user calls the file, such as "Cell In[3]"
+
+    @property
+    def place(self) -> str:
+        function = "" if self.function in ("", "<module>") else f", in {self.function}"
+        return f"{self.label or self.file}, line {self.line}{function}"
+
+    @property
+    def quoted(self) -> str:
+        return f"{self.place}: {self.source}" if self.source else self.place
+
+    def within(self, *parts: str) -> bool:
+        """Whether the path, written with forward slashes, contains any of `parts`."""
+        path = self.file.replace("\\", "/")
+        return any(part in path for part in parts)
+
+
+Frames = tuple[Frame, ...]  # outermost first
+
+# subject: the thread whose wait matters. service: one of Jupyter's, torch's or our own.
+Role = Literal["subject", "other", "service"]
+
+
+@dataclass(frozen=True)
+class Thread:
+    """One thread. The last four fields come from /proc, and are empty where there is none."""
+
+    name: str
+    frames: Frames = ()
+    role: Role = "other"
+    native_id: int = 0
+    state: str = ""  # R, S, D, T or t
+    wchan: str = ""  # the operating system's function that it sleeps in
+    timed: bool | None = None  # its wait for a lock has a deadline
+    private: bool | None = None  # only its own process can release that lock
+
+
+@dataclass(frozen=True)
+class Error:
+    kind: str
+    message: str
+    frames: Frames = ()
+    worker: int | None = None  # set when torch passed it on from that worker
+    cause: Error | None = None
+
+    @property
+    def text(self) -> str:
+        return f"{self.kind}: {self.message}" if self.message else self.kind
+
+
+def own_frame(frames: Frames) -> Frame | None:
+    """The innermost line that the user wrote, or else that a library outside the runtime holds."""
+    for origin in ("user", "library"):
+        for frame in reversed(frames):
+            if frame.origin == origin:
+                return frame
+    return None
+
+
+def worker_frames(frames: Frames) -> Frames:
+    """A worker's stack without the kernel's frames, which fork copies in above torch's loop."""
+    entries = [index for index, frame in enumerate(frames) if frame.function == "_worker_loop"]
+    return frames[entries[-1] :] if entries else frames

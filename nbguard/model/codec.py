@@ -1,0 +1,63 @@
+"""Frozen dataclasses to and from JSON values."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import types
+import typing
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+class FormatError(ValueError):
+    """Stored data is damaged, or a newer nbguard wrote it."""
+
+
+def encode(value: Any) -> Any:
+    if dataclasses.is_dataclass(value):
+        return {name: encode(field) for name, field in vars(value).items()}
+    if isinstance(value, tuple):
+        return [encode(item) for item in value]
+    return value
+
+
+def decode(kind: type[T], value: Any) -> T:
+    """Unknown keys are dropped and missing ones take their default, so adding a field is no break."""
+    return typing.cast("T", _decode(kind, value, kind.__name__))
+
+
+def check_version(value: Any, key: str, newest: int, what: str) -> None:
+    version = value.get(key) if isinstance(value, dict) else None
+    if not isinstance(version, int) or version < 1:
+        raise FormatError(f"This is not an nbguard {what}: it has no {key!r} number.")
+    if version > newest:
+        raise FormatError(
+            f"This {what} has {key} {version}, and this nbguard reads up to {newest}. Upgrade nbguard."
+        )
+
+
+@functools.cache
+def _hints(kind: Any) -> dict[str, Any]:
+    return typing.get_type_hints(kind)
+
+
+def _decode(kind: Any, value: Any, where: str) -> Any:
+    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if origin in (types.UnionType, typing.Union):  # only ever `X | None`
+        return None if value is None else _decode(arguments[0], value, where)
+    if origin is tuple and isinstance(value, list):
+        return tuple(_decode(arguments[0], item, where) for item in value)
+    if origin is typing.Literal and value in arguments:
+        return value
+    if isinstance(kind, type) and dataclasses.is_dataclass(kind) and isinstance(value, dict):
+        hints = _hints(kind)
+        fields = {k: _decode(hints[k], v, f"{where}.{k}") for k, v in value.items() if k in hints}
+        try:
+            return kind(**fields)
+        except TypeError as error:
+            raise FormatError(f"{where} is incomplete: {error}") from None
+    if kind in (str, int, bool, float) and isinstance(value, (int, float) if kind is float else kind):
+        return value
+    raise FormatError(f"{where} holds an unexpected value: {value!r:.60}")

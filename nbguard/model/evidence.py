@@ -1,0 +1,182 @@
+"""What is known of a run at one moment.
+
+Durations are seconds on the guard's clock, which leaves out time spent suspended, at `input()` or
+in a debugger. Sizes are bytes.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+from nbguard.model.code import Error, Frame, Frames, Thread
+
+# done: told to stop. interrupted: left by itself, as on SIGINT. unknown: it has no agent.
+Phase = Literal["starting", "init", "idle", "loading", "collating", "done", "interrupted", "unknown"]
+Resource = Literal["descriptors", "shm", "memory"]
+
+
+@dataclass(frozen=True)
+class Process:
+    pid: int
+    name: str = ""
+    stopped: bool = False
+    cpu_percent: float = 0
+    rss: int = 0
+    still_for: float = 0  # with no CPU, no I/O and no change of line
+    threads: tuple[Thread, ...] = ()  # gathered only during a long wait
+    children: tuple[Process, ...] = ()
+
+    @property
+    def subject(self) -> Thread | None:
+        return next((thread for thread in self.threads if thread.role == "subject"), None)
+
+
+@dataclass(frozen=True)
+class Death:
+    exit_code: int | None  # a negative one is a signal, as in multiprocessing
+    signal: str = ""  # its name, or a Windows status's
+    frames: Frames = ()
+    error: Error | None = None
+    mid_message: bool = False  # it was writing a batch to the pipe
+
+
+@dataclass(frozen=True)
+class Worker:
+    id: int
+    process: Process
+    phase: Phase = "unknown"
+    delivered: int | None = None
+    samples: tuple[int, ...] = ()  # the one that it is loading, else all of its batch
+    inner_sample: int | None = None  # that one sample's index below any Subset
+    held_at_fork: tuple[str, ...] = ()  # locks that were already taken when it began
+    ended: bool = False
+    death: Death | None = None  # it ended before torch asked it to
+
+
+@dataclass(frozen=True)
+class LostBatch:
+    worker: int
+    batch: int  # from 0, within its epoch
+    samples: tuple[int, ...] = ()
+    error: Error | None = None
+    part: str = ""  # where in the batch the unsendable value is
+    blocking: bool = False  # the loop is waiting for it, and nothing else can end that wait
+
+
+@dataclass(frozen=True)
+class Wait:
+    """A thread is inside a loader, waiting for its next batch."""
+
+    seconds: float
+    usual: float = 0  # the longest earlier wait for this loader
+    frames: Frames = ()
+    by_cell: bool = True  # else a background thread waits
+    workers: tuple[int, ...] = ()  # those that could end the wait, the likeliest first
+    samples: tuple[int, ...] = ()  # for a loader with no workers
+
+
+@dataclass(frozen=True)
+class Handle:
+    """An open file or connection that forked workers inherited and use."""
+
+    path: str
+    kind: Literal["file", "zip", "tar", "sqlite", "hdf5", "lmdb"]
+    target: str = ""
+    owner: str = ""  # the class whose attribute it is
+
+
+@dataclass(frozen=True)
+class Part:
+    """Something inside a loader that a spawned worker cannot receive."""
+
+    path: str
+    name: str
+    kind: Literal["class", "function", "lambda", "object"]
+    in_cell: bool = False
+    blamed: bool = False  # the error names it
+    source: str = ""
+
+
+@dataclass(frozen=True)
+class Loader:
+    key: int
+    dataset: str  # the class, below any Subset
+    name: str = ""  # the variable
+    iterable: bool = False
+    num_workers: int = 0
+    start_method: str = ""
+    own_timeout: float = 0
+    has_init_fn: bool = False
+    site: Frame | None = None  # the line that iterates it
+    epoch: int = 0
+    batch: int = 0
+    total: int | None = None
+    delivered: int = 0  # in all epochs of this run
+    rate: float = 0
+    wait_share: float = 0
+    active_for: float = 0
+    wait: Wait | None = None
+    workers: tuple[Worker, ...] = ()
+    lost: tuple[LostBatch, ...] = ()
+    handles: tuple[Handle, ...] = ()
+    error: Error | None = None  # what iterating it raised
+    failed_to_start: bool = False
+    parts: tuple[Part, ...] = ()
+    sends_cuda: bool = False
+    cuda_lines: Frames = ()
+
+
+@dataclass(frozen=True)
+class Reading:
+    at: float
+    batches: int
+    used: int
+
+
+@dataclass(frozen=True)
+class Gauge:
+    resource: Resource
+    used: int
+    limit: int
+    history: tuple[Reading, ...] = ()
+    scope: str = ""  # whose limit it is, such as "worker 1" or "this container"
+    ours: bool = True  # the growth is in this kernel's processes
+
+
+@dataclass(frozen=True)
+class Holder:
+    """A variable that keeps tensors which workers sent."""
+
+    path: str
+    tensors: int
+    item: Literal["tensor", "array", "nested"] = "tensor"
+    function: str = ""  # set for a local variable
+    line: Frame | None = None  # the one that adds to it
+
+
+@dataclass(frozen=True)
+class Host:
+    gauges: tuple[Gauge, ...] = ()
+    oom_kills: int = 0  # since the run began
+    holders: tuple[Holder, ...] = ()
+    open_files: tuple[str, ...] = ()  # examples, when ordinary files fill the descriptor table
+
+    def gauge(self, resource: Resource) -> Gauge | None:
+        matching = [gauge for gauge in self.gauges if gauge.resource == resource]
+        return max(matching, key=lambda gauge: gauge.used / gauge.limit, default=None)
+
+
+@dataclass(frozen=True)
+class Evidence:
+    elapsed: float = 0
+    timeout: float | None = None
+    cell: str = ""  # its source, without the magic's line; empty in a script
+    kernel: Process = Process(0)
+    usual_block: float = 0  # the longest earlier spell of being blocked
+    loaders: tuple[Loader, ...] = ()
+    host: Host = Host()
+    error: Error | None = None  # what ended the cell
+    cores: int = 1
+    thread_errors: tuple[Error, ...] = ()  # what ended the kernel's other threads
+    printed: tuple[Error, ...] = ()  # tracebacks seen on stderr

@@ -1,0 +1,95 @@
+"""Findings, and the report that a notebook stores."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from nbguard.model import codec
+
+SCHEMA = 1
+MIME = "application/vnd.nbguard.report+json"
+
+Severity = Literal["error", "warning", "note"]
+Action = Literal["", "workers-zero", "save"]
+State = Literal["running", "finished", "failed", "stopped", "interrupted"]
+Health = Literal["busy", "idle", "stuck", "dead", "ended"]
+
+
+@dataclass(frozen=True)
+class Fix:
+    summary: str
+    code: str = ""
+    cell: str = ""  # a whole cell with the fix applied, ready to insert
+    action: Action = ""
+
+
+@dataclass(frozen=True)
+class Finding:
+    code: str
+    severity: Severity
+    title: str
+    evidence: tuple[str, ...]
+    fixes: tuple[Fix, ...]
+    explanation: str = ""
+    samples: tuple[int, ...] = ()
+    loader: int | None = None  # its key
+    worker: int | None = None
+    stop: Literal["", "cannot-finish", "timeout"] = ""  # why the cell should end
+
+    @property
+    def alarm(self) -> bool:
+        return self.severity != "note"
+
+
+@dataclass(frozen=True)
+class WorkerStatus:
+    id: int
+    pid: int
+    health: Health
+    cpu_percent: float = 0
+    rss: int = 0
+    delivered: int | None = None
+    sample: int | None = None
+
+
+@dataclass(frozen=True)
+class LoaderStatus:
+    key: int
+    name: str
+    dataset: str
+    epoch: int = 0
+    batch: int = 0
+    total: int | None = None
+    rate: float = 0
+    wait_share: float = 0
+    start_method: str = ""
+    workers: tuple[WorkerStatus, ...] = ()
+
+
+@dataclass(frozen=True)
+class Report:
+    findings: tuple[Finding, ...] = ()  # the root cause is first
+    state: State = "running"
+    elapsed: float = 0
+    loaders: tuple[LoaderStatus, ...] = ()  # the one used last is first
+    notices: tuple[str, ...] = ()  # about nbguard itself, such as a probe that is off
+    noise: int = 0  # harmless stderr messages that were folded away
+    environment: str = ""
+
+    @property
+    def alarms(self) -> tuple[Finding, ...]:
+        return tuple(finding for finding in self.findings if finding.alarm)
+
+    @property
+    def gist(self) -> object:
+        """Changes when there is news, as opposed to figures that have moved on."""
+        return self.state, self.notices, bool(self.loaders), [(f.code, f.severity) for f in self.findings]
+
+    def to_json(self) -> dict[str, Any]:
+        return {"schema": SCHEMA, **codec.encode(self)}
+
+    @classmethod
+    def from_json(cls, value: Any) -> Report:
+        codec.check_version(value, "schema", SCHEMA, "report")
+        return codec.decode(cls, value)

@@ -1,0 +1,1 @@
+"""The IPython extension: magics, configuration, the card and the panel."""

@@ -1,0 +1,66 @@
+"""The card: one output, updated in place from the watchdog's thread."""
+
+from __future__ import annotations
+
+import sys
+import time
+import uuid
+from typing import Any
+
+from nbguard.model.report import MIME, Report
+from nbguard.views import html, text
+
+_HEALTHY_EVERY_S = 1.0
+_ALARMED_EVERY_S = 5.0  # each update undoes a selection, and can swallow a click on Stop
+
+
+def bundle(report: Report) -> dict[str, Any]:
+    return {"text/plain": text.render(report), "text/html": html.render(report), MIME: report.to_json()}
+
+
+class Card:
+    """Sends its own messages. IPython's `display` would take the output streams' locks from our
+    thread, keep every update in the history, and follow whichever request came last."""
+
+    def __init__(self, shell: Any, always: bool) -> None:
+        self.always = always  # else only for a cell with a loader or a finding
+        self.shown = False
+        self.parent = shell.parent_header
+        self._kernel = shell.kernel
+        self._id = uuid.uuid4().hex
+        self._sent_at = 0.0
+        self._gist: object = None
+        self._cleared = False
+
+    def on_clear_output(self) -> None:
+        self._cleared = self.shown
+
+    def show(self, report: Report) -> None:
+        if not (self.shown or self.always or report.loaders or report.findings):
+            return
+        gist = report.gist
+        every = _ALARMED_EVERY_S if report.alarms else _HEALTHY_EVERY_S
+        if gist == self._gist and time.monotonic() - self._sent_at < every:
+            return
+        # After the cell's own clear_output, a new output could wipe its plot, so only an alarm returns.
+        again = self._cleared and bool(report.alarms) and gist != self._gist
+        kind = "update_display_data" if self.shown and not again else "display_data"
+        self._send(kind, {"data": bundle(report), "metadata": {}, "transient": {"display_id": self._id}})
+        self.shown, self._cleared = True, self._cleared and not again
+        self._gist, self._sent_at = gist, time.monotonic()
+
+    def print_hidden(self, text: str) -> None:
+        self._send("stream", {"name": "stderr", "text": text})
+
+    def _send(self, kind: str, content: dict[str, Any]) -> None:
+        self._kernel.session.send(
+            self._kernel.iopub_socket, kind, content, parent=self.parent, ident=kind.encode()
+        )
+
+
+def terminal_descriptor(kernel: Any) -> int:
+    """Where ipykernel captures descriptor 2, it keeps the terminal's under another number."""
+    for stream in (sys.stderr, getattr(kernel, "_stderr", None)):
+        if (descriptor := getattr(stream, "_original_stdstream_copy", None)) is not None:
+            return int(descriptor)
+    return 2

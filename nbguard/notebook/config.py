@@ -1,0 +1,43 @@
+"""Defaults for every guard, set with `%config NbGuard.timeout = 600` or in `ipython_config.py`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import traitlets
+from traitlets.config import Configurable
+
+from nbguard.watch.options import Options
+
+
+class NbGuard(Configurable):
+    timeout = traitlets.Float(
+        None,
+        allow_none=True,
+        help="End a cell after this many seconds of waiting for a batch or being blocked.",
+    ).tag(config=True)
+    workers = traitlets.Int(
+        None, allow_none=True, help="Iterate every DataLoader with this many workers."
+    ).tag(config=True)
+    # Not "observe", which is a method of every Configurable.
+    observe_only = traitlets.Bool(False, help="Report only: never stop or repair.").tag(config=True)
+    auto = traitlets.Bool(False, help="Guard every cell, as `%nbguard auto` does.").tag(config=True)
+    system_root = traitlets.Unicode(
+        "/", help="The folder that holds proc and sys, where the cgroup's memory limit is read."
+    ).tag(config=True)
+
+    @traitlets.validate("timeout", "workers")
+    def _check(self, proposal: Any) -> Any:
+        try:
+            Options(**{proposal["trait"].name: proposal["value"]})
+        except ValueError as error:
+            raise traitlets.TraitError(str(error)) from None
+        return proposal["value"]
+
+    def options(self, **given: Any) -> Options:
+        defaults: dict[str, Any] = {
+            "timeout": self.timeout,
+            "workers": self.workers,
+            "observe": self.observe_only,
+        }
+        return Options(**defaults | {name: value for name, value in given.items() if value is not None})

@@ -1,0 +1,165 @@
+"""The magics, and the hooks that tie a guard to the start and end of its cell."""
+
+from __future__ import annotations
+
+import sys
+import threading
+import uuid
+from typing import Any
+
+from IPython.core.error import UsageError
+
+from nbguard.notebook import card, flags, transform
+from nbguard.notebook.session import Session
+from nbguard.views import markdown
+from nbguard.watch import guard as guards
+
+_USAGE = f"Usage: %nbguard auto {flags.SYNOPSIS} | off | report"
+_extension: Extension | None = None
+
+
+class Extension:
+    def __init__(self, shell: Any) -> None:
+        self.shell, self.session = shell, Session(shell)
+        self._auto_flags: dict[str, Any] = {}
+        self._cells: dict[int, list[Any]] = {}  # those running, by thread; %%capture and %run nest them
+        self._owner: tuple[int, int] | None = None  # the thread and depth of the guarded cell
+        self._transformer = transform.make_transformer(shell.input_transformer_manager.transform_cell)
+        self._events = {
+            "pre_run_cell": self._before_cell,
+            "post_run_cell": self._after_cell,
+            "post_execute": self._after_execute,
+        }
+        self._magics = (
+            ("cell", "guarded_train", self.guarded_train),
+            ("line", "guarded_train", self._misplaced),
+            ("line", transform.START, self._start),
+            ("line", "nbguard", self.nbguard),
+        )
+
+    def register(self) -> None:
+        self.shell.configurables.append(self.session.config)
+        self.shell.input_transformers_cleanup.insert(0, self._transformer)
+        for event, callback in self._events.items():
+            self.shell.events.register(event, callback)
+        for kind, name, function in self._magics:
+            self.shell.magics_manager.magics[kind][name] = function
+
+    def unregister(self) -> None:
+        self.session.close()
+        self.shell.configurables.remove(self.session.config)
+        self.shell.input_transformers_cleanup.remove(self._transformer)
+        for event, callback in self._events.items():
+            self.shell.events.unregister(event, callback)
+        for kind, name, _ in self._magics:
+            self.shell.magics_manager.magics[kind].pop(name, None)
+
+    @property
+    def _running(self) -> list[Any]:
+        return self._cells.setdefault(threading.get_ident(), [])
+
+    @property
+    def cell_source(self) -> str:
+        return str(self._running[-1].raw_cell) if self._running else ""
+
+    def _begin(self, given: dict[str, Any], always: bool) -> None:
+        here = threading.get_ident(), len(self._running)
+        if guards.active() is None:
+            self._owner = here
+        elif self._owner is None or self._owner[0] != here[0]:
+            if always:
+                print("nbguard is busy with another cell, so this one runs unguarded.", file=sys.stderr)
+            return
+        self.session.begin(self.session.config.options(**given), self.cell_source, always)
+
+    def _end_if_owner(self, error: BaseException | None) -> None:
+        if self._owner == (threading.get_ident(), len(self._running)):
+            self._owner = None
+            self.session.end(error)
+
+    def _before_cell(self, info: Any) -> None:
+        self._running.append(info)
+        if self.session.config.auto and guards.active() is None:
+            self._begin(self._auto_flags, always=False)
+
+    def _after_cell(self, result: Any) -> None:
+        # A blank cell, and the one that loaded us, end without having begun.
+        if not self._running or (result is not None and not (result.info.raw_cell or "").strip()):
+            return
+        try:
+            # An interrupted `await` cell has no result.
+            self._end_if_owner(KeyboardInterrupt() if result is None else result.error_in_exec)
+        finally:
+            self._running.pop()
+
+    def _after_execute(self) -> None:
+        if not self._running:  # a silent request has no other event
+            self._end_if_owner(None)
+
+    def _start(self, line: str) -> None:
+        given = flags.parse(line, "%%guarded_train")
+        inherited = self._auto_flags if self.session.config.auto else {}
+        self._begin(
+            inherited | {name: value for name, value in given.items() if value is not None}, always=True
+        )
+
+    def _misplaced(self, line: str) -> None:
+        raise UsageError("Write %%guarded_train, with two percent signs, as the very first line of the cell.")
+
+    def guarded_train(self, line: str, cell: str) -> None:
+        """Watch this cell's DataLoaders, and say why if it hangs.
+
+        %%guarded_train [--timeout SECONDS] [--workers N] [--observe]
+
+        --timeout S   Also end the cell after S seconds of waiting for one batch, or of being blocked.
+        --workers N   Iterate every DataLoader with N workers, in this cell only.
+        --observe     Report only: never stop or repair.
+        """
+        # Reached only through run_cell_magic, as in a notebook that was exported as a script.
+        flags.parse(line, "%%guarded_train")
+        self.shell.run_cell(f"%%guarded_train {line}\n{cell}").raise_error()
+
+    def nbguard(self, line: str) -> None:
+        """Guard every cell, or show the last report.
+
+        %nbguard auto [--timeout SECONDS] [--workers N] [--observe]
+        %nbguard off
+        %nbguard report
+        """
+        command, rest = [*line.partition("#")[0].split(None, 1), "", ""][:2]
+        if command == "auto":
+            self._auto_flags = {k: v for k, v in flags.parse(rest, "%nbguard auto").items() if v is not None}
+            self.session.config.auto = True
+        elif command == "off" and not rest:
+            self._auto_flags, self.session.config.auto = {}, False
+        elif command == "report" and not rest:
+            self._show_report()
+        else:
+            raise UsageError(f"{line.strip()[:60]!r} is not a command.\n{_USAGE}" if command else _USAGE)
+
+    def _show_report(self) -> None:
+        report = self.session.last
+        if report is None:
+            print("nbguard has no report yet. Put %%guarded_train at the top of a cell, and run it.")
+            return
+        if self.session.in_kernel:
+            self.shell.display_pub.publish(card.bundle(report), transient={"display_id": uuid.uuid4().hex})
+        print(markdown.render(report), end="")
+
+
+def current() -> Extension | None:
+    return _extension
+
+
+def load(shell: Any) -> None:
+    global _extension
+    unload(shell)
+    _extension = Extension(shell)
+    _extension.register()
+
+
+def unload(shell: Any) -> None:
+    global _extension
+    extension, _extension = _extension, None
+    if extension:
+        extension.unregister()

@@ -1,0 +1,42 @@
+"""Run a cell again from a button, with its output going to the cell that it came from."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable
+from typing import Any
+
+
+class Rerun:
+    """Made in the cell's thread. Widget callbacks may come on a subshell's, where an interrupt
+    would not reach the training and torch could not watch its workers."""
+
+    def __init__(self, shell: Any, source: str) -> None:
+        self._kernel, self._source = shell.kernel, source
+        self._parent = shell.parent_header
+        self._loop = self._kernel.io_loop.asyncio_loop
+
+    def start(self, done: Callable[[bool], None]) -> None:
+        self._future = asyncio.run_coroutine_threadsafe(self._run(done), self._loop)
+
+    async def _run(self, done: Callable[[bool], None]) -> None:
+        kernel, succeeded = self._kernel, False
+        kernel.set_parent([], self._parent)
+        self._status("busy")
+        kernel.pre_handler_hook()  # an idle kernel ignores interrupts
+        try:
+            reply = await kernel.do_execute(self._source, silent=False, store_history=False)
+            succeeded = reply["status"] == "ok"
+        finally:
+            kernel.post_handler_hook()
+            done(succeeded)
+            self._status("idle")
+
+    def _status(self, state: str) -> None:
+        self._kernel.session.send(
+            self._kernel.iopub_socket,
+            "status",
+            {"execution_state": state},
+            parent=self._parent,
+            ident=b"status",
+        )

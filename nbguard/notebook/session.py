@@ -1,0 +1,108 @@
+"""Guards in one shell: which cell each belongs to, and where its output goes."""
+
+from __future__ import annotations
+
+import contextlib
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from nbguard.model.report import Report
+from nbguard.notebook import transform
+from nbguard.notebook.card import Card, terminal_descriptor
+from nbguard.notebook.config import NbGuard
+from nbguard.views.console import Console
+from nbguard.watch import guard as guards
+from nbguard.watch.guard import Guard, Setting
+from nbguard.watch.options import Options
+from nbguard.watch.station import Station
+
+
+@contextlib.contextmanager
+def _interrupts_held(deliver: bool) -> Iterator[None]:
+    """An interrupt half way through setting up or tearing down would leave descriptor 2 astray."""
+    former = signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or not callable(former):
+        yield
+        return
+    arrived: list[Any] = []
+    signal.signal(signal.SIGINT, lambda *arguments: arrived.append(arguments))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, former)
+    if arrived and deliver:
+        former(*arrived[0])
+
+
+class Session:
+    def __init__(self, shell: Any) -> None:
+        self.shell = shell
+        self.config = NbGuard(parent=shell)
+        self.last: Report | None = None
+        self.in_kernel = hasattr(getattr(shell, "kernel", None), "iopub_socket")
+        self._station = Station(terminal_descriptor(shell.kernel) if self.in_kernel else None)
+        self._guard: Guard | None = None
+        self._surface: Card | Console | None = None
+        self._undo = contextlib.ExitStack()
+
+    def begin(self, options: Options, cell: str, always: bool) -> Guard:
+        """Start a guard. Where one is running already, give it these options instead."""
+        guard = guards.active()
+        if guard is None:
+            self._surface = Card(self.shell, always) if self.in_kernel else Console(always)
+            setting = Setting(
+                self.shell.user_ns, transform.body_of(cell), self._label, Path(self.config.system_root)
+            )
+            with _interrupts_held(deliver=True):
+                guard = self._guard = Guard(options, setting, self._station, self._surface)
+                self._watch_clear_output()
+                guard.start()
+        guard.options = options
+        if always and self._surface and guard is self._guard:
+            self._surface.always = True
+            sys.stdout.flush()
+            self._surface.show(guard.report)
+        return guard
+
+    def end(self, error: BaseException | None) -> None:
+        guard, surface, self._guard, self._surface = self._guard, self._surface, None, None
+        if guard is None or surface is None:
+            return
+        with _interrupts_held(deliver=False):
+            self._undo.close()
+            report = guard.finish(error)
+        if surface.shown:
+            self.last = report
+        if report.alarms and self.in_kernel:
+            self.show_panel(report)
+
+    def show_panel(self, report: Report) -> None:
+        with contextlib.suppress(ImportError, OSError):  # the card has all that the panel has, bar buttons
+            from nbguard.notebook.panel import show_panel
+
+            show_panel(self.shell, report)
+
+    def close(self) -> None:
+        self.end(None)
+        self._station.close()
+
+    def _label(self, file: str) -> str:
+        label = self.shell.compile.format_code_name(file)
+        return " ".join(label) if label else ""
+
+    def _watch_clear_output(self) -> None:
+        card, publisher = self._surface, self.shell.display_pub
+        if not isinstance(card, Card) or "clear_output" in vars(publisher):
+            return
+        stock = publisher.clear_output
+
+        def clear_output(*args: Any, **kwargs: Any) -> None:
+            stock(*args, **kwargs)
+            card.on_clear_output()
+
+        publisher.clear_output = clear_output
+        self._undo.callback(vars(publisher).pop, "clear_output", None)

@@ -1,0 +1,38 @@
+"""Turn the `%%guarded_train` line into a call that starts the guard, and leave the rest a plain cell.
+
+A real cell magic would have to run the body itself, and then errors would not stop Run All and
+top-level `await` would fail. This way IPython runs the body, with its line numbers as written.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+
+_MAGIC = re.compile(r"[\ufeff\s]*%%guarded_train(?:\s+(.*?))?\s*", re.DOTALL)
+START = "_guard_this_cell"  # a line magic, but not one for users
+
+
+def split(lines: list[str]) -> tuple[str, list[str]] | None:
+    """The flags and the body, if this is a guarded cell."""
+    first = next((number for number, line in enumerate(lines) if line.strip()), 0)
+    match = _MAGIC.fullmatch(lines[first]) if lines else None
+    return (match[1] or "", lines[first + 1 :]) if match else None
+
+
+def body_of(cell: str) -> str:
+    parts = split(cell.splitlines(keepends=True))
+    return "".join(parts[1]) if parts else cell
+
+
+def make_transformer(transform_cell: Callable[[str], str]) -> Callable[[list[str]], list[str]]:
+    def guard_cell(lines: list[str]) -> list[str]:
+        if (parts := split(lines)) is None:
+            return lines
+        flags, body = parts
+        blank = next((number for number, line in enumerate(body) if line.strip()), len(body))
+        # The body goes through IPython on its own, since it may begin with another cell magic.
+        rest = transform_cell("".join(body[blank:])).splitlines(keepends=True) if body[blank:] else []
+        return [f"get_ipython().run_line_magic({START!r}, {flags!r})\n", *["\n"] * blank, *rest]
+
+    return guard_cell

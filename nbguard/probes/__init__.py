@@ -1,0 +1,1 @@
+"""Readings of processes, stacks, stderr and the host."""

@@ -1,0 +1,47 @@
+"""Open descriptors and /dev/shm. Each function gives nothing where the system has no such limit."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+
+import psutil
+
+
+def descriptors(pid: int) -> tuple[int, int] | None:
+    """How many are open in that process, and how many may be."""
+    if sys.platform == "win32":
+        return None
+    import resource
+
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]  # workers inherit it
+    try:
+        process = psutil.Process(pid)
+        if sys.platform == "linux":
+            limit = process.rlimit(resource.RLIMIT_NOFILE)[0]
+        return (process.num_fds(), limit) if limit > 0 else None
+    except (psutil.Error, OSError):
+        return None
+
+
+def ordinary_files(pid: int) -> list[str]:
+    """The paths of the files that it has open, apart from torch's shared memory."""
+    paths = []
+    with contextlib.suppress(OSError):
+        for name in os.listdir(f"/proc/{pid}/fd"):
+            with contextlib.suppress(OSError):
+                paths.append(os.readlink(f"/proc/{pid}/fd/{name}"))
+    return [path for path in paths if path.startswith("/") and not path.startswith(("/dev/", "/memfd:"))]
+
+
+def shared_memory() -> tuple[int, int] | None:
+    """Bytes used in /dev/shm, and its size."""
+    if sys.platform != "linux":
+        return None
+    try:
+        stat = os.statvfs("/dev/shm")
+    except OSError:
+        return None
+    total = stat.f_blocks * stat.f_frsize
+    return (total - stat.f_bavail * stat.f_frsize, total) if total else None

@@ -1,0 +1,50 @@
+"""Fill in a frame's source line, and say whose code it is."""
+
+from __future__ import annotations
+
+import linecache
+import os
+import re
+import sysconfig
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+from nbguard.model.code import Error, Frame, Frames, Origin
+
+_INSTALLED = re.compile(r"[/\\](?:site|dist)-packages[/\\](\w*)")
+_RUNTIME = {"torch", "IPython", "ipykernel", "ipykernel_launcher", "nbguard", "tornado", "traitlets", "zmq"}
+_RUNTIME_FOLDERS = tuple(
+    os.path.normcase(os.path.join(folder, ""))
+    for folder in (sysconfig.get_path("stdlib"), os.path.dirname(os.__file__), Path(__file__).parents[1])
+)
+_LONGEST_LINE = 240
+
+
+def origin_of(file: str) -> Origin:
+    if packages := _INSTALLED.findall(file):
+        return "runtime" if packages[-1] in _RUNTIME else "library"
+    if file.startswith(("<frozen", "<string>")) or os.path.normcase(file).startswith(_RUNTIME_FOLDERS):
+        return "runtime"
+    return "user"
+
+
+class Sources:
+    def __init__(self, cell_label: Callable[[str], str] = lambda file: "") -> None:
+        self._cell_label = cell_label
+        self._files: dict[str, tuple[Origin, str]] = {}
+
+    def frame(self, frame: Frame) -> Frame:
+        if frame.file not in self._files:
+            linecache.checkcache(frame.file)
+            label = self._cell_label(frame.file) or re.split(r"[/\\]", frame.file)[-1]
+            self._files[frame.file] = origin_of(frame.file), label
+        origin, label = self._files[frame.file]
+        source = linecache.getline(frame.file, frame.line).strip() or frame.source
+        return replace(frame, source=source[:_LONGEST_LINE], origin=origin, label=label)
+
+    def frames(self, frames: Frames) -> Frames:
+        return tuple(self.frame(frame) for frame in frames)
+
+    def error(self, error: Error) -> Error:
+        return replace(error, frames=self.frames(error.frames), cause=error.cause and self.error(error.cause))

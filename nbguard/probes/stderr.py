@@ -1,0 +1,120 @@
+"""The kernel's side of the stderr relay. `nbguard.probes.companion` has the picture."""
+
+from __future__ import annotations
+
+import codecs
+import contextlib
+import os
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+from typing import Any
+
+from nbguard.probes import companion
+from nbguard.record.ring import RingFile
+
+_LAUNCH = (
+    "import sys; sys.path.append(sys.argv[1]); from nbguard.probes.companion import main; main(*sys.argv[2:])"
+)
+_END_S = 2.0  # the longest that the end of a cell waits for the companion
+_MOST_READ = 128 * 1024  # bytes a tick; of a flood, only the newest are looked at
+
+
+class StderrRelay:
+    """One for each kernel. Descriptor 2 is changed only between `begin` and `end`."""
+
+    def __init__(self, ring: RingFile, terminal: int) -> None:
+        self._ring = ring
+        self._terminal, self._former = os.dup(terminal), os.dup(2)
+        # The kernel keeps the reading end too, so no writer gets SIGPIPE if the companion dies.
+        self._source, self.pipe = os.pipe()
+        self._saved: int | None = None
+        self._guards = 0
+        self._cursor: int | None = None
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self.skipped = 0  # bytes of this guard's that came too fast to read
+        self.companion = self._launch()
+        self._standby = threading.Thread(target=self._stand_by, name="nbguard-standby", daemon=True)
+        self._standby.start()
+
+    def _launch(self) -> subprocess.Popen[bytes] | None:
+        package_root = str(Path(__file__).parents[2])
+        # On Windows a virtual environment's python.exe is only a launcher for this one.
+        python = (
+            getattr(sys, "_base_executable", sys.executable) if sys.platform == "win32" else sys.executable
+        )
+        try:
+            return subprocess.Popen(
+                [python, "-I", "-S", "-c", _LAUNCH, package_root, self._ring.path, str(os.getpid())],
+                stdin=self._source,
+                stdout=self._former,
+                stderr=self._terminal,
+                cwd=package_root,
+                start_new_session=True,  # Jupyter interrupts and kills the kernel's whole group
+                creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
+            )
+        except OSError:
+            return None
+
+    def _stand_by(self) -> None:
+        if self.companion:
+            self.companion.wait()
+        terminal, former = companion.sink(self._terminal), companion.sink(self._former)
+        with contextlib.suppress(OSError):
+            companion.Pump(self._source, self._ring, terminal, former).run()
+        for descriptor in (self._source, self._terminal, self._former):
+            os.close(descriptor)
+
+    def begin(self) -> None:
+        self._saved = os.dup(2)
+        self._guards = self._ring.words[companion.BEGUN] + 1
+        self._cursor, self.skipped = None, 0
+        os.write(self.pipe, companion.BEGIN)
+        _point_console_at(self._terminal)
+        os.dup2(self.pipe, 2)
+
+    def read(self) -> str:
+        words = self._ring.words
+        if self._cursor is None:
+            if words[companion.BEGUN] < self._guards:
+                return ""
+            self._cursor = words[companion.BEGIN_AT]
+        data, end = self._ring.read(max(self._cursor, self._ring.written - _MOST_READ))
+        self.skipped += end - self._cursor - len(data)
+        self._cursor = end
+        if words[companion.ENDED] >= self._guards:  # what follows has taken the other route
+            data = data[: max(0, len(data) - (end - words[companion.END_AT]))]
+        return self._decoder.decode(data)
+
+    def end(self) -> None:
+        """Restore descriptor 2. After this, `read` has everything that was written before."""
+        saved, self._saved = self._saved, None
+        if saved is None:
+            return
+        with contextlib.suppress(OSError):
+            if os.path.samestat(os.fstat(2), os.fstat(self.pipe)):  # else the cell has its own plans
+                os.dup2(saved, 2)
+        os.close(saved)
+        _point_console_at(2)
+        os.write(self.pipe, companion.END)
+        deadline = time.monotonic() + _END_S
+        while self._ring.words[companion.ENDED] < self._guards and time.monotonic() < deadline:
+            time.sleep(0.0002)
+
+    def close(self) -> None:
+        """End the companion. The standby thread serves any worker that still holds the pipe."""
+        self.end()
+        if self.companion and self.companion.poll() is None:
+            os.write(self.pipe, companion.QUIT)
+        os.close(self.pipe)
+        self._standby.join(0.5)
+
+
+def _point_console_at(descriptor: int) -> None:
+    """On Windows, a stream that was opened on a console fails once its descriptor is a pipe."""
+    raw: Any = getattr(getattr(sys.__stderr__, "buffer", None), "raw", None)
+    if type(raw).__name__ == "_WindowsConsoleIO":
+        with contextlib.suppress(OSError, ValueError):
+            raw.__init__(descriptor, "w", closefd=False)

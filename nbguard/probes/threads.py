@@ -1,0 +1,76 @@
+"""What Linux says of a thread's wait. Elsewhere these functions add nothing."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterable
+from dataclasses import replace
+
+from nbguard.model.code import Thread
+
+_FUTEX_PRIVATE = 128
+_SERVICE_NAMES = ("ZMQbg", "cuda", "jemalloc", "nbguard")
+_SERVICE_FILES = (
+    "/ipykernel/",
+    "/IPython/core/history.py",
+    "/multiprocessing/resource_sharer.py",
+    "/torch/utils/data/_utils/pin_memory.py",
+    "/tqdm/_monitor.py",
+    "/debugpy/",
+)
+
+
+def _read(pid: int, thread: int, name: str) -> str:
+    try:
+        with open(f"/proc/{pid}/task/{thread}/{name}", encoding="utf-8", errors="replace") as file:
+            return file.read().strip()
+    except OSError:
+        return ""
+
+
+def native_name(pid: int, thread: int) -> str:
+    return _read(pid, thread, "comm")
+
+
+def is_service(thread: Thread) -> bool:
+    """Whether it only keeps Jupyter, torch or nbguard going, and so can release nothing."""
+    if any(frame.origin == "user" for frame in thread.frames):
+        return False
+    # ipykernel 6 starts every thread through run_closure.
+    frames = [frame for frame in thread.frames if frame.function != "run_closure"]
+    return thread.name.startswith(_SERVICE_NAMES) or any(frame.within(*_SERVICE_FILES) for frame in frames)
+
+
+def with_wait(pid: int, thread: Thread) -> Thread:
+    state = _read(pid, thread.native_id, "stat").rpartition(")")[2].split()[:1]
+    wchan = _read(pid, thread.native_id, "wchan").removeprefix("0")
+    thread = replace(thread, state="".join(state), wchan=wchan)
+    if "futex" in wchan:
+        with contextlib.suppress(ValueError):  # it has woken, or the system does not tell
+            _, _, operation, _, deadline = _read(pid, thread.native_id, "syscall").split()[:5]
+            private = bool(int(operation, 16) & _FUTEX_PRIVATE)
+            thread = replace(thread, timed=int(deadline, 16) != 0, private=private)
+    return thread
+
+
+def all_threads(pid: int, known: Iterable[Thread], most: int = 128) -> tuple[Thread, ...]:
+    """The `known` threads and the process's native ones, each with its wait and its role."""
+    threads = list(known)
+    with contextlib.suppress(OSError):
+        native = set(map(int, os.listdir(f"/proc/{pid}/task"))) - {thread.native_id for thread in threads}
+        threads += [Thread(native_name(pid, id_), native_id=id_) for id_ in sorted(native)[:most]]
+    return tuple(
+        replace(thread, role="service", frames=())
+        if thread.role != "subject" and is_service(thread)
+        else with_wait(pid, thread)
+        for thread in threads
+    )
+
+
+def catches(pid: int, number: int) -> bool:
+    """False where the process has reset its handler, so that the signal would kill it."""
+    for line in _read(pid, pid, "status").splitlines():
+        if line.startswith("SigCgt:"):
+            return bool(int(line.split()[1], 16) >> (number - 1) & 1)
+    return not os.path.exists("/proc/self")  # elsewhere we use a signal that is ignored by default

@@ -1,0 +1,78 @@
+"""A worker's page of the record: counters that it updates as it works, and notes in JSON.
+
+The kernel creates the file and afterwards writes one word of it, `STACKS_ASKED`.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import threading
+from typing import Any
+
+from nbguard.model.evidence import Phase
+from nbguard.record.ring import RingFile
+
+CAPACITY = 64 * 1024
+
+PID = 0
+PHASE = 1  # an index into PHASES
+TASK = 2  # the batch being loaded, from 0 within the epoch
+POSITION = 3  # of the current sample in that batch, from 1; 0 when unknown
+SENT = 4  # batches written to the pipe
+SENDING = 5  # 1 + the task that the sender thread holds; 0 when it holds none
+WRITING = 6  # 1 while the sender thread is inside a write to the pipe
+EPOCH = 7  # how many times a persistent worker has been resumed, as its sender thread has seen it
+AGENT_THREAD = 8  # the native id of the thread that answers for stacks
+STACK_SIGNAL = 9  # the signal that makes it dump its stacks; 0 when there is none
+STACKS_ASKED = 10
+
+PHASES: tuple[Phase, ...] = ("starting", "init", "idle", "loading", "collating", "done", "interrupted")
+STARTING, INIT, IDLE, LOADING, COLLATING, DONE, INTERRUPTED = range(len(PHASES))
+
+
+class Slot(RingFile):
+    def __init__(self, path: str) -> None:
+        super().__init__(path)
+        self.fault_path = path + ".faults"  # faulthandler can write only to a descriptor
+        self._cursor = 0
+        self._fault_cursor = 0
+        self._lock = threading.Lock()
+
+    @classmethod
+    def create(cls, path: str) -> Slot:
+        cls.allocate(path, CAPACITY)
+        return cls(path)
+
+    def note(self, kind: str, **facts: Any) -> None:
+        line = json.dumps({"kind": kind, **facts}, separators=(",", ":")).encode() + b"\n"
+        with self._lock:
+            self.write(line)
+
+    def new_notes(self) -> list[dict[str, Any]]:
+        if self.written == self._cursor:
+            return []
+        data, self._cursor = self.read(self._cursor)
+        notes = []
+        for line in data.splitlines():
+            with contextlib.suppress(ValueError):  # the ring has overwritten its start
+                notes.append(json.loads(line))
+        return [note for note in notes if isinstance(note, dict)]
+
+    def new_faults(self) -> str:
+        """What faulthandler has written since the last call."""
+        try:
+            with open(self.fault_path, "rb") as file:
+                file.seek(self._fault_cursor)
+                data = file.read()
+        except OSError:
+            return ""
+        self._fault_cursor += len(data)
+        return data.decode("utf-8", "replace")
+
+    def remove(self) -> None:
+        self.close()
+        for path in (self.path, self.fault_path):
+            with contextlib.suppress(OSError):  # Windows refuses while a worker has it open
+                os.unlink(path)

@@ -1,0 +1,66 @@
+"""Evidence to findings. Every rule is a pure function; time arrives as numbers in the evidence."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+
+from nbguard.model.evidence import Evidence
+from nbguard.model.report import Finding
+from nbguard.rules import cuda, deaths, handles, limits, sending, stalls, startup
+from nbguard.rules.failures import Failure, root_failures
+
+# Causes come before the symptoms that they can produce.
+CODES = (
+    "too-many-open-files",
+    "shared-memory-full",
+    "windows-commit-limit",
+    "out-of-memory",
+    "missing-main-guard",
+    "cell-definition",
+    "unpicklable-dataset",
+    "cuda-in-worker",
+    "worker-crashed",
+    "worker-killed",
+    "batch-lost",
+    "worker-stuck",
+    "cell-stuck",
+    "shared-handle",
+    "slow-loader",
+)
+
+# For something that has gone wrong, the first of these that recognises it explains it.
+EXPLAINERS: tuple[Callable[[Failure, Evidence], Finding | None], ...] = (
+    limits.explain,
+    startup.explain,
+    cuda.explain,
+    deaths.explain,
+    sending.explain,
+)
+
+# These look for trouble that has raised nothing.
+WATCHERS: tuple[Callable[[Evidence], Iterable[Finding]], ...] = (
+    stalls.watch,
+    handles.watch,
+    limits.watch,
+    cuda.watch,
+)
+
+
+def rank(finding: Finding) -> tuple[int, int]:
+    return ("error", "warning", "note").index(finding.severity), CODES.index(finding.code)
+
+
+def diagnose(evidence: Evidence) -> tuple[Finding, ...]:
+    """At most one finding for each code, the root cause first."""
+    explained = root_failures(evidence, EXPLAINERS, rank)
+    failed = {finding.loader for finding in explained if finding.severity == "error"}
+    watched = [
+        finding
+        for watch in WATCHERS
+        for finding in watch(evidence)
+        if not (failed and finding.code in stalls.CODES and finding.loader in {None, *failed})
+    ]
+    findings: dict[str, Finding] = {}
+    for finding in sorted([*explained, *watched], key=lambda finding: (rank(finding), not finding.stop)):
+        findings.setdefault(finding.code, finding)
+    return tuple(findings.values())

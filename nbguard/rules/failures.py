@@ -1,0 +1,136 @@
+"""Gather everything that has gone wrong, and fold each loader's failures under their root cause."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+
+from nbguard.model.code import Error
+from nbguard.model.evidence import Evidence, Loader, LostBatch, Worker
+from nbguard.model.report import Finding, Fix, Severity
+from nbguard.model.units import counted
+from nbguard.rules import waits
+
+_SETTLE_S = 0.5  # for torch to raise by itself, before we call a wait hopeless
+
+
+@dataclass(frozen=True)
+class Failure:
+    """One of: a lost batch, a dead worker, or an exception."""
+
+    loader: Loader | None
+    error: Error | None
+    severity: Severity = "error"
+    hopeless: bool = False  # the cell is waiting for something that can never come
+    lost: LostBatch | None = None
+    dead: Worker | None = None
+    printed: bool = False  # known only from stderr, where anyone may print anything
+
+    @property
+    def worker(self) -> int | None:
+        if self.lost:
+            return self.lost.worker
+        if self.dead:
+            return self.dead.id
+        return self.error.worker if self.error else None
+
+    @property
+    def text(self) -> str:
+        """The error's own words and those of its causes."""
+        error, parts = self.error, []
+        while error:
+            parts.append(error.text)
+            error = error.cause
+        return "\n".join(parts)
+
+    def finding(
+        self, code: str, title: str, explanation: str, evidence: Iterable[str], fixes: Iterable[Fix]
+    ) -> Finding:
+        return Finding(
+            code,
+            self.severity,
+            title,
+            tuple(dict.fromkeys(evidence)),
+            tuple(fixes),
+            explanation,
+            samples=self.lost.samples if self.lost else self.dead.samples if self.dead else (),
+            loader=self.loader.key if self.loader else None,
+            worker=self.worker,
+            stop="cannot-finish" if self.hopeless else "",
+        )
+
+
+def cell_waits_for(loader: Loader, evidence: Evidence) -> bool:
+    """Itself, or through a background thread that it is blocked on."""
+    wait, kernel = loader.wait, evidence.kernel
+    if wait is None or wait.by_cell:
+        return wait is not None
+    others = tuple(thread for thread in kernel.threads if not waits.at_result_queue(thread.frames))
+    return kernel.still_for >= 2 and waits.is_blocked(replace(kernel, threads=others))
+
+
+def _lost_batches(loader: Loader, evidence: Evidence) -> Iterator[Failure]:
+    timed_out = loader.error is not None and "DataLoader timed out" in loader.error.message
+    for lost in loader.lost:
+        hopeless = lost.blocking and not loader.own_timeout and cell_waits_for(loader, evidence)
+        yield Failure(
+            loader, lost.error, "error" if hopeless or timed_out else "warning", hopeless, lost=lost
+        )
+
+
+def _deaths(loader: Loader, evidence: Evidence) -> Iterator[Failure]:
+    wait = loader.wait
+    settled = wait is not None and wait.seconds >= _SETTLE_S
+    noticed = loader.error is not None or (
+        evidence.error is not None and "DataLoader" in evidence.error.message
+    )
+    top = wait.frames[-1] if wait and wait.frames else None
+    for worker in loader.workers:
+        if (death := worker.death) is None:
+            continue
+        # An interrupt, or a library's own tidying up, ends workers too. That matters only if
+        # somebody goes on to need them.
+        gentle = death.exit_code == 0 or death.signal in ("SIGINT", "SIGTERM") or worker.phase == "idle"
+        gentle |= death.error is not None and death.error.kind == "KeyboardInterrupt"
+        if gentle and not (noticed or settled):
+            continue
+        # torch notices a death while it polls its queue, but not while it writes to a new worker
+        # or reads the rest of a message.
+        writing = loader.failed_to_start and top is not None and top.within("popen_spawn", "/reduction.py")
+        reading = death.mid_message and top is not None and top.function in ("_recv", "_get_more_data")
+        hopeless = settled and (writing or reading) and cell_waits_for(loader, evidence)
+        yield Failure(loader, death.error, hopeless=hopeless, dead=worker)
+
+
+def _gather(evidence: Evidence) -> Iterator[list[Failure]]:
+    """Failures, grouped by the loader that they belong to."""
+    for loader in evidence.loaders:
+        failures = [*_deaths(loader, evidence), *_lost_batches(loader, evidence)]
+        if loader.error:
+            failures.append(Failure(loader, loader.error))
+        yield failures
+    error = evidence.error
+    if error and all(not loader.error or loader.error.text != error.text for loader in evidence.loaders):
+        yield [Failure(evidence.loaders[0] if evidence.loaders else None, error)]
+    yield [Failure(None, printed, printed=True) for printed in evidence.printed]
+
+
+def root_failures(
+    evidence: Evidence,
+    explainers: Iterable[Callable[[Failure, Evidence], Finding | None]],
+    rank: Callable[[Finding], tuple[int, int]],
+) -> list[Finding]:
+    roots = []
+    for failures in _gather(evidence):
+        attempts = ((explain(failure, evidence) for explain in explainers) for failure in failures)
+        findings = [finding for attempt in attempts if (finding := next(filter(None, attempt), None))]
+        if not findings:
+            continue
+        root = min(findings, key=lambda finding: (rank(finding), not finding.stop))
+        others = [finding for finding in findings if finding is not root]
+        lines = [f"Also: {finding.title}" for finding in others if finding.code != root.code][:2]
+        if alike := sum(finding.code == root.code and finding.worker is not None for finding in others):
+            lines.append(f"The same happened {counted(alike, 'more time')}")
+        stop = next((finding.stop for finding in findings if finding.stop), root.stop)
+        roots.append(replace(root, evidence=root.evidence + tuple(dict.fromkeys(lines)), stop=stop))
+    return roots

@@ -1,0 +1,157 @@
+"""Spawned workers that cannot start: cell-definition, missing-main-guard and unpicklable-dataset."""
+
+from __future__ import annotations
+
+import re
+import textwrap
+
+from nbguard.model.code import Error
+from nbguard.model.evidence import Evidence, Loader, Part
+from nbguard.model.report import Finding, Fix
+from nbguard.rules import wording
+from nbguard.rules.failures import Failure
+
+_BOOTSTRAPPING = re.compile(
+    r"start a new process before the\s+current process has finished its bootstrapping"
+)
+_NOT_IN_MAIN = re.compile(
+    r"Can't get attribute '([\w.]+)' on <module '__(?:mp_)?main__'"
+    r"|module '__(?:mp_)?main__' has no attribute '(\w+)'"
+)
+_PICKLER = ("/multiprocessing/reduction.py",)
+_MODULE = "my_dataset"
+
+
+def explain(failure: Failure, evidence: Evidence) -> Finding | None:
+    error, loader = failure.error, failure.loader
+    if error is None:
+        return None
+    if _BOOTSTRAPPING.search(error.message):
+        return _missing_main_guard(failure, error, evidence)
+    if loader is None or loader.start_method == "fork" or error.kind in ("BrokenPipeError", "EOFError"):
+        return None
+    unpickling = failure.dead is not None and failure.dead.phase == "starting"
+    if unpickling and (missing := _NOT_IN_MAIN.search(error.message)):
+        name = missing[1] or missing[2]
+        part = next((p for p in loader.parts if p.name == name), Part("", name, "class", in_cell=True))
+        in_cell = any(part.in_cell for part in loader.parts) or not loader.parts
+        return (_cell_definition if in_cell and evidence.cell else _unpicklable)(
+            failure, loader, part, evidence
+        )
+    pickling = loader.failed_to_start and error is loader.error and not error.kind.endswith("OSError")
+    if pickling and any(frame.within(*_PICKLER) and frame.function == "dump" for frame in error.frames):
+        blamed = loader.parts[0] if loader.parts and loader.parts[0].blamed else None
+        if blamed and blamed.in_cell:
+            return _cell_definition(failure, loader, blamed, evidence)
+        return _unpicklable(failure, loader, blamed, evidence)
+    if unpickling and any("pickle.load" in frame.source for frame in error.frames):
+        imports_torch = error.kind in ("OSError", "ImportError") and "DLL" in error.message.upper()
+        return None if imports_torch else _unpicklable(failure, loader, None, evidence)
+    return None
+
+
+def _missing_main_guard(failure: Failure, error: Error, evidence: Evidence) -> Finding:
+    imported = [frame for frame in error.frames if frame.function == "<module>" and frame.origin != "runtime"]
+    script = (imported[0].label or imported[0].file) if imported else "The script"
+    line = imported[0].source if imported else "train()"
+    body = line + "\n    ..." if line.endswith(":") else line
+    return failure.finding(
+        "missing-main-guard",
+        f"{script} starts workers when it is imported, and each worker imports it again",
+        "A spawned worker begins by running your script from the top. Without the guard it reaches the "
+        "training code too, tries to start workers of its own, and dies.",
+        [
+            "RuntimeError: a new process was started before the current one had finished bootstrapping",
+            *(f"The worker ran {frame.quoted}" for frame in imported[:1]),
+        ],
+        [
+            Fix(
+                f"In {script}, put the training code under the main guard",
+                'if __name__ == "__main__":\n' + textwrap.indent(body, "    "),
+            ),
+            *([wording.workers_zero(evidence, failure.loader)] if failure.loader else []),
+        ],
+    )
+
+
+def _cell_definition(failure: Failure, loader: Loader, part: Part, evidence: Evidence) -> Finding:
+    parts = list(dict.fromkeys([part, *(other for other in loader.parts if other.in_cell)]))
+    names = [other.name for other in parts if other.name.isidentifier()]
+    what = f"the lambda at {part.path}" if part.kind == "lambda" else f"{part.kind} {part.name}"
+    steps = [
+        f"%%writefile {_MODULE}.py",
+        "import torch",
+        "from torch.utils.data import Dataset, IterableDataset",
+    ]
+    steps += ["# Add the other imports and constants that this code uses."]
+    fixes = []
+    for other in parts:
+        if other.kind == "lambda":
+            name = re.findall(r"[A-Za-z_]\w*", "transform " + other.path.replace("dataset", ""))[-1]
+            names.append(name)
+            steps += [
+                "",
+                f"def {name}(x):  # pass this as {other.path}",
+                "    return ...  # the lambda's body",
+            ]
+        else:
+            steps += ["", other.source or f"# {other.kind} {other.name} goes here, at the top level"]
+    module = "\n".join(steps)
+    complete = all(other.source for other in parts)
+    fixes.append(
+        Fix(
+            f"Move {', '.join(names) or part.name} to a file, with a cell like this",
+            module,
+            module * complete,
+        )
+    )
+    if names:
+        statement = f"from {_MODULE} import {', '.join(dict.fromkeys(names))}"
+        fixes.append(Fix("Then import from that file, and make the dataset and the loader again", statement))
+    return failure.finding(
+        "cell-definition",
+        f"Workers cannot load {what}, because it is defined in a notebook cell",
+        f"These workers start as fresh Python processes ({loader.start_method}), which know only what they "
+        'can import from a file. `if __name__ == "__main__":` cannot help in a cell; it is the fix for a script.',
+        [
+            *([wording.headline(failure.error)] if failure.error else []),
+            *(f"{other.path} needs {other.name}, from a cell" for other in parts if other.path),
+            *(
+                ["The worker died before reading the dataset, so starting it never returns"]
+                * failure.hopeless
+            ),
+        ],
+        [*fixes, wording.workers_zero(evidence, loader)],
+    )
+
+
+def _unpicklable(failure: Failure, loader: Loader, part: Part | None, evidence: Evidence) -> Finding:
+    if part is None:
+        title = f"{loader.dataset} holds something that cannot be sent to a worker"
+        fix = Fix(
+            f"Keep only tensors, arrays, paths and plain values in {loader.dataset}, or importable objects"
+        )
+    elif part.kind == "object":
+        attribute = re.findall(r"\.(\w+)", ".value" + part.path)[-1]
+        title = f"{part.path} is a {part.name}, which cannot be sent to a worker"
+        fix = Fix(
+            f"Create {attribute} in the worker, on first use, and not in __init__",
+            f"def __init__(self, ...):\n    self.{attribute} = None\n\n"
+            f"def __getitem__(self, index):\n    if self.{attribute} is None:\n"
+            f"        self.{attribute} = ...  # open or create it here",
+        )
+    else:
+        title = f"{part.path or loader.dataset} needs {part.name}, which a worker cannot import"
+        fix = Fix(
+            f"Define it at the top level of a .py file, with {'class' if part.kind == 'class' else 'def'}",
+            "# Not a lambda, not inside a function, and not under the main guard.\n"
+            "# To give a function its arguments in advance, use functools.partial.",
+        )
+    return failure.finding(
+        "unpicklable-dataset",
+        title,
+        f"Each worker is a fresh process ({loader.start_method}) that gets its own copy of the dataset. Open "
+        "files, locks, connections and unnamed functions cannot be copied.",
+        [wording.headline(failure.error)] if failure.error else [],
+        [fix, wording.workers_zero(evidence, loader)],
+    )

@@ -1,0 +1,46 @@
+"""Evidence to the figures of the status line."""
+
+from __future__ import annotations
+
+from nbguard.model.evidence import Evidence, Worker
+from nbguard.model.report import Finding, Health, LoaderStatus, WorkerStatus
+
+_MOST_LOADERS = 6
+
+
+def _health(worker: Worker, stuck: bool) -> Health:
+    if worker.death and worker.phase != "interrupted":
+        return "dead"
+    if worker.ended:
+        return "ended"
+    return "stuck" if stuck else "idle" if worker.phase == "idle" else "busy"
+
+
+def loader_statuses(evidence: Evidence, findings: tuple[Finding, ...]) -> tuple[LoaderStatus, ...]:
+    stuck = {(f.loader, f.worker) for f in findings if f.code == "worker-stuck" and f.alarm}
+    return tuple(
+        LoaderStatus(
+            loader.key,
+            loader.name,
+            loader.dataset,
+            loader.epoch,
+            loader.batch,
+            loader.total,
+            round(loader.rate, 2),
+            round(loader.wait_share, 3),
+            loader.start_method,
+            tuple(
+                WorkerStatus(
+                    worker.id,
+                    worker.process.pid,
+                    _health(worker, (loader.key, worker.id) in stuck),
+                    worker.process.cpu_percent,
+                    worker.process.rss,
+                    worker.delivered,
+                    worker.samples[0] if len(worker.samples) == 1 else None,
+                )
+                for worker in loader.workers
+            ),
+        )
+        for loader in evidence.loaders[:_MOST_LOADERS]
+    )

@@ -1,0 +1,82 @@
+"""Phrases and fixes that several rules share."""
+
+from __future__ import annotations
+
+import re
+
+from nbguard.model.code import Error, Frames, own_frame
+from nbguard.model.evidence import Evidence, Loader, Worker
+from nbguard.model.report import Fix
+
+_MOST_CALLERS = 3
+
+
+def whereabouts(frames: Frames) -> list[str]:
+    """The user's own line, what it is calling, and the lines of theirs that led to it."""
+    own = own_frame(frames)
+    if own is None:
+        return [f"At {frames[-1].quoted}"] if frames else []
+    at = max(index for index, frame in enumerate(frames) if frame is own)
+    callers = [frame for frame in frames[:at] if frame.origin == "user" and frame.source != own.source]
+    lines = [f"At {own.quoted}"]
+    lines += [f"called from {frame.quoted}" for frame in reversed(callers[-_MOST_CALLERS:])]
+    if frames[-1] is not own:
+        lines.append(f"Innermost: {frames[-1].quoted}")
+    return lines
+
+
+def headline(error: Error) -> str:
+    """An error without the paragraphs of advice that torch appends."""
+    return error.text.strip().partition("\n")[0][:400]
+
+
+def loader_name(loader: Loader | None) -> str:
+    return loader.name if loader and loader.name else "loader"
+
+
+def loading_method(loader: Loader | None) -> str:
+    if loader is None:
+        return "your dataset"
+    return f"{loader.dataset}.{'__iter__' if loader.iterable else '__getitem__'}"
+
+
+def sample_lines(loader: Loader, samples: tuple[int, ...], inner: int | None = None) -> list[str]:
+    dataset = f"{loader_name(loader)}.dataset"
+    if len(samples) == 1:
+        below = "" if inner is None else f", which is item {inner} of the whole {loader.dataset}"
+        return [f"The sample is {dataset}[{samples[0]}]{below}"]
+    shown = ", ".join(map(str, samples[:16])) + (", …" if len(samples) > 16 else "")
+    return [f"The batch holds samples {shown} of {dataset}"] if samples else []
+
+
+def worker_samples(loader: Loader, worker: Worker) -> list[str]:
+    return sample_lines(loader, worker.samples, worker.inner_sample)
+
+
+def with_workers(evidence: Evidence, count: int, summary: str) -> Fix:
+    if not evidence.cell:
+        return Fix(summary, f"DataLoader(..., num_workers={count})")
+    magic = f"%%guarded_train --workers {count}"
+    return Fix(summary, magic, f"{magic}\n{evidence.cell}", "" if count else "workers-zero")
+
+
+def workers_zero(evidence: Evidence, loader: Loader | None) -> Fix:
+    summary = "Or load without workers, with num_workers=0 (slower)"
+    if loader and loader.has_init_fn:
+        summary += ". Caution: your worker_init_fn will not run"
+    return with_workers(evidence, 0, summary)
+
+
+def fewer_workers(evidence: Evidence, loader: Loader | None, why: str) -> list[Fix]:
+    if loader is None or not loader.num_workers:
+        return []
+    fewer = loader.num_workers // 2
+    halved = [with_workers(evidence, fewer, f"Use {fewer} of {loader.num_workers} workers: {why}")]
+    return [*(halved if fewer else []), workers_zero(evidence, loader)]
+
+
+def edited_cell(evidence: Evidence, old: str, new: str) -> str:
+    """The guarded cell with one line changed, or nothing if that line is in another cell."""
+    pattern = re.compile(rf"^([ \t]*){re.escape(old)}[ \t]*$", re.MULTILINE)
+    cell, count = pattern.subn(lambda match: match[1] + new, evidence.cell)
+    return f"%%guarded_train\n{cell}" if count else ""

@@ -1,0 +1,1 @@
+"""A report as text, Markdown and HTML. Whatever came from the user stays text in all three."""

@@ -1,0 +1,32 @@
+"""Reports on stderr, for scripts and terminal IPython."""
+
+from __future__ import annotations
+
+import sys
+
+from nbguard.model.report import Report
+from nbguard.views import text
+
+
+class Console:
+    """Prints each alarm once, as it appears, and the status line at the end."""
+
+    def __init__(self, always: bool = True) -> None:
+        self.always = always
+        self.shown = False
+        self._printed: set[object] = set()
+
+    def show(self, report: Report) -> None:
+        final = report.state != "running"
+        blocks = {(f.code, f.severity): text.finding_text(f) for f in report.findings if f.alarm or final}
+        fresh = [block for key, block in blocks.items() if key not in self._printed]
+        fresh += [notice for notice in report.notices if notice not in self._printed]
+        self._printed.update(blocks, report.notices)
+        if final and (self.always or report.loaders or report.findings):
+            fresh.append(text.status_line(report))
+        if fresh and sys.stderr is not None:
+            self.shown = True
+            print(*fresh, sep="\n", file=sys.stderr, flush=True)
+
+    def print_hidden(self, text: str) -> None:
+        """Nothing is hidden from a terminal."""

@@ -1,0 +1,38 @@
+"""A report as the HTML card."""
+
+from __future__ import annotations
+
+import functools
+import json
+from pathlib import Path
+
+import jinja2
+
+from nbguard.model.report import Report
+from nbguard.views import status
+from nbguard.views.text import printable
+
+
+@functools.cache
+def _template(name: str) -> jinja2.Template:
+    environment = jinja2.Environment(
+        autoescape=True,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        undefined=jinja2.StrictUndefined,
+        finalize=lambda value: printable(value) if type(value) is str else value,
+    )
+    return environment.from_string((Path(__file__).parent / name).read_text(encoding="utf-8"))
+
+
+def render(report: Report) -> str:
+    return _template("card.html.j2").render(report=report, status=status)
+
+
+def insert_button(label: str, source: str) -> str:
+    """A button that has JupyterLab insert a cell. The kernel can do that only in reply to a cell."""
+    commands = {
+        "commands": ["notebook:insert-cell-below", "notebook:replace-selection"],
+        "args": [{}, {"text": source}],
+    }
+    return _template("insert.html.j2").render(label=label, commands=json.dumps(commands))

@@ -1,0 +1,45 @@
+"""Take home folders and credentials out of text that is about to be made public."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Mapping
+
+_HIDDEN = "[removed]"
+_SECRET = r"(?:token|secret|passw(?:or)?d|pwd|credential|signature|(?:api|access|private|account)[_-]?key)"
+_HOMES = re.compile(
+    r"""(?ix)
+    (?: [a-z]: | /mnt/[a-z] ) [\\/]+ (?: Users | Documents\ and\ Settings ) [\\/]+
+        (?: [^\\/\n'":]{1,64} (?=[\\/]) | [^\\/\s'"]+ )       # a Windows name may hold spaces
+    | (?<![\w.]) / (?: home | Users ) / [^/\s'"]+
+    """
+)
+_CREDENTIALS = (
+    (re.compile(r"(?<=://)[^/\s:@]{0,200}:[^/\s]{1,400}@"), _HIDDEN + "@"),
+    (re.compile(r"(?i)\b(Bearer|Basic) +[\w.~+/=-]{8,}"), rf"\1 {_HIDDEN}"),
+    (re.compile(r"(?i)\b(Authorization\W{1,4}token) +\S+"), rf"\1 {_HIDDEN}"),
+    (re.compile(r"(?i)([?&](?:key|sig|auth|code)=)[^\s&'\"]+"), rf"\1{_HIDDEN}"),
+    (
+        re.compile(rf"(?i)({_SECRET}(?:_\w{{1,30}})?['\"]?\]?\s*[=:]\s*)(['\"])[^'\"\n]+\2"),
+        rf"\1\2{_HIDDEN}\2",
+    ),
+    # Unquoted, it could be code such as `token = batch[0]`; a credential has no spaces round its sign.
+    (re.compile(rf"(?i)({_SECRET}(?:=|: ))(?![\w.]+[(\[])[\w.~+/%=-]{{6,}}"), rf"\1{_HIDDEN}"),
+    (re.compile(r"\b(?:hf_|gh[pousr]_|github_pat_|glpat-|sk-|xox[abps]-|AIza)[\w-]{16,}"), _HIDDEN),
+    (re.compile(r"\b(?:AKIA|ASIA)[A-Z0-9]{16}\b|\beyJ[\w-]{8,}\.[\w-]+\.[\w-]*|\b[0-9a-f]{40,}\b"), _HIDDEN),
+)
+
+
+def redact(text: str, environ: Mapping[str, str] = os.environ) -> str:
+    for name, value in environ.items():
+        if len(value) >= 8 and re.search(_SECRET, name, re.IGNORECASE) and "PWD" not in name:
+            text = text.replace(value, _HIDDEN)
+    for home in (environ.get("HOME", ""), environ.get("USERPROFILE", "")):
+        if len(home) > 3:
+            spellings = "[\\\\/]+".join(map(re.escape, re.split(r"[\\/]+", home.rstrip("\\/"))))
+            text = re.sub(rf"(?<![\w.]){spellings}(?![\w.-])", "~", text, flags=re.IGNORECASE)
+    text = _HOMES.sub("~", text)
+    for pattern, replacement in _CREDENTIALS:
+        text = pattern.sub(replacement, text)
+    return text

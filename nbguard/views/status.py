@@ -1,0 +1,48 @@
+"""The words of the status line, shared by every view."""
+
+from __future__ import annotations
+
+from nbguard.model.report import Health, Report, WorkerStatus
+from nbguard.model.units import counted, duration, size
+
+# Each state has its own shape, so that none depends on colour.
+DOTS: dict[Health, str] = {"busy": "●", "idle": "○", "stuck": "▲", "dead": "✕", "ended": "◌"}
+MARKS = {"error": "✕ Error", "warning": "▲ Warning", "note": "Note"}
+_MOST_DOTS = 32
+
+
+def verdict(report: Report) -> str:
+    if report.state != "running":
+        return report.state
+    return "needs attention" if report.alarms else "running"
+
+
+def figures(report: Report) -> list[str]:
+    parts = [duration(report.elapsed)]
+    for loader in report.loaders[:1]:
+        named = [loader.name or loader.dataset] if len(report.loaders) > 1 else []
+        of = f" of {loader.total:,}" if loader.total is not None else ""
+        parts += [*named, f"epoch {loader.epoch}", f"batch {loader.batch:,}{of}"]
+        if loader.rate >= 0.5:
+            parts.append(f"{loader.rate:,.{0 if loader.rate >= 100 else 1}f} batches/s")
+        elif loader.rate:
+            parts.append(f"{duration(1 / loader.rate)} a batch")
+        parts.append(f"{loader.wait_share:.0%} waiting for data")
+    if report.noise:
+        parts.append(f"{counted(report.noise, 'harmless message')} hidden")
+    return parts
+
+
+def workers(report: Report) -> tuple[WorkerStatus, ...]:
+    return report.loaders[0].workers[:_MOST_DOTS] if report.loaders else ()
+
+
+def describe_worker(worker: WorkerStatus) -> str:
+    parts = [f"worker {worker.id} (pid {worker.pid}): {worker.health}"]
+    if worker.health not in ("dead", "ended"):
+        parts += [f"{worker.cpu_percent:.0f}% CPU", size(worker.rss)]
+    if worker.delivered is not None:
+        parts.append(f"{counted(worker.delivered, 'batch', 'batches')} sent")
+    if worker.sample is not None:
+        parts.append(f"sample {worker.sample}")
+    return ", ".join(parts)

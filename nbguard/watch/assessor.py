@@ -1,0 +1,60 @@
+"""One round of the watchdog's work: evidence, then findings, then the report and the record."""
+
+from __future__ import annotations
+
+import os
+import platform
+import sys
+from dataclasses import replace
+
+import nbguard
+from nbguard import rules
+from nbguard.agent.facts import describe
+from nbguard.logs.tracebacks import unwrap
+from nbguard.model.code import Error
+from nbguard.model.evidence import Evidence
+from nbguard.model.report import Finding, Report, State
+from nbguard.probes.sources import Sources
+from nbguard.rules import limits
+from nbguard.rules.status import loader_statuses
+from nbguard.watch.clock import RunClock
+from nbguard.watch.collector import Collector
+from nbguard.watch.ledger import Ledger
+
+
+class Assessor:
+    def __init__(self, collector: Collector, sources: Sources, cell: str) -> None:
+        self.clock, self.ledger = RunClock(), Ledger()
+        self.evidence = Evidence(cell=cell, cores=os.cpu_count() or 1)
+        self.reason_to_stop: Finding | None = None
+        self._collector, self._sources = collector, sources
+
+    def assess(
+        self, state: State, error: BaseException | None, timeout: float | None, printed: list[Error]
+    ) -> Report:
+        collector, sources, final = self._collector, self._sources, state != "running"
+        self.reason_to_stop = None
+        now = self.clock.advance(paused=not final and collector.cell.with_a_person())
+        known = replace(
+            self.evidence,
+            elapsed=round(self.clock.elapsed, 2),
+            timeout=timeout,
+            error=sources.error(unwrap(describe(error))) if isinstance(error, Exception) else None,
+            printed=tuple(map(sources.error, printed)),
+        )
+        evidence = collector.collect(now, known, final)
+        current = rules.diagnose(evidence)
+        if any(finding.code in limits.ADVICE for finding in current):
+            host = collector.host().find_cause(now, collector.user_frames(error), final)
+            evidence = replace(evidence, host=host)
+            current = rules.diagnose(evidence)
+        self.evidence = evidence
+        self.reason_to_stop = next((finding for finding in current if finding.stop), None)
+        findings = self.ledger.update(current, now, collector.progress, finished=state == "finished")
+        statuses = loader_statuses(evidence, findings)
+        return Report(findings, state, evidence.elapsed, statuses, environment=_environment())
+
+
+def _environment() -> str:
+    torch = getattr(sys.modules.get("torch"), "__version__", "not imported")
+    return f"nbguard {nbguard.__version__}, Python {platform.python_version()}, torch {torch}, {sys.platform}"

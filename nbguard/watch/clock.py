@@ -1,0 +1,32 @@
+"""The guard's clock. It runs only while the cell could have been making progress."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+
+_LONGEST_STEP_S = 1.0  # a longer gap between ticks means that the kernel was suspended or starved
+
+
+class RunClock:
+    def __init__(
+        self, wall: Callable[[], float] = time.monotonic, cpu: Callable[[], float] = time.process_time
+    ) -> None:
+        self._wall, self._cpu = wall, cpu
+        self._began = self._last_wall = wall()
+        self._last_cpu = cpu()
+        self.now = 0.0
+
+    @property
+    def elapsed(self) -> float:
+        """By the wall, for display."""
+        return self._wall() - self._began
+
+    def advance(self, paused: bool = False) -> float:
+        wall, cpu = self._wall(), self._cpu()
+        gap, worked = wall - self._last_wall, cpu - self._last_cpu
+        self._last_wall, self._last_cpu = wall, cpu
+        if not paused:
+            # A gap that the kernel spent computing with the GIL held did pass.
+            self.now += gap if gap <= _LONGEST_STEP_S else min(gap, worked)
+        return self.now

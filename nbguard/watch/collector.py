@@ -1,0 +1,101 @@
+"""Gather one moment's evidence from every observer."""
+
+from __future__ import annotations
+
+import os
+import sys
+import traceback
+from dataclasses import replace
+from pathlib import Path
+from types import FrameType
+
+from nbguard.loader.tap import Tap
+from nbguard.model.evidence import Evidence, Host, Loader, Process
+from nbguard.probes.sources import origin_of
+from nbguard.rules import stalls, waits
+from nbguard.watch.cell import CellObserver
+from nbguard.watch.loaders import LoaderObserver, Scene
+from nbguard.watch.resources import HostObserver
+from nbguard.watch.safety import Safety
+
+
+class Collector:
+    def __init__(self, tap: Tap, scene: Scene, safety: Safety, system_root: Path) -> None:
+        self._tap, self._scene, self._safety = tap, scene, safety
+        self.cell = CellObserver(scene)
+        self._system_root = system_root
+        self._host: HostObserver | None = None
+        self.observers: dict[int, LoaderObserver] = {}
+        self._loaders: dict[int, Loader] = {}
+        self._kernel, self._gauges = Process(os.getpid()), Host()
+        self._spell = self._usual_block = 0.0
+        self._progress_then = 0
+        self.wants_stacks = False
+
+    @property
+    def progress(self) -> int:
+        return sum(track.delivered for track in self._tap.tracks)
+
+    def collect(self, now: float, base: Evidence, final: bool) -> Evidence:
+        self._safety.run("loader", lambda: self._observe_loaders(now, base.timeout, final))
+        recent = sorted(self.observers.values(), key=lambda o: (not o.track.waiter, -o.track.last_seen))
+        loaders = tuple(self._loaders[o.track.key] for o in recent if o.track.key in self._loaders)
+        if final:
+            self._kernel = replace(self._kernel, still_for=0, threads=(), children=())
+        else:
+            self._safety.run("thread", lambda: self._observe_cell(now, loaders))
+        if loaders or base.error:
+            self._safety.run("host", lambda: self._observe_host(now, loaders, final))
+        evidence = replace(base, kernel=self._kernel, loaders=loaders, host=self._gauges)
+        usual_block = self._time_blocks(evidence)
+        return replace(evidence, usual_block=usual_block, thread_errors=tuple(self.cell.thread_errors))
+
+    def _observe_loaders(self, now: float, timeout: float | None, final: bool) -> None:
+        tracks = [track for track in self._tap.tracks if track.epoch]
+        self.observers = {t.key: self.observers.get(t.key) or LoaderObserver(t, self._scene) for t in tracks}
+        self._loaders = {}  # stale evidence must not outlive a failure here
+        self._loaders = {
+            key: each.observe(now, timeout, final, self.wants_stacks) for key, each in self.observers.items()
+        }
+        for observer in self.observers.values():
+            for notice in (notice for worker in observer.workers for notice in worker.member.broken_probes):
+                self._safety.notify(notice)
+
+    def _observe_cell(self, now: float, loaders: tuple[Loader, ...]) -> None:
+        workers = {worker.process.pid for loader in loaders for worker in loader.workers}
+        look = self.wants_stacks or any(observer.looking for observer in self.observers.values())
+        self._kernel = Process(os.getpid())
+        self._kernel = self.cell.observe(now, self.progress, workers, look)
+
+    def _observe_host(self, now: float, loaders: tuple[Loader, ...], final: bool) -> None:
+        self._gauges = self.host().observe(now, loaders, self._kernel.rss, final)
+
+    def host(self) -> HostObserver:
+        self._host = self._host or HostObserver(self._scene, self._system_root)
+        return self._host
+
+    def _time_blocks(self, evidence: Evidence) -> float:
+        """The longest spell of being blocked that has ended by itself."""
+        spells = [evidence.kernel.still_for] if waits.is_blocked(evidence.kernel) else []
+        spells += [
+            min(worker.process.still_for, loader.wait.seconds)
+            for loader in evidence.loaders
+            for worker in loader.workers
+            if loader.wait
+            and worker.id in loader.wait.workers
+            and waits.is_blocked(worker.process, stalls.neighbours(worker, loader, evidence))
+        ]
+        spell = max(spells, default=0.0)
+        if spell < self._spell and self.progress != self._progress_then:
+            self._usual_block = max(self._usual_block, self._spell)
+        if spell or self.progress != self._progress_then:
+            self._spell, self._progress_then = spell, self.progress
+        return self._usual_block
+
+    def user_frames(self, error: BaseException | None) -> list[FrameType]:
+        """The user's and their libraries' frames, outermost first: the error's, or else the live ones."""
+        live = sys._current_frames().get(self._scene.thread)
+        frames = [frame for frame, _ in traceback.walk_stack(live)][::-1] if live else []
+        if error is not None:
+            frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+        return [frame for frame in frames if origin_of(frame.f_code.co_filename) != "runtime"]

@@ -1,0 +1,168 @@
+"""Evidence of one loader: its progress, the wait for its next batch, and its workers."""
+
+from __future__ import annotations
+
+import collections
+import sys
+import time
+from dataclasses import dataclass, replace
+from typing import Any
+
+from nbguard.agent.facts import frames_from
+from nbguard.loader.pool import Pool, Tasks, sample_in_hand
+from nbguard.loader.track import Track
+from nbguard.logs.tracebacks import unwrap
+from nbguard.model.code import Error, own_frame
+from nbguard.model.evidence import Loader, Wait, Worker
+from nbguard.probes.sources import Sources
+from nbguard.rules import stalls, waits
+from nbguard.watch.workers import WorkerObserver
+
+_LOOK_AFTER_S = 2.0  # of one wait, before stacks are gathered
+_RATE_WINDOW_S = 10.0
+
+
+@dataclass(frozen=True)
+class Scene:
+    """What every observer of one guard shares."""
+
+    thread: int  # the cell's
+    namespace: dict[str, Any]
+    sources: Sources
+
+
+class LoaderObserver:
+    def __init__(self, track: Track, scene: Scene) -> None:
+        self.track, self._scene = track, scene
+        self.looking = False  # the present wait is long enough to gather stacks for
+        self._site = own_frame(scene.sources.frames(track.stack))
+        self._name = ""
+        self._named_in = 0
+        self._pool: Pool | None = None
+        self.workers: list[WorkerObserver] = []
+        self._serial, self._since, self._usual = -1, 0.0, 0.0
+        self._wait: Wait | None = None
+        self._last_workers: tuple[Worker, ...] = ()
+        self._progress: collections.deque[tuple[float, int]] = collections.deque()
+        self._looked_inside: object = None
+        self._errors: dict[int, tuple[Error, Error]] = {}
+
+    def observe(self, now: float, timeout: float | None, final: bool, stacks: bool) -> Loader:
+        """`stacks`: somebody has asked for every worker's, wait or no wait."""
+        track, pool = self.track, self.track.pool
+        if pool is not self._pool or (pool and len(pool.members) != len(self.workers)):
+            known = {id(observer.member): observer for observer in self.workers}
+            members = list(pool.members) if pool else []
+            self.workers = [
+                known.get(id(m)) or WorkerObserver(m, pool, self._scene.sources) for m in members if pool
+            ]
+            self._pool = pool
+        wait = self._observe_wait(now)
+        tasks = pool.tasks() if pool else None
+        for observer in self.workers:
+            observer.member.refresh()
+        at_queue = wait is not None and waits.at_result_queue(wait.frames) and self._serial == track.waits
+        lost = pool.lost(tasks, at_queue) if pool else []
+        wait = wait and replace(wait, workers=self._suspects(wait, tasks))
+        workers = self._observe_workers(now, wait, timeout, stacks)
+        if wait is None and track.error and "DataLoader timed out" in track.error.message:
+            wait, workers = self._wait, self._last_workers or workers  # as they were when torch gave up
+        self._wait, self._last_workers = wait, workers
+        members = [observer.member for observer in self.workers]
+        trouble = len(lost), sum(member.died + member.sends_cuda for member in members)
+        if any(trouble) and trouble != self._looked_inside:
+            self._looked_inside = trouble
+            track.look_inside()
+        ongoing = time.perf_counter() - track.wait_began if track.waiter else 0.0
+        active = track.active + ongoing
+        return Loader(
+            key=track.key,
+            dataset=track.dataset,
+            name=self._find_name(),
+            iterable=track.iterable,
+            num_workers=track.num_workers,
+            start_method=pool.start_method if pool else "",
+            own_timeout=track.own_timeout,
+            has_init_fn=track.has_init_fn,
+            site=self._site,
+            epoch=track.epoch,
+            batch=track.batch,
+            total=track.total,
+            delivered=track.delivered,
+            rate=self._rate(active, final),
+            wait_share=min(1.0, (track.waited + ongoing) / active) if active else 0.0,
+            active_for=active,
+            wait=wait,
+            workers=workers,
+            lost=tuple(replace(b, error=self._resolved(b.error)) for b in [*lost, *track.past_losses]),
+            handles=tuple(dict.fromkeys([*track.past_handles, *(h for m in members for h in m.handles)])),
+            error=self._resolved(track.error),
+            failed_to_start=track.starting,
+            parts=track.parts,
+            sends_cuda=any(member.sends_cuda for member in members),
+            cuda_lines=self._scene.sources.frames(track.cuda_lines),
+        )
+
+    def _observe_wait(self, now: float) -> Wait | None:
+        track = self.track
+        serial, waiter = track.waits, track.waiter
+        if serial != self._serial or not waiter:
+            self._usual = max(self._usual, self._wait.seconds if self._wait else 0)
+            self._serial, self._since = serial if waiter else -1, now
+        frame = sys._current_frames().get(waiter)
+        if frame is None:
+            return None
+        seconds = now - self._since
+        samples = sample_in_hand(frame) if not track.num_workers and seconds >= 1 else ()
+        frames = frames_from(frame)
+        frames = self._scene.sources.frames(frames) if seconds else frames
+        return Wait(seconds, self._usual, frames, waiter == self._scene.thread, samples=samples)
+
+    def _suspects(self, wait: Wait, tasks: Tasks | None) -> tuple[int, ...]:
+        members = [observer.member for observer in self.workers]
+        if self.track.starting and any(frame.function == "start" for frame in wait.frames):
+            return tuple(member.id for member in members[-1:])
+        if not waits.at_result_queue(wait.frames):
+            return ()
+        if tasks is None or not tasks.outstanding:
+            return tuple(m.id for m in members if m.phase != "idle") or tuple(m.id for m in members)
+        owing = [worker for _, worker in sorted(tasks.outstanding.items())]
+        return tuple(dict.fromkeys(owing[:1] if tasks.in_order else owing))
+
+    def _observe_workers(
+        self, now: float, wait: Wait | None, timeout: float | None, stacks: bool
+    ) -> tuple[Worker, ...]:
+        seconds, suspects = (wait.seconds, wait.workers) if wait else (0.0, ())
+        deadline = min(timeout or stalls.BUSY_S, self.track.own_timeout or stalls.BUSY_S)
+        self.looking = wait is not None and seconds >= min(_LOOK_AFTER_S, deadline / 4)
+        workers = []
+        for observer in self.workers:
+            awaited = seconds > 0 and (observer.member.phase != "idle" or observer.member.id in suspects)
+            look, urgent = stacks or (awaited and self.looking), stacks or seconds >= deadline - 1
+            workers.append(observer.observe(now, self.track.subsets, awaited, look, urgent))
+        return tuple(workers)
+
+    def _rate(self, active: float, final: bool) -> float:
+        progress = self._progress
+        progress.append((active, self.track.delivered))
+        while len(progress) > 2 and (active - progress[0][0] > _RATE_WINDOW_S or len(progress) > 200):
+            progress.popleft()
+        since, before = (0.0, 0) if final or active < _RATE_WINDOW_S else progress[0]
+        return (self.track.delivered - before) / (active - since) if active > since else 0.0
+
+    def _find_name(self) -> str:
+        if not self._name and self._named_in != self.track.epoch and self.track.epoch < 3:
+            self._named_in, loader = self.track.epoch, self.track.loader()
+            if loader is not None:
+                names = (name for name, value in list(self._scene.namespace.items()) if value is loader)
+                self._name = next((name for name in names if isinstance(name, str) and name[:1] != "_"), "")
+        return self._name
+
+    def _resolved(self, error: Error | None) -> Error | None:
+        if error is None:
+            return None
+        if id(error) not in self._errors:
+            if len(self._errors) > 256:
+                self._errors.clear()
+            self._errors[id(error)] = error, self._scene.sources.error(unwrap(error))
+        return self._errors[id(error)][1]

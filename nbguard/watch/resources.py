@@ -1,0 +1,110 @@
+"""Evidence of the host: gauges with their history, and who is using them up."""
+
+from __future__ import annotations
+
+import collections
+import os
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+from types import FrameType
+
+from nbguard.loader import variables
+from nbguard.model.evidence import Gauge, Host, Loader, Reading, Resource
+from nbguard.probes import host
+from nbguard.probes.memory import MemoryProbe
+from nbguard.watch.loaders import Scene
+
+_MEMORY_EVERY_S = 1.0
+_KEPT = 48  # readings of each gauge
+_FEWEST_APART = 2  # batches between two readings that are kept
+
+
+class _Series:
+    """A gauge's readings. As a run goes on they are kept further apart, to see past short bursts."""
+
+    def __init__(self) -> None:
+        self.readings: collections.deque[Reading] = collections.deque(maxlen=_KEPT)
+
+    def add(self, reading: Reading) -> None:
+        last = self.readings[-1] if self.readings else None
+        apart = min(5.0, reading.at / (2 * _KEPT))
+        if last is None or (
+            reading.batches - last.batches >= _FEWEST_APART and reading.at - last.at >= apart
+        ):
+            self.readings.append(reading)
+
+
+class HostObserver:
+    def __init__(self, scene: Scene, system_root: Path) -> None:
+        self._scene = scene
+        self._memory = MemoryProbe(system_root)
+        self._kills_before = self._memory.oom_kills()
+        self._series: dict[tuple[Resource, str], _Series] = collections.defaultdict(_Series)
+        self._gauges: dict[tuple[Resource, str], Gauge] = {}
+        self._ours = _Series()
+        self._slow_at = -_MEMORY_EVERY_S
+        self._fullest_worker = 0
+        self._searched_at: float | None = None
+        self._host = Host()
+
+    def observe(self, now: float, loaders: tuple[Loader, ...], kernel_rss: int, final: bool) -> Host:
+        batches = sum(loader.delivered for loader in loaders)
+        workers = [worker for loader in loaders for worker in loader.workers if not worker.ended]
+        self._read("descriptors", "the kernel", host.descriptors(os.getpid()), now, batches)
+        self._read("shm", "", host.shared_memory(), now, batches)
+        if final or now - self._slow_at >= _MEMORY_EVERY_S:
+            self._slow_at = now
+            counts = [
+                (count, w.process.pid)
+                for w in workers
+                if w.process.pid and (count := host.descriptors(w.process.pid))
+            ]
+            if counts:
+                count, self._fullest_worker = max(counts)
+                self._read("descriptors", "a worker", count, now, batches)
+            self._ours.add(Reading(now, batches, kernel_rss + sum(worker.process.rss for worker in workers)))
+            used, limit, scope = self._memory.read()
+            self._read("memory", scope, (used, limit), now, batches)
+        died = any(worker.death for loader in loaders for worker in loader.workers)
+        kills = self._memory.oom_kills() - self._kills_before if died else 0
+        self._host = replace(self._host, gauges=tuple(self._gauges.values()), oom_kills=kills)
+        return self._host
+
+    def _read(
+        self, resource: Resource, scope: str, reading: tuple[int, int] | None, now: float, batches: int
+    ) -> None:
+        if reading is None:
+            return
+        key = resource, "" if resource == "memory" else scope
+        series = self._series[key]
+        series.add(Reading(now, batches, reading[0]))
+        history, ours = tuple(series.readings), True
+        if resource == "memory":  # another program's growth is not this cell's to answer for
+            own = self._ours.readings
+            ours = own[-1].used - own[0].used >= (history[-1].used - history[0].used) / 3
+        self._gauges[key] = Gauge(resource, *reading, history, scope, ours)
+
+    def find_cause(self, now: float, frames: Iterable[FrameType], final: bool) -> Host:
+        """Search the user's variables, now that a limit is near. Again only at the end, or after 30 s."""
+        if final or self._searched_at is None or now - self._searched_at > 30:
+            self._searched_at, frames = now, list(frames)
+            candidates = variables.variables(self._scene.namespace, frames)
+            files = dict.fromkeys(frame.f_code.co_filename for frame in reversed(frames))
+            holders = tuple(
+                replace(holder, line=holder.line and self._scene.sources.frame(holder.line))
+                for holder in variables.find_holders(candidates, files)
+            )
+            self._host = replace(
+                self._host,
+                holders=holders or self._host.holders,
+                open_files=self._open_files() or self._host.open_files,
+            )
+        return self._host
+
+    def _open_files(self) -> tuple[str, ...]:
+        for pid in (os.getpid(), self._fullest_worker):
+            paths, count = host.ordinary_files(pid), host.descriptors(pid) if pid else None
+            if count and len(paths) > count[0] / 2:
+                return tuple(path for path, _ in collections.Counter(reversed(paths)).most_common(3))
+        return ()

@@ -1,0 +1,61 @@
+"""What a process keeps from one guard to the next: its flight record and its stderr relay."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import os
+import tempfile
+import time
+from pathlib import Path
+
+from nbguard.probes.stderr import StderrRelay
+from nbguard.record import flight
+from nbguard.record.flight import FlightRecord
+from nbguard.record.slot import Slot
+
+
+class Station:
+    def __init__(self, terminal: int | None = None) -> None:
+        """`terminal` is the descriptor that the user's terminal is on, or None to leave stderr alone."""
+        self._terminal = terminal
+        self._pid = os.getpid()
+        self.record: FlightRecord | None = None
+        self.relay: StderrRelay | None = None
+        self.trouble = ""
+
+    def open(self) -> None:
+        """Does nothing after it has once succeeded."""
+        if self.record:
+            return
+        for root in (flight.default_root, lambda: Path(tempfile.gettempdir())):
+            record = None
+            try:
+                record = FlightRecord(root())
+                if self._terminal is not None:
+                    self.relay = StderrRelay(record.new_stderr(), self._terminal)
+            except OSError as error:
+                self.trouble = f"nbguard cannot keep its record, so it sees less of the workers. ({error})"
+                if record:
+                    record.remove()
+                continue
+            self.record, self.trouble = record, ""
+            atexit.register(self.close)
+            flight.prune(flight.default_root(), time.time())
+            return
+
+    def new_slot(self) -> Slot | None:
+        if self.record:
+            with contextlib.suppress(OSError):  # that worker is watched from outside
+                return self.record.new_slot()
+        return None
+
+    def close(self) -> None:
+        if os.getpid() != self._pid:
+            return
+        atexit.unregister(self.close)
+        relay, record, self.relay, self.record = self.relay, self.record, None, None
+        if relay:
+            relay.close()
+        if record:
+            record.remove()

@@ -1,0 +1,157 @@
+"""Evidence of one worker: its readings, its current sample and, when asked, its stacks."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+from dataclasses import replace
+from typing import Any
+
+from nbguard.loader.member import Member, signal_name
+from nbguard.loader.pool import Pool, as_samples
+from nbguard.logs.tracebacks import parse_dump
+from nbguard.model.code import Frames, Thread, worker_frames
+from nbguard.model.evidence import Death, Process, Worker
+from nbguard.probes import pyspy, threads
+from nbguard.probes.processes import ProcessProbe
+from nbguard.probes.sources import Sources
+from nbguard.record import slot as word
+from nbguard.rules import waits
+
+_ASK_EVERY_S = 1.5
+_PATIENCE_S = 0.5  # for the agent's thread to answer, before we conclude that it cannot
+
+
+class WorkerObserver:
+    def __init__(self, member: Member, pool: Pool, sources: Sources) -> None:
+        self.member, self._pool, self._sources = member, pool, sources
+        self._probe: ProcessProbe | None = None
+        self._process = Process(0)
+        self._marker: object = None
+        self._python: tuple[Thread, ...] = ()  # the latest stacks, however they came
+        self._asked_at: float | None = None
+        self._asked = self._taken = 0
+        self._forced = False
+        self._details: tuple[tuple[Thread, ...], tuple[Process, ...]] = (), ()
+        self._details_at = -1.0
+        self._death: Death | None = None
+
+    def observe(self, now: float, subsets: list[Any], awaited: bool, look: bool, urgent: bool) -> Worker:
+        """`look` gathers stacks. `urgent` says that a report is due, so intrusive ways are allowed."""
+        member = self.member
+        words = member.words
+        ended = member.gone or member.process is None
+        if member.pid and not ended:
+            self._sample(now, awaited or look)
+            if look:
+                self._look(now, urgent)
+        if not look:
+            self._details, self._asked_at = ((), ()), None
+        samples = self._pool.samples(words[word.TASK]) if member.phase in ("loading", "collating") else ()
+        if words[word.SENDING] and member.phase == "idle":
+            samples = self._pool.samples(words[word.SENDING] - 1)
+        elif 0 < words[word.POSITION] <= len(samples):
+            samples = (samples[words[word.POSITION] - 1],)
+        return Worker(
+            member.id,
+            replace(self._process, pid=member.pid, threads=self._details[0], children=self._details[1]),
+            member.phase,
+            words[word.SENT] if member.has_agent else None,
+            samples,
+            _below(subsets, samples[0]) if subsets and len(samples) == 1 else None,
+            member.held_locks,
+            ended,
+            self._describe_death(),
+        )
+
+    def _sample(self, now: float, watchful: bool) -> None:
+        words = self.member.words
+        if self._probe is None:
+            self._probe = ProcessProbe(self.member.pid, now, self._is_agent_thread)
+        marker = tuple(words[index] for index in (word.PHASE, word.TASK, word.POSITION, word.SENT))
+        if marker != self._marker:
+            self._marker, self._python, self._forced, self._details_at = marker, (), False, -1.0
+        self._process = self._probe.observe(now, marker, watchful=watchful)
+
+    def _is_agent_thread(self, thread: int) -> bool:
+        return thread == self.member.words[word.AGENT_THREAD]
+
+    def _look(self, now: float, urgent: bool) -> None:
+        member, before = self.member, self._python
+        if member.answered > self._taken:
+            self._taken, self._python = member.answered, member.threads
+        waiting = member.answered < self._asked or not member.has_agent
+        if self._asked_at is None or (not waiting and now - self._asked_at >= _ASK_EVERY_S):
+            member.ask_for_stacks()
+            self._asked, self._asked_at = member.asked, now
+        elif waiting and now - self._asked_at >= _PATIENCE_S and not self._forced:
+            self._force(urgent)
+        if self._forced and (dump := parse_dump(member.new_dump())):
+            self._python = (Thread("MainThread", dump[-1][1], native_id=member.pid),)
+        if self._python is not before or now - self._details_at >= _ASK_EVERY_S:
+            self._details_at = now
+            self._details = self._threads(), self._probe.children(now) if self._probe else ()
+
+    def _force(self, urgent: bool) -> None:
+        """The worker cannot answer: its GIL is held, it is stopped, or it has no agent."""
+        member = self.member
+        number = member.words[word.STACK_SIGNAL]
+        if not number or self._process.stopped:
+            self._forced = True
+            threading.Thread(target=self._spy, name="nbguard-spy", daemon=True).start()
+            return
+        # A wait for a lock or a pipe restarts after a signal. A native sleep or poll might not.
+        main = threads.with_wait(member.pid, Thread("", native_id=member.pid))
+        harmless = self._process.still_for >= 2 and ("futex" in main.wchan or waits.kind_of(main) == "pipe")
+        if (urgent or harmless) and threads.catches(member.pid, number):
+            self._forced = True
+            with contextlib.suppress(OSError):
+                os.kill(member.pid, number)
+
+    def _spy(self) -> None:
+        with contextlib.suppress(pyspy.Unavailable):
+            self._python = tuple(pyspy.dump(self.member.pid))
+            self._details_at = -1.0
+
+    def _threads(self) -> tuple[Thread, ...]:
+        member = self.member
+        known = [replace(t, frames=self._frames(t.frames)) for t in self._python]
+        sending = member.words[word.SENDING] and member.phase == "idle"
+        subject = next((t for t in known if sending and t.name == "QueueFeederThread"), None)
+        subject = subject or next(
+            (t for t in known if t.frames[:1] and t.frames[0].function == "_worker_loop"), None
+        )
+        subject = subject or next(
+            (t for t in known if t.name == "MainThread"), Thread("", native_id=member.pid)
+        )
+        others = [thread for thread in known if thread is not subject]
+        return threads.all_threads(member.pid, [replace(subject, role="subject"), *others])
+
+    def _frames(self, frames: Frames) -> Frames:
+        return self._sources.frames(worker_frames(frames))
+
+    def _describe_death(self) -> Death | None:
+        member = self.member
+        if member.died and (self._death is None or self._death.exit_code != member.exit_code):
+            fault = member.faults.rpartition("atal ")[2]  # "Fatal Python error", "Windows fatal exception"
+            frames = next((frames for current, frames in parse_dump(fault) if current), ())
+            self._death = Death(
+                member.exit_code,
+                signal_name(member.exit_code),
+                self._frames(frames) if fault != member.faults else (),
+                member.fatal and self._sources.error(member.fatal),
+                mid_message=bool(member.words[word.WRITING]),
+            )
+        return self._death
+
+
+def _below(subsets: list[Any], index: int) -> int | None:
+    for indices in subsets:
+        if type(indices).__module__.partition(".")[0] not in ("builtins", "numpy", "torch"):
+            return None
+        try:
+            (index,) = as_samples(indices[index])
+        except (LookupError, TypeError, ValueError):
+            return None
+    return index
