@@ -77,7 +77,8 @@ class guard:
         if extension is None:
             self._exit.callback(session.close)
         self._exit.push(lambda kind, error, traceback: session.end(error))
-        self._guard = session.begin(session.config.options(**self._given), cell="", always=True)
+        cell = extension.cell_source if extension else ""
+        self._guard = session.begin(session.config.options(**self._given), cell, always=True)
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None

@@ -47,6 +47,8 @@ class SenderWatch:
         try:
             data = self._pickler.dumps(message, protocol)
         except BaseException as error:
+            # Printed with this frame in it, the error would look like nbguard's own.
+            error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
             self._note_loss(error, batch)
             raise
         if not self._looked_for_cuda:

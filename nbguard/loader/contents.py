@@ -43,16 +43,16 @@ def batches_per_epoch(iterator: Any) -> int | None:
     return len(batches) if stock and hasattr(samples, "__len__") else None
 
 
-def _nodes(loader: Any) -> list[Node]:
-    held = attributes(loader)
-    return list(walk([(name, held.get(name)) for name in ("dataset", "collate_fn", "worker_init_fn")]))
+def _nodes(state: dict[str, Any]) -> list[Node]:
+    """`state` is an iterator's: the loader itself is often gone as soon as its loop begins."""
+    return list(walk([(name, state.get("_" + name)) for name in ("dataset", "collate_fn", "worker_init_fn")]))
 
 
-def unsendable_parts(loader: Any, message: str, from_cells: bool) -> tuple[Part, ...]:
+def unsendable_parts(state: dict[str, Any], message: str, from_cells: bool) -> tuple[Part, ...]:
     """What a pickling error's `message` names, and then whatever else was defined in a cell."""
     blamed: list[tuple[bool, Part]] = []
     defined: dict[str, Part] = {}
-    for node in _nodes(loader):
+    for node in _nodes(state):
         value = node.value
         definition = value if issubclass(type(value), (type, types.FunctionType)) else type(value)
         name, in_cell = definition.__qualname__, from_cells and definition.__module__ == "__main__"
@@ -94,9 +94,9 @@ def _source(definition: Any) -> str:
     return ""
 
 
-def lines_that_use_cuda(loader: Any) -> Frames:
+def lines_that_use_cuda(state: dict[str, Any]) -> Frames:
     found = {}
-    examples = {type(n.value) if not callable(n.value) else id(n.value): n.value for n in _nodes(loader)}
+    examples = {type(n.value) if not callable(n.value) else id(n.value): n.value for n in _nodes(state)}
     for value in examples.values():
         for function in [] if is_tensor(value) else functions_of(value):
             code = function.__code__

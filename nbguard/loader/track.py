@@ -82,11 +82,11 @@ class Track:
     def fail(self, error: Exception) -> None:
         self.error = describe(error)
         if self.pool is not None:
-            self.look_inside()  # now, while the loader is sure to exist
+            self.look_inside()  # now, while the iterator is sure to exist
 
     def look_inside(self) -> None:
-        loader, pool = self.loader(), self.pool
-        if loader is None or pool is None:
+        pool = self.pool
+        if pool is None or (state := pool.state) is None:
             return
         for member in pool.members:
             member.refresh()
@@ -96,9 +96,9 @@ class Track:
         if pool.start_method != "fork" and (
             self.starting or any(m.phase == "starting" for m in pool.members)
         ):
-            self.parts = contents.unsendable_parts(loader, text, self.spawned_from_cell)
+            self.parts = contents.unsendable_parts(state, text, self.spawned_from_cell)
         if "cuda" in text.lower() or any(member.sends_cuda for member in pool.members):
-            self.cuda_lines = contents.lines_that_use_cuda(loader)
+            self.cuda_lines = contents.lines_that_use_cuda(state)
 
 
 def _nothing() -> None:

@@ -67,7 +67,7 @@ class Folder:
         shown = []
         if text:
             self._heard = now
-            *lines, self._partial = (self._partial + text).replace("\r\n", "\n").split("\n")
+            *lines, self._partial = (self._partial + text.replace("\0", "")).replace("\r\n", "\n").split("\n")
             shown += [self._line(line + "\n", now) for line in lines]
         if now - self._heard >= _HOLD_S or "\r" in self._partial[:-1] or len(self._partial) > _LONGEST:
             shown.append(self._release(now))
@@ -148,4 +148,4 @@ def _clip(text: str) -> str:
 def _excerpt(message: str) -> str:
     """Enough to recognise the message above, without printing it a second time."""
     last = message.strip().rpartition("\n")[2]
-    return last[: min(48, len(last) * 2 // 3)] + "…"
+    return last[: min(32, len(last) // 2)] + "…"

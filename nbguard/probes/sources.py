@@ -29,6 +29,11 @@ def origin_of(file: str) -> Origin:
     return "user"
 
 
+def short_name(file: str) -> str:
+    parts = re.split(r"[/\\]", file)
+    return "/".join(parts[-2:]) if parts[-1] in ("__init__.py", "__main__.py") else parts[-1]
+
+
 class Sources:
     def __init__(self, cell_label: Callable[[str], str] = lambda file: "") -> None:
         self._cell_label = cell_label
@@ -37,7 +42,7 @@ class Sources:
     def frame(self, frame: Frame) -> Frame:
         if frame.file not in self._files:
             linecache.checkcache(frame.file)
-            label = self._cell_label(frame.file) or re.split(r"[/\\]", frame.file)[-1]
+            label = self._cell_label(frame.file) or short_name(frame.file)
             self._files[frame.file] = origin_of(frame.file), label
         origin, label = self._files[frame.file]
         source = linecache.getline(frame.file, frame.line).strip() or frame.source

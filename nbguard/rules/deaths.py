@@ -56,7 +56,7 @@ def explain(failure: Failure, evidence: Evidence) -> Finding | None:
                 f"dataset = torch.utils.data.Subset({name}.dataset, keep)",
             )
         )
-    culprit = f"what {own.place} calls" if own else "the libraries that the dataset uses"
+    culprit = f"the library that is called at {own.place}" if own else "the libraries that the dataset uses"
     fixes.append(Fix(f"If it fails on other samples too, update or reinstall {culprit}"))
     doing = {"starting": " as it started", "init": " in worker_init_fn", "collating": " in collate_fn"}
     on = f" on sample {worker.samples[0]}" if len(worker.samples) == 1 else doing.get(worker.phase, "")

@@ -154,9 +154,9 @@ _ONE_THREAD = "torch.set_num_threads(1)  # never more, in the dataset\ncv2.setNu
 
 
 def _give_a_limit(there: str, blocked: bool) -> Fix:
-    what = "should release or feed" if blocked else "is so slow for"
+    question = "what should end the wait" if blocked else "why it takes so long"
     return Fix(
-        f"Find out what {what} {there}. Give its wait a time limit, so that it raises an error",
+        f"Look at {there}, and find out {question}. A time limit turns a hang into an error",
         "lock.acquire(timeout=60)\nqueue.get(timeout=60)\nrequests.get(url, timeout=60)  # whichever applies",
     )
 

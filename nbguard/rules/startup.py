@@ -34,10 +34,8 @@ def explain(failure: Failure, evidence: Evidence) -> Finding | None:
     if unpickling and (missing := _NOT_IN_MAIN.search(error.message)):
         name = missing[1] or missing[2]
         part = next((p for p in loader.parts if p.name == name), Part("", name, "class", in_cell=True))
-        in_cell = any(part.in_cell for part in loader.parts) or not loader.parts
-        return (_cell_definition if in_cell and evidence.cell else _unpicklable)(
-            failure, loader, part, evidence
-        )
+        in_cell = any(part.in_cell for part in loader.parts) or (evidence.cell and not loader.parts)
+        return (_cell_definition if in_cell else _unpicklable)(failure, loader, part, evidence)
     pickling = loader.failed_to_start and error is loader.error and not error.kind.endswith("OSError")
     if pickling and any(frame.within(*_PICKLER) and frame.function == "dump" for frame in error.frames):
         blamed = loader.parts[0] if loader.parts and loader.parts[0].blamed else None
@@ -112,7 +110,7 @@ def _cell_definition(failure: Failure, loader: Loader, part: Part, evidence: Evi
         "cell-definition",
         f"Workers cannot load {what}, because it is defined in a notebook cell",
         f"These workers start as fresh Python processes ({loader.start_method}), which know only what they "
-        'can import from a file. `if __name__ == "__main__":` cannot help in a cell; it is the fix for a script.',
+        'can import from a file. `if __name__ == "__main__":` cannot help in a cell, only in a script.',
         [
             *([wording.headline(failure.error)] if failure.error else []),
             *(f"{other.path} needs {other.name}, from a cell" for other in parts if other.path),

@@ -33,6 +33,6 @@ def insert_button(label: str, source: str) -> str:
     """A button that has JupyterLab insert a cell. The kernel can do that only in reply to a cell."""
     commands = {
         "commands": ["notebook:insert-cell-below", "notebook:replace-selection"],
-        "args": [{}, {"text": source}],
+        "args": {"text": source},
     }
     return _template("insert.html.j2").render(label=label, commands=json.dumps(commands))

@@ -37,7 +37,7 @@ class LoaderObserver:
         self.looking = False  # the present wait is long enough to gather stacks for
         self._site = own_frame(scene.sources.frames(track.stack))
         self._name = ""
-        self._named_in = 0
+        self._named_in: list[int] = []  # the epochs in which its name was looked for
         self._pool: Pool | None = None
         self.workers: list[WorkerObserver] = []
         self._serial, self._since, self._usual = -1, 0.0, 0.0
@@ -127,7 +127,11 @@ class LoaderObserver:
         if tasks is None or not tasks.outstanding:
             return tuple(m.id for m in members if m.phase != "idle") or tuple(m.id for m in members)
         owing = [worker for _, worker in sorted(tasks.outstanding.items())]
-        return tuple(dict.fromkeys(owing[:1] if tasks.in_order else owing))
+        owing = list(dict.fromkeys(owing[:1] if tasks.in_order else owing))
+        busy = [member.id for member in members if member.phase not in ("idle", "done")]
+        # One that has done its part can be held up by another: they share a pipe, and the kernel
+        # must ask the sender of each tensor for its memory before it reads on.
+        return tuple(busy if busy and not set(busy) & set(owing) else owing)
 
     def _observe_workers(
         self, now: float, wait: Wait | None, timeout: float | None, stacks: bool
@@ -151,8 +155,9 @@ class LoaderObserver:
         return (self.track.delivered - before) / (active - since) if active > since else 0.0
 
     def _find_name(self) -> str:
-        if not self._name and self._named_in != self.track.epoch and self.track.epoch < 3:
-            self._named_in, loader = self.track.epoch, self.track.loader()
+        if not self._name and self.track.epoch not in self._named_in and len(self._named_in) < 2:
+            self._named_in.append(self.track.epoch)
+            loader = self.track.loader()
             if loader is not None:
                 names = (name for name, value in list(self._scene.namespace.items()) if value is loader)
                 self._name = next((name for name in names if isinstance(name, str) and name[:1] != "_"), "")

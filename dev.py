@@ -1,0 +1,70 @@
+"""Set up a checkout and use it, on any system that has Python 3.10 or later.
+
+    python dev.py demo             open the tour in JupyterLab
+    python dev.py test [options]   run the tests; the options go to pytest
+    python dev.py lint             check style, types and the direction of imports
+
+Everything is installed into .venv, beside this file.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import subprocess
+import sys
+import venv
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent
+ENVIRONMENT = ROOT / ".venv"
+PROGRAMS = ENVIRONMENT / ("Scripts" if os.name == "nt" else "bin")
+
+
+def run(program: str, *arguments: str) -> None:
+    env = os.environ | {"PATH": f"{PROGRAMS}{os.pathsep}{os.getenv('PATH', '')}"}
+    if status := subprocess.call([str(PROGRAMS / program), *arguments], cwd=ROOT, env=env):
+        sys.exit(status)
+
+
+def set_up() -> None:
+    stamp = ENVIRONMENT / "nbguard-installed"
+    wanted = hashlib.sha256((ROOT / "pyproject.toml").read_bytes()).hexdigest()
+    if stamp.exists() and stamp.read_text() == wanted:
+        return
+    print(f"Installing into {ENVIRONMENT}. The first time takes a few minutes.", flush=True)
+    venv.create(ENVIRONMENT, with_pip=True, symlinks=os.name != "nt")
+    run("python", "-m", "pip", "install", "--quiet", "--disable-pip-version-check", "--editable", ".[dev]")
+    stamp.write_text(wanted)
+
+
+def demo(*options: str) -> None:
+    run("python", "-m", "jupyterlab", str(Path("notebooks", "tour.ipynb")), *options)
+
+
+def test(*options: str) -> None:
+    run("python", "-m", "pytest", "--numprocesses=2", "--dist=loadfile", *options)
+
+
+def lint(*options: str) -> None:
+    run("ruff", "check", *options)
+    run("ruff", "format", "--check")
+    run("mypy")
+    run("lint-imports")
+
+
+def main(command: str = "", *options: str) -> None:
+    action = {"demo": demo, "test": test, "lint": lint}.get(command)
+    if action is None:
+        sys.exit(__doc__)
+    if sys.version_info < (3, 10):  # noqa: UP036
+        sys.exit(f"nbguard needs Python 3.10 or later, and this is {sys.version.split()[0]}.")
+    set_up()
+    action(*options)
+
+
+if __name__ == "__main__":
+    try:
+        main(*sys.argv[1:])
+    except KeyboardInterrupt:
+        sys.exit(130)

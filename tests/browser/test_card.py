@@ -1,0 +1,59 @@
+import pytest
+from playwright.sync_api import expect
+
+pytestmark = pytest.mark.browser
+
+LOST_BATCH = """
+%%guarded_train
+model = nn.Linear(2, 2)
+loader = DataLoader(Rows(threading.Lock), batch_size=4, num_workers=2, collate_fn=list)
+print("got", sum(len(batch) for batch in loader), "samples")
+"""
+
+
+def test_rerun_without_workers_finishes_the_cell(open_tab):
+    output = open_tab(LOST_BATCH).run(1)
+    expect(output).to_contain_text("Worker 1 could not send batch 5")
+    expect(output).to_contain_text("repeats the training steps")
+
+    output.get_by_role("button", name="Rerun with num_workers=0").click()
+
+    expect(output).to_contain_text("got 64 samples")
+    expect(output).to_contain_text("The rerun finished.")
+
+
+def test_buttons_insert_cells_that_work(open_tab, server):
+    tab = open_tab(LOST_BATCH)
+    tab.run(1).get_by_role("button", name="Insert the fixed cell").click()
+    tab.page.wait_for_function("jupyterapp.shell.currentWidget.content.widgets[2]?.model.sharedModel.source")
+    assert tab.sources[2] == LOST_BATCH.strip().replace("guarded_train", "guarded_train --workers 0")
+    expect(tab.run(2)).to_contain_text("got 64 samples")
+
+    tab.output(1).get_by_role("button", name="Insert a cell that saves the model").click()
+    tab.page.wait_for_function("jupyterapp.shell.currentWidget.content.widgets[3]")
+    assert '"model": model.state_dict()' in tab.sources[2]
+
+
+def test_stop_works_while_the_cell_is_busy(open_tab):
+    output = open_tab(LOST_BATCH.replace("guarded_train", "guarded_train --observe")).run(1)
+
+    output.get_by_role("button", name="Stop the cell").click()
+
+    expect(output).to_contain_text("KeyboardInterrupt")
+    expect(output).to_contain_text("nbguard interrupted")
+
+
+def test_a_cell_that_clears_its_output_keeps_its_own(open_tab):
+    output = open_tab("""
+        %%guarded_train
+        from IPython.display import clear_output, display
+        for batch in DataLoader(Rows(size=3)):
+            clear_output(wait=True)
+            display(f"plot {int(batch)}")
+            time.sleep(1.2)
+        print("over")
+    """).run(1)
+
+    expect(output).to_contain_text("over")
+    expect(output.page.locator(".jp-InputPrompt").last).not_to_contain_text("*")
+    expect(output).to_contain_text("plot 2")

@@ -1,0 +1,50 @@
+import sys
+
+import pytest
+from hypothesis import settings
+
+pytest.register_assert_rewrite("tests.kernel")
+
+from tests.kernel import Kernel  # noqa: E402
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("linux") and sys.platform != "linux":
+        pytest.skip("needs fork, signals or /proc")
+
+
+@pytest.fixture
+def start_kernel(tmp_path):
+    """For a test that needs a kernel of its own."""
+    started = []
+
+    def start(*options, **settings):
+        started.append(Kernel(tmp_path, *options, **settings))
+        return started[-1]
+
+    yield start
+    for kernel in started:
+        kernel.close()
+
+
+@pytest.fixture(scope="module")
+def _shared(tmp_path_factory):
+    kernels = []
+    yield kernels, tmp_path_factory
+    for kernel in kernels:
+        kernel.close()
+
+
+@pytest.fixture
+def kernel(_shared, request):
+    """One kernel for the tests of a module, replaced after a failure."""
+    kernels, folders = _shared
+    if not kernels:
+        kernels.append(Kernel(folders.mktemp("kernel")))
+    failures = request.session.testsfailed
+    yield kernels[0]
+    if request.session.testsfailed != failures:
+        kernels.pop().close()

@@ -1,0 +1,197 @@
+"""A real kernel, and what a front end would see of it."""
+
+import contextlib
+import os
+import queue
+import sys
+import textwrap
+import time
+
+import psutil
+from jupyter_client.manager import KernelManager
+
+MIME = "application/vnd.nbguard.report+json"
+PRELUDE = """\
+import ctypes, multiprocessing, os, queue, signal, subprocess, sys, threading, time, warnings
+import numpy as np, torch
+from torch import nn
+from torch.utils.data import *
+import nbguard
+warnings.filterwarnings("ignore", "This DataLoader will create")
+
+class Rows(Dataset):
+    '''Gives its index, except that sample `at` is whatever `act` returns.'''
+    def __init__(self, act=None, at=21, size=64):
+        self.act, self.at, self.size = act, at, size
+    def __len__(self):
+        return self.size
+    def __getitem__(self, i):
+        return self.act() if self.act and i == self.at else i
+"""
+
+
+class Cell:
+    """One execution. Its attributes fill in as `wait` reads the kernel's messages."""
+
+    def __init__(self, kernel, source):
+        self.kernel = kernel
+        self.messages, self.cards = [], []
+        self.stdout = self.stderr = self.error = ""
+        self.traceback = self.result = self.status = None
+        self.id = kernel.client.execute(
+            textwrap.dedent(source).strip("\n"), allow_stdin=True, stop_on_error=False
+        )
+
+    @property
+    def reports(self):
+        return [card[MIME] for card in self.cards]
+
+    @property
+    def report(self):
+        return self.cards[-1][MIME]
+
+    @property
+    def findings(self):
+        return self.report["findings"] if self.cards else []
+
+    @property
+    def finding(self):
+        return self.findings[0]
+
+    @property
+    def text(self):
+        return self.cards[-1]["text/plain"]
+
+    @property
+    def alarms(self):
+        """The codes of every warning and error shown at any moment."""
+        return {f["code"] for card in self.cards for f in card[MIME]["findings"] if f["severity"] != "note"}
+
+    def wait(self, until=lambda cell: False, limit=90):
+        deadline = time.monotonic() + limit
+        while self.status is None and not until(self):
+            assert time.monotonic() < deadline, f"still running: {self.cards and self.text} {self.stderr}"
+            try:
+                self.take(self.kernel.client.get_iopub_msg(timeout=0.1))
+            except queue.Empty:
+                if not self.kernel.manager.is_alive():
+                    self.status = "died"
+        return self
+
+    def wait_for_alarm(self):
+        self.wait(lambda cell: cell.alarms)
+        assert self.alarms, f"the cell ended with no alarm: {self.error}"
+        return self
+
+    def take(self, message):
+        kind, content = message["msg_type"], message["content"]
+        if message["parent_header"].get("msg_id") != self.id:
+            return
+        self.messages.append(message)
+        if kind in ("display_data", "update_display_data") and MIME in content["data"]:
+            self.cards.append(content["data"])
+        elif kind == "stream":
+            setattr(self, content["name"], getattr(self, content["name"]) + content["text"])
+        elif kind == "execute_result":
+            self.result = content["data"]["text/plain"]
+        elif kind == "error":
+            self.error, self.traceback = f"{content['ename']}: {content['evalue']}", content["traceback"]
+        elif kind == "status" and content["execution_state"] == "idle" and self.status is None:
+            while (reply := self.kernel.client.get_shell_msg(timeout=30))["parent_header"][
+                "msg_id"
+            ] != self.id:
+                pass
+            self.status = reply["content"]["status"]
+
+
+def environment(folder):
+    """For a Jupyter process that keeps all of its files in `folder`."""
+    # With this variable set, ipykernel does not capture descriptor 2 as it does for users.
+    env = {name: value for name, value in os.environ.items() if name != "PYTEST_CURRENT_TEST"}
+    for name in ("JUPYTER_RUNTIME_DIR", "JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "IPYTHONDIR"):
+        (folder / name.lower()).mkdir(exist_ok=True)
+        env[name] = str(folder / name.lower())
+    return env
+
+
+def end_tree(pid):
+    """Kill a process that the test started, and its descendants."""
+    with contextlib.suppress(psutil.Error):
+        root = psutil.Process(pid)
+        for process in [*root.children(recursive=True), root]:
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+
+
+def eventually(condition, limit=30):
+    deadline = time.monotonic() + limit
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.05)
+    return value
+
+
+class Kernel:
+    def __init__(
+        self, folder, *options, python=sys.executable, launcher=(), prelude=PRELUDE, load=True, env=None
+    ):
+        self.folder = folder
+        self.env = environment(folder) | (env or {})
+        self.manager = KernelManager(connection_file=str(folder / f"kernel-{time.monotonic_ns()}.json"))
+        self.manager.kernel_spec.argv = [
+            *launcher,
+            python,
+            "-m",
+            "ipykernel_launcher",
+            "-f",
+            "{connection_file}",
+            *options,
+        ]
+        with open(folder / "terminal.log", "ab") as terminal:
+            self.manager.start_kernel(cwd=str(folder), env=self.env, stdout=terminal, stderr=terminal)
+        self.client = self.manager.client()
+        self.client.start_channels()
+        try:
+            self.client.wait_for_ready(120)
+            self.pid = int(self.ok("__import__('os').getpid()").result)
+            self.loading = self.ok("%load_ext nbguard") if load else None
+            self.ok(prelude or "pass")
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def terminal(self):
+        return (self.folder / "terminal.log").read_text(encoding="utf-8", errors="replace")
+
+    @property
+    def records(self):
+        return sorted((self.folder / "jupyter_runtime_dir" / "nbguard").glob(f"{self.pid}-*"))
+
+    def write(self, name, source):
+        (self.folder / name).write_text(textwrap.dedent(source), encoding="utf-8")
+        self.ok("import importlib; importlib.invalidate_caches()")
+
+    def start(self, source):
+        return Cell(self, source)
+
+    def run(self, source):
+        return self.start(source).wait()
+
+    def ok(self, source):
+        cell = self.run(source)
+        assert cell.status == "ok", f"{cell.error}\n{cell.stderr}"
+        return cell
+
+    def quiet(self, source):
+        """Run a healthy cell: no alarm at any moment, and no word of a fault in nbguard."""
+        cell = self.ok(source)
+        assert not cell.alarms, cell.text
+        assert not cell.report["notices"]
+        return cell
+
+    def close(self):
+        if self.manager.is_alive():
+            end_tree(self.manager.provisioner.pid)
+        self.client.stop_channels()
+        self.manager.shutdown_kernel(now=True)

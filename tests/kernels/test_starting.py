@@ -1,0 +1,62 @@
+"""Workers that cannot start."""
+
+import pytest
+
+SPAWN = 'num_workers=1, multiprocessing_context="spawn"'
+
+
+@pytest.mark.parametrize("payload", [0, 10_000_000], ids=["start returns", "start never returns"])
+def test_a_class_from_a_cell(kernel, payload):
+    cell = kernel.run(f"""
+        %%guarded_train
+        class Photos(Dataset):
+            def __init__(self): self.pixels = bytes({payload})
+            def __len__(self): return 4
+            def __getitem__(self, i): return i
+        for batch in DataLoader(Photos(), {SPAWN}): pass
+    """)
+
+    assert (cell.status, cell.finding["code"]) == ("error", "cell-definition")
+    assert "class Photos" in cell.finding["title"]
+    assert "cannot help in a cell" in cell.text
+    kernel.ok(cell.finding["fixes"][0]["cell"])
+    kernel.ok(cell.finding["fixes"][1]["code"])
+    assert kernel.quiet(f"%%guarded_train\nlen(list(DataLoader(Photos(), {SPAWN})))").result == "4"
+    kernel.ok("del sys.modules['my_dataset']")
+
+
+def test_a_lambda_from_a_cell(kernel):
+    cell = kernel.run(f"%%guarded_train\nlist(DataLoader(range(4), collate_fn=lambda rows: rows, {SPAWN}))")
+
+    assert cell.finding["code"] == "cell-definition"
+    assert "lambda at collate_fn" in cell.finding["title"]
+
+
+def test_a_lock_in_the_dataset(kernel):
+    cell = kernel.run(f"""
+        %%guarded_train
+        import types
+        data = TensorDataset(torch.ones(4))
+        data.reader = types.SimpleNamespace(lock=threading.Lock())
+        list(DataLoader(data, {SPAWN}))
+    """)
+
+    assert cell.finding["code"] == "unpicklable-dataset"
+    assert "dataset.reader.lock" in cell.finding["title"]
+
+
+@pytest.mark.parametrize("guarded", [False, True])
+def test_a_script_with_and_without_its_main_guard(kernel, guarded):
+    kernel.write(
+        "train.py",
+        f"""
+        from torch.utils.data import DataLoader
+        if {'__name__ == "__main__"' if guarded else True}:
+            list(DataLoader(range(4), {SPAWN}))
+        """,
+    )
+
+    cell = kernel.run("%%guarded_train\n%run train.py")
+
+    assert cell.alarms == (set() if guarded else {"missing-main-guard"})
+    assert guarded or ("train.py" in cell.finding["title"] and '__name__ == "__main__"' in cell.text)

@@ -1,0 +1,27 @@
+"""The tour runs, and each broken cell gets the diagnosis that its metadata promises."""
+
+from pathlib import Path
+
+import nbformat
+import pytest
+from nbclient import NotebookClient
+
+from tests.kernel import MIME, environment
+
+
+@pytest.mark.timeout(400)
+def test_the_tour(tmp_path):
+    notebook = nbformat.read(Path(__file__).parents[1] / "notebooks/tour.ipynb", 4)
+
+    NotebookClient(notebook, timeout=120).execute(cwd=str(tmp_path), env=environment(tmp_path))
+
+    cards = 0
+    for cell in (cell for cell in notebook.cells if cell.cell_type == "code"):
+        reports = [output.data[MIME] for output in cell.outputs if MIME in output.get("data", {})]
+        findings = [finding for report in reports for finding in report["findings"]]
+        cards += len(reports)
+        if expected := cell.metadata.get("nbguard", {}).get("expect"):
+            assert findings[0]["code"] == expected
+        else:
+            assert all(finding["severity"] == "note" for finding in findings)
+    assert cards == 1 + sum(cell.source.startswith("%%guarded_train") for cell in notebook.cells)

@@ -1,0 +1,78 @@
+import pytest
+
+from nbguard import rules
+from nbguard.model.evidence import Evidence, Loader
+from nbguard.watch.clock import RunClock
+from nbguard.watch.ledger import Ledger
+from tests.unit.scenes import process, verdicts, waiting_for_worker
+
+STUCK, SLOW = [("worker-stuck", "warning")], [("slow-loader", "note")]
+
+
+@pytest.mark.parametrize("wait", ["lock", "pipe"])
+@pytest.mark.parametrize(("seconds", "expected"), [(9.9, []), (10, STUCK)])
+def test_a_blocked_worker(wait, seconds, expected):
+    assert verdicts(waiting_for_worker(wait, seconds)) == expected
+
+
+@pytest.mark.parametrize("wait", ["compute", "sleep", "socket", "disk", "timed lock"])
+@pytest.mark.parametrize(
+    ("seconds", "usual", "expected"),
+    [(9, 0, []), (10, 0, SLOW), (59, 0, SLOW), (60, 0, STUCK), (60, 20, []), (100, 20, STUCK)],
+)
+def test_a_busy_worker(wait, seconds, usual, expected):
+    assert verdicts(waiting_for_worker(wait, seconds, usual)) == expected
+
+
+def test_a_lock_that_a_working_thread_could_release_is_only_slow():
+    assert verdicts(waiting_for_worker("lock", 30, others=["socket"])) == SLOW
+
+
+def test_only_timeout_stops_a_stuck_worker():
+    assert not rules.diagnose(waiting_for_worker("lock", 9999))[0].stop
+    assert rules.diagnose(waiting_for_worker("sleep", 5, timeout=5))[0].stop == "timeout"
+
+
+@pytest.mark.parametrize("wait", ["compute", "sleep", "socket", "disk", "timed lock"])
+def test_outside_a_loader_only_a_block_is_ever_an_alarm(wait):
+    assert verdicts(Evidence(kernel=process(wait, 9999), timeout=5)) == []
+
+
+@pytest.mark.parametrize(
+    ("kernel", "usual", "stuck"),
+    [
+        (process("lock", 10), 0, True),
+        (process("lock", 10, "lock"), 0, True),
+        (process("lock", 10), 4, False),
+        (process("lock", 99, "sleep"), 0, False),
+        (process("pipe", 99, children=(process("compute", 0),)), 0, False),
+    ],
+)
+def test_a_blocked_cell(kernel, usual, stuck):
+    assert verdicts(Evidence(kernel=kernel, usual_block=usual)) == [("cell-stuck", "warning")] * stuck
+
+
+@pytest.mark.parametrize(("share", "expected"), [(0.2, []), (0.8, SLOW)])
+def test_a_loop_that_waits_for_data(share, expected):
+    loader = Loader(1, "Rows", wait_share=share, active_for=30, delivered=50)
+
+    assert verdicts(Evidence(loaders=(loader,))) == expected
+
+
+def test_a_warning_becomes_a_note_when_progress_resumes():
+    ledger = Ledger()
+    ledger.update(rules.diagnose(waiting_for_worker("lock", 12)), now=12, progress=3)
+
+    assert [finding.severity for finding in ledger.update((), now=12.2, progress=4)] == ["note"]
+
+
+def test_the_clock_leaves_out_suspension_but_not_work():
+    wall, cpu = iter([0, 0.5, 600.5, 630.5, 631]), iter([0, 0, 0, 30, 30])
+    clock = RunClock(wall.__next__, cpu.__next__)
+
+    assert [clock.advance(), clock.advance(), clock.advance(), clock.advance(paused=True)] == [
+        0.5,
+        0.5,
+        30.5,
+        30.5,
+    ]
