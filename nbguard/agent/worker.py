@@ -22,9 +22,7 @@ from nbguard.record import slot as word
 from nbguard.record.slot import Slot
 
 # The worker loop's parameters that the agent relies on. The kernel checks for them first.
-PARAMETERS = frozenset(
-    {"dataset", "index_queue", "data_queue", "collate_fn", "init_fn", "worker_id", "num_workers"}
-)
+PARAMETERS = frozenset({"index_queue", "data_queue", "collate_fn", "init_fn", "worker_id", "num_workers"})
 
 
 class Agent:
@@ -59,7 +57,9 @@ class Agent:
             watch_tasks(self.slot, arguments["index_queue"])
         if forked:
             with self.probe("handle"):
-                inherited = Inheritance(arguments["dataset"], arguments["collate_fn"], leaf=handle_kind)
+                # From torch 2.14 the dataset comes in a list of one.
+                (dataset,) = arguments.get("dataset_holder") or [arguments["dataset"]]
+                inherited = Inheritance(dataset, arguments["collate_fn"], leaf=handle_kind)
                 if locks := inherited.held_locks():
                     self.slot.note("locks", paths=locks)
                 if arguments["num_workers"] > 1:  # one alone shares a handle with nobody
