@@ -29,7 +29,9 @@ def run(program: str, *arguments: str) -> None:
 
 def set_up() -> None:
     stamp = ENVIRONMENT / "nbguard-installed"
-    wanted = hashlib.sha256((ROOT / "pyproject.toml").read_bytes()).hexdigest()
+    # Even an editable install copies the Lab bundle, whose package.json names its files by their hashes.
+    inputs = (ROOT / "pyproject.toml", ROOT / "labextension" / "bundle" / "package.json")
+    wanted = hashlib.sha256(b"".join(path.read_bytes() for path in inputs)).hexdigest()
     if stamp.exists() and stamp.read_text() == wanted:
         return
     print(f"Installing into {ENVIRONMENT}. The first time takes a few minutes.", flush=True)

@@ -41,3 +41,13 @@ def unload_ipython_extension(shell: InteractiveShell) -> None:
     from nbguard.notebook.extension import unload
 
     unload(shell)
+
+
+def _jupyter_server_extension_points() -> list[dict[str, str]]:
+    return [{"module": "nbguard"}]
+
+
+def _load_jupyter_server_extension(server: Any) -> None:
+    from nbguard.server.routes import load
+
+    load(server)

@@ -11,8 +11,9 @@ from typing import Any
 from nbguard.views import text
 from nbguard.views.console import Console
 from nbguard.watch import guard as guards
-from nbguard.watch.guard import Guard, Setting
+from nbguard.watch.guard import Guard
 from nbguard.watch.options import Options
+from nbguard.watch.setting import Setting
 from nbguard.watch.station import Station
 
 

@@ -1,8 +1,10 @@
 """A real kernel, and what a front end would see of it."""
 
 import contextlib
+import json
 import os
 import queue
+import subprocess
 import sys
 import textwrap
 import time
@@ -114,6 +116,11 @@ def environment(folder):
     return env
 
 
+def run_command(*words, **options):
+    command = [sys.executable, "-m", "nbguard", *map(str, words)]
+    return subprocess.run(command, capture_output=True, encoding="utf-8", timeout=90, **options)
+
+
 def end_tree(pid):
     """Kill a process that the test started, and its descendants."""
     with contextlib.suppress(psutil.Error):
@@ -147,8 +154,8 @@ class Kernel:
             "{connection_file}",
             *options,
         ]
-        with open(folder / "terminal.log", "ab") as terminal:
-            self.manager.start_kernel(cwd=str(folder), env=self.env, stdout=terminal, stderr=terminal)
+        terminal = self._terminal = (folder / "terminal.log").open("ab")
+        self.manager.start_kernel(cwd=str(folder), env=self.env, stdout=terminal, stderr=terminal)
         self.client = self.manager.client()
         self.client.start_channels()
         try:
@@ -167,6 +174,21 @@ class Kernel:
     @property
     def records(self):
         return sorted((self.folder / "jupyter_runtime_dir" / "nbguard").glob(f"{self.pid}-*"))
+
+    def command(self, *words):
+        """What `nbguard WORDS --json` prints."""
+        done = run_command(*words, "--json", env=self.env)
+        assert done.returncode == 0, done.stderr
+        return json.loads(done.stdout)
+
+    def restart(self, now=False):
+        """As a front end does it. Gives the cell that loads nbguard in the new kernel."""
+        self.client.stop_channels()
+        self.manager.restart_kernel(now=now)
+        self.client = self.manager.client()
+        self.client.start_channels()
+        self.client.wait_for_ready(120)
+        return self.ok("%load_ext nbguard")
 
     def write(self, name, source):
         (self.folder / name).write_text(textwrap.dedent(source), encoding="utf-8")
@@ -195,3 +217,4 @@ class Kernel:
             end_tree(self.manager.provisioner.pid)
         self.client.stop_channels()
         self.manager.shutdown_kernel(now=True)
+        self._terminal.close()

@@ -145,6 +145,10 @@ class Tab:
         self.command("notebook:run-cell")
         return self.output(index)
 
+    def open_sidebar(self):
+        self.command("nbguard:open")
+        return self.page.locator("#nbguard-sidebar")
+
     def output(self, index):
         return self.page.locator(f'.jp-Cell[data-windowed-list-index="{index}"] .jp-Cell-outputArea')
 

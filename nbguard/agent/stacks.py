@@ -27,6 +27,11 @@ _POLL_S = 0.2
 _MOST_THREADS, _MOST_FRAMES = 12, 24  # so that an answer fits the slot
 
 
+def stack_signal() -> int:
+    """Not SIGUSR1 or SIGUSR2, which job schedulers and Lightning use."""
+    return int(getattr(signal, "SIGINFO", 0) or vars(signal)["SIGRTMIN"] + 6)
+
+
 class StackService:
     def __init__(self, slot: Slot) -> None:
         self._slot = slot
@@ -34,8 +39,7 @@ class StackService:
         # Fork copies the "enabled" flag, which would stop us from installing our handlers later.
         faulthandler.disable()
         if sys.platform != "win32":
-            # Not SIGUSR1 or SIGUSR2, which job schedulers and Lightning use.
-            number = getattr(signal, "SIGINFO", 0) or signal.SIGRTMIN + 6
+            number = stack_signal()
             faulthandler.register(number, self._faults, all_threads=True)
             slot.words[word.STACK_SIGNAL] = number
         threading.Thread(target=self._answer, name=THREAD_NAME, daemon=True).start()

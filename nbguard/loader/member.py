@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import signal
 import sys
 import threading
 import weakref
@@ -19,27 +18,6 @@ from nbguard.model.evidence import Handle, Phase
 from nbguard.record import slot as word
 from nbguard.record.ring import WORDS
 from nbguard.record.slot import Slot
-
-_WINDOWS_STATUSES = {
-    0xC0000005: "STATUS_ACCESS_VIOLATION",
-    0xC0000017: "STATUS_NO_MEMORY",
-    0xC000001D: "STATUS_ILLEGAL_INSTRUCTION",
-    0xC00000FD: "STATUS_STACK_OVERFLOW",
-    0xC000012D: "STATUS_COMMITMENT_LIMIT",
-    0xC000013A: "STATUS_CONTROL_C_EXIT",
-    0xC0000142: "STATUS_DLL_INIT_FAILED",
-    0xC0000374: "STATUS_HEAP_CORRUPTION",
-    0xC0000409: "STATUS_STACK_BUFFER_OVERRUN",
-}
-
-
-def signal_name(exit_code: int | None) -> str:
-    if exit_code is None or exit_code >= 0:
-        return _WINDOWS_STATUSES.get(exit_code or 0, "")
-    try:
-        return signal.Signals(-exit_code).name
-    except ValueError:
-        return f"signal {-exit_code}"
 
 
 class Member:

@@ -27,6 +27,8 @@ from nbguard.loader.override import WorkerOverride
 from nbguard.loader.pool import Pool
 from nbguard.loader.teardown import retire
 from nbguard.loader.track import Track
+from nbguard.record.layout import BATCH, EPOCH, TOTAL
+from nbguard.record.ring import WORDS
 
 _MOST_TRACKS = 24
 _BASE, _SINGLE, _MULTI = (
@@ -37,12 +39,13 @@ _BASE, _SINGLE, _MULTI = (
 
 
 class Tap:
-    def __init__(self, wiring: Wiring, notify: Callable[[str], None]) -> None:
+    def __init__(self, wiring: Wiring, notify: Callable[[str], None], pulse: memoryview | None) -> None:
         self.tracks: list[Track] = []
         self.workers: int | None = None  # --workers
         self.repairs = True  # not --observe
         self.stopping = False  # the exception now passing through a loader is the guard's own
         self._wiring, self._notify = wiring, notify
+        self._pulse: Any = pulse or [0] * WORDS  # in the record, so that a crash leaves the exact batch
         self._by_iterator: weakref.WeakKeyDictionary[Any, Track] = weakref.WeakKeyDictionary()
         self._keys = itertools.count(1)
         self._override = WorkerOverride()
@@ -112,7 +115,7 @@ class Tap:
         return __iter__
 
     def _wrap_next(self, stock: Any) -> Any:
-        find = self._by_iterator.get
+        find, pulse = self._by_iterator.get, self._pulse
 
         def __next__(iterator: Any) -> Any:  # runs for every batch, so `_waiting` is written out
             __tracebackhide__ = True
@@ -135,6 +138,7 @@ class Tap:
             track.batch += 1
             track.delivered += 1
             track.error = None
+            pulse[EPOCH], pulse[BATCH], pulse[TOTAL] = track.epoch, track.batch, track.total or 0
             return batch
 
         return __next__

@@ -46,6 +46,7 @@ class Thread:
     frames: Frames = ()
     role: Role = "other"
     native_id: int = 0
+    holds_gil: bool = False  # only py-spy can tell
     state: str = ""  # R, S, D, T or t
     wchan: str = ""  # the operating system's function that it sleeps in
     timed: bool | None = None  # its wait for a lock has a deadline
@@ -62,7 +63,7 @@ class Error:
 
     @property
     def text(self) -> str:
-        return f"{self.kind}: {self.message}" if self.message else self.kind
+        return ": ".join(filter(None, (self.kind, self.message)))  # last words have no kind
 
 
 def own_frame(frames: Frames) -> Frame | None:

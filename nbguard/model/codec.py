@@ -12,11 +12,15 @@ T = TypeVar("T")
 
 
 class FormatError(ValueError):
-    """Stored data is damaged, or a newer nbguard wrote it."""
+    """Stored data cannot be read."""
+
+
+class NewerFormat(FormatError):
+    pass
 
 
 def encode(value: Any) -> Any:
-    if dataclasses.is_dataclass(value):
+    if hasattr(value, "__dataclass_fields__"):
         return {name: encode(field) for name, field in vars(value).items()}
     if isinstance(value, tuple):
         return [encode(item) for item in value]
@@ -33,7 +37,7 @@ def check_version(value: Any, key: str, newest: int, what: str) -> None:
     if not isinstance(version, int) or version < 1:
         raise FormatError(f"This is not an nbguard {what}: it has no {key!r} number.")
     if version > newest:
-        raise FormatError(
+        raise NewerFormat(
             f"This {what} has {key} {version}, and this nbguard reads up to {newest}. Upgrade nbguard."
         )
 
@@ -44,6 +48,8 @@ def _hints(kind: Any) -> dict[str, Any]:
 
 
 def _decode(kind: Any, value: Any, where: str) -> Any:
+    if type(value) is kind:
+        return value
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
     if origin in (types.UnionType, typing.Union):  # only ever `X | None`
         return None if value is None else _decode(arguments[0], value, where)

@@ -56,8 +56,8 @@ class Worker:
 
 @dataclass(frozen=True)
 class LostBatch:
-    worker: int
-    batch: int  # from 0, within its epoch
+    worker: int | None  # these two are None where only stacks or a log tell of it
+    batch: int | None  # from 0, within its epoch
     samples: tuple[int, ...] = ()
     error: Error | None = None
     part: str = ""  # where in the batch the unsendable value is
@@ -168,6 +168,26 @@ class Host:
 
 
 @dataclass(frozen=True)
+class Ending:
+    """How the kernel itself died."""
+
+    death: Death
+    last_words: tuple[str, ...] = ()  # the end of stderr, if it was written just before
+    oom_kills: int | None = None  # during the run; None where the system does not count them
+    silent_for: float = 0  # between the watchdog's last tick and the death
+    frozen_at: Frames = ()  # where it was in that time
+    guarded: bool = True  # a guarded cell was running
+    warnings: tuple[str, ...] = ()  # the titles of the alarms that stood at the time
+
+
+@dataclass(frozen=True)
+class Freeze:
+    """The watchdog is not ticking. The kernel's own readings are in `Evidence.kernel`."""
+
+    seconds: float
+
+
+@dataclass(frozen=True)
 class Evidence:
     elapsed: float = 0
     timeout: float | None = None
@@ -180,3 +200,6 @@ class Evidence:
     cores: int = 1
     thread_errors: tuple[Error, ...] = ()  # what ended the kernel's other threads
     printed: tuple[Error, ...] = ()  # tracebacks seen on stderr
+    ending: Ending | None = None
+    freeze: Freeze | None = None
+    glimpse: float = 0  # all that was seen is this long a look from outside, at the user's request

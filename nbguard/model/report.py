@@ -12,7 +12,7 @@ MIME = "application/vnd.nbguard.report+json"
 
 Severity = Literal["error", "warning", "note"]
 Action = Literal["", "workers-zero", "save"]
-State = Literal["running", "finished", "failed", "stopped", "interrupted"]
+State = Literal["running", "finished", "failed", "stopped", "interrupted", "frozen", "died", "inspected"]
 Health = Literal["busy", "idle", "stuck", "dead", "ended"]
 
 

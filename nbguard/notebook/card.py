@@ -7,15 +7,11 @@ import time
 import uuid
 from typing import Any
 
-from nbguard.model.report import MIME, Report
-from nbguard.views import html, text
+from nbguard.model.report import Report
+from nbguard.views.bundle import bundle
 
 _HEALTHY_EVERY_S = 1.0
 _ALARMED_EVERY_S = 5.0  # each update undoes a selection, and can swallow a click on Stop
-
-
-def bundle(report: Report) -> dict[str, Any]:
-    return {"text/plain": text.render(report), "text/html": html.render(report), MIME: report.to_json()}
 
 
 class Card:

@@ -9,12 +9,15 @@ from typing import Any
 
 from IPython.core.error import UsageError
 
-from nbguard.notebook import card, flags, transform
+from nbguard.model.report import Report
+from nbguard.notebook import flags, transform
 from nbguard.notebook.session import Session
-from nbguard.views import markdown
+from nbguard.outside.postmortem import untold_death
+from nbguard.views import checks, markdown
+from nbguard.views.bundle import bundle
 from nbguard.watch import guard as guards
 
-_USAGE = f"Usage: %nbguard auto {flags.SYNOPSIS} | off | report"
+_USAGE = f"Usage: %nbguard auto {flags.SYNOPSIS} | off | report | doctor"
 _extension: Extension | None = None
 
 
@@ -120,11 +123,12 @@ class Extension:
         self.shell.run_cell(f"%%guarded_train {line}\n{cell}").raise_error()
 
     def nbguard(self, line: str) -> None:
-        """Guard every cell, or show the last report.
+        """Guard every cell, show the last report, or check the set-up.
 
         %nbguard auto [--timeout SECONDS] [--workers N] [--observe]
         %nbguard off
         %nbguard report
+        %nbguard doctor
         """
         command, rest = [*line.partition("#")[0].split(None, 1), "", ""][:2]
         if command == "auto":
@@ -134,6 +138,10 @@ class Extension:
             self._auto_flags, self.session.config.auto = {}, False
         elif command == "report" and not rest:
             self._show_report()
+        elif command == "doctor" and not rest:
+            from nbguard.outside import doctor
+
+            print(checks.render(doctor.examine()))
         else:
             raise UsageError(f"{line.strip()[:60]!r} is not a command.\n{_USAGE}" if command else _USAGE)
 
@@ -143,8 +151,16 @@ class Extension:
             print("nbguard has no report yet. Put %%guarded_train at the top of a cell, and run it.")
             return
         if self.session.in_kernel:
-            self.shell.display_pub.publish(card.bundle(report), transient={"display_id": uuid.uuid4().hex})
+            self._publish(report)
         print(markdown.render(report), end="")
+
+    def _publish(self, report: Report) -> None:
+        self.shell.display_pub.publish(bundle(report), transient={"display_id": uuid.uuid4().hex})
+
+    def tell_of_last_kernel(self) -> None:
+        if self.session.in_kernel and (report := untold_death(self.session.station.owner())):
+            self.session.last = report
+            self._publish(report)
 
 
 def current() -> Extension | None:
@@ -156,6 +172,7 @@ def load(shell: Any) -> None:
     unload(shell)
     _extension = Extension(shell)
     _extension.register()
+    _extension.tell_of_last_kernel()
 
 
 def unload(shell: Any) -> None:

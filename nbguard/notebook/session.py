@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import signal
 import sys
 import threading
@@ -11,13 +12,14 @@ from pathlib import Path
 from typing import Any
 
 from nbguard.model.report import Report
-from nbguard.notebook import transform
+from nbguard.notebook import identity, transform
 from nbguard.notebook.card import Card, terminal_descriptor
 from nbguard.notebook.config import NbGuard
 from nbguard.views.console import Console
 from nbguard.watch import guard as guards
-from nbguard.watch.guard import Guard, Setting
+from nbguard.watch.guard import Guard
 from nbguard.watch.options import Options
+from nbguard.watch.setting import Setting
 from nbguard.watch.station import Station
 
 
@@ -44,7 +46,11 @@ class Session:
         self.config = NbGuard(parent=shell)
         self.last: Report | None = None
         self.in_kernel = hasattr(getattr(shell, "kernel", None), "iopub_socket")
-        self._station = Station(terminal_descriptor(shell.kernel) if self.in_kernel else None)
+        self.station = Station()
+        if self.in_kernel:
+            terminal = terminal_descriptor(shell.kernel)
+            self.station = Station(terminal, identity.notebook_of(shell), identity.kernel_id_of(shell))
+        self._cells = identity.Cells(shell)
         self._guard: Guard | None = None
         self._surface: Card | Console | None = None
         self._undo = contextlib.ExitStack()
@@ -55,12 +61,19 @@ class Session:
         if guard is None:
             self._surface = Card(self.shell, always) if self.in_kernel else Console(always)
             setting = Setting(
-                self.shell.user_ns, transform.body_of(cell), self._label, Path(self.config.system_root)
+                self.shell.user_ns,
+                transform.body_of(cell),
+                identity.cell_id_of(self.shell),
+                self._cells.label,
+                functools.partial(self._cells.unsaved, cell),
+                lambda: bool(self.shell.exit_now),
+                Path(self.config.system_root),
             )
             with _interrupts_held(deliver=True):
-                guard = self._guard = Guard(options, setting, self._station, self._surface)
+                guard = self._guard = Guard(options, setting, self.station, self._surface)
                 self._watch_clear_output()
                 guard.start()
+            guard.stamp_interrupts(True)
         guard.options = options
         if always and self._surface and guard is self._guard:
             self._surface.always = True
@@ -72,6 +85,7 @@ class Session:
         guard, surface, self._guard, self._surface = self._guard, self._surface, None, None
         if guard is None or surface is None:
             return
+        guard.stamp_interrupts(False)
         with _interrupts_held(deliver=False):
             self._undo.close()
             report = guard.finish(error)
@@ -88,11 +102,7 @@ class Session:
 
     def close(self) -> None:
         self.end(None)
-        self._station.close()
-
-    def _label(self, file: str) -> str:
-        label = self.shell.compile.format_code_name(file)
-        return " ".join(label) if label else ""
+        self.station.close()
 
     def _watch_clear_output(self) -> None:
         card, publisher = self._surface, self.shell.display_pub

@@ -19,17 +19,16 @@ import threading
 import time
 from collections.abc import Callable
 
+from nbguard.probes.witness import await_death
+from nbguard.record.layout import BEGIN_AT, BEGUN, BURST_AT, END_AT, ENDED, HEARD_AT
 from nbguard.record.ring import RingFile
 
 BEGIN, END, QUIT = b"\0nbguard:B\0", b"\0nbguard:E\0", b"\0nbguard:Q\0"
 _COMMANDS = re.compile(b"(" + b"|".join(map(re.escape, (BEGIN, END, QUIT))) + b")")
 
-# Words of the ring file.
-BEGUN, ENDED = 0, 1  # how many of each command have arrived
-BEGIN_AT, END_AT = 2, 3  # the ring's cursor at the latest of each
-
 _MOST_QUEUED = 16 * 1024 * 1024  # bytes; past this, a blocked terminal loses text
 _LAST_WORDS_S = 0.5
+_PAUSE_MS = 2000
 
 Sink = Callable[[bytes], None]
 
@@ -52,8 +51,8 @@ class Pump:
         self._taken = self._forwarded = 0
         self._forwarder = threading.Thread(target=self._forward, name="nbguard-forward", daemon=True)
 
-    def run(self) -> None:
-        """Until QUIT, or until the last writer has gone."""
+    def run(self) -> bool:
+        """Until QUIT, which gives True, or until the last writer has gone."""
         self._forwarder.start()
         held, leaving = b"", False
         while not leaving and (data := os.read(self._source, 65536)):
@@ -64,6 +63,7 @@ class Pump:
         self._take(held)
         self._queue.put(None)
         self._forwarder.join(2)
+        return leaving
 
     def _take(self, piece: bytes) -> None:
         words = self._ring.words
@@ -72,6 +72,10 @@ class Pump:
             words[at] = self._ring.written
             words[count] += 1
         elif piece and piece != QUIT:
+            now = int(time.time() * 1000)
+            if now - words[HEARD_AT] > _PAUSE_MS:
+                words[BURST_AT] = self._ring.written
+            words[HEARD_AT] = now
             self._ring.write(piece)
             if self._taken - self._forwarded < _MOST_QUEUED:
                 self._taken += len(piece)
@@ -93,18 +97,13 @@ def _split_unfinished(data: bytes) -> tuple[bytes, bytes]:
     return data, b""
 
 
-def _leave_with(kernel: int) -> None:
+def _leave_with(kernel: int, folder: str) -> None:
     """Processes that outlive the kernel may hold the pipe open, so its end is no signal to wait for."""
-    if sys.platform == "win32":
-        import _winapi
-
-        with contextlib.suppress(OSError):
-            _winapi.WaitForSingleObject(_winapi.OpenProcess(_winapi.SYNCHRONIZE, False, kernel), -1)
-    else:
-        while os.getppid() == kernel:
-            time.sleep(1)
-    time.sleep(_LAST_WORDS_S)
-    os._exit(0)
+    try:
+        await_death(kernel, folder)
+        time.sleep(_LAST_WORDS_S)
+    finally:
+        os._exit(0)
 
 
 def main(ring_path: str, kernel: str) -> None:
@@ -112,6 +111,10 @@ def main(ring_path: str, kernel: str) -> None:
         import msvcrt
 
         msvcrt.setmode(0, os.O_BINARY)
-    threading.Thread(target=_leave_with, args=(int(kernel),), daemon=True).start()
-    Pump(0, RingFile(ring_path), terminal=sink(2), former=sink(1)).run()
+    witness = threading.Thread(
+        target=_leave_with, args=(int(kernel), os.path.dirname(ring_path)), daemon=True
+    )
+    witness.start()
+    if not Pump(0, RingFile(ring_path), terminal=sink(2), former=sink(1)).run():
+        witness.join(5)
     os._exit(0)

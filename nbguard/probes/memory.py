@@ -1,68 +1,15 @@
-"""Memory in use against the limit that applies: a cgroup's, v1 or v2, or else the machine's."""
+"""Memory in use against the limit that applies: a cgroup's, or else the machine's."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
-from dataclasses import dataclass
-from pathlib import Path
 
 import psutil
 
-
-@dataclass(frozen=True)
-class _Layout:
-    limit: str
-    usage: str
-    events: str
-    cache: tuple[str, ...]  # keys of memory.stat that count pages which can be dropped
+from nbguard.probes.cgroups import Cgroups
 
 
-_V2 = _Layout("memory.max", "memory.current", "memory.events", ("active_file", "inactive_file"))
-_V1 = _Layout(
-    "memory.limit_in_bytes",
-    "memory.usage_in_bytes",
-    "memory.oom_control",
-    ("total_active_file", "total_inactive_file"),
-)
-
-
-def _table(path: Path) -> dict[str, int]:
-    try:
-        pairs = [line.split() for line in path.read_text(encoding="ascii", errors="replace").splitlines()]
-    except OSError:
-        return {}
-    return {pair[0]: int(pair[1]) for pair in pairs if len(pair) == 2 and pair[1].isdecimal()}
-
-
-def _number(path: Path) -> int | None:
-    try:
-        return int(path.read_bytes())
-    except (OSError, ValueError):  # "max" is no limit
-        return None
-
-
-class MemoryProbe:
-    def __init__(self, root: Path = Path("/"), pid: int | str = "self") -> None:
-        """`root` holds `proc` and `sys`."""
-        self._root = root
-        self._groups = list(self._find_groups(pid))  # innermost first
-
-    def _find_groups(self, pid: int | str) -> Iterator[tuple[Path, _Layout]]:
-        with contextlib.suppress(OSError):
-            for line in (self._root / f"proc/{pid}/cgroup").read_text(errors="replace").splitlines():
-                controllers, _, path = line.partition(":")[2].partition(":")
-                if controllers and "memory" not in controllers.split(","):
-                    continue
-                mount = self._root / "sys/fs/cgroup" / ("memory" if controllers else "")
-                layout = _V1 if controllers else _V2
-                # In a container the path may be the host's, while the mount shows only our own group.
-                parts = [part for part in path.split("/") if part not in ("", "..")]
-                for depth in range(len(parts), -1, -1):
-                    folder = mount.joinpath(*parts[:depth])
-                    if (folder / layout.usage).exists():
-                        yield folder, layout
-
+class MemoryProbe(Cgroups):
     def read(self) -> tuple[int, int, str]:
         """Bytes used, the limit and whose it is, for whichever limit has the least room."""
         machine = psutil.virtual_memory()
@@ -70,17 +17,9 @@ class MemoryProbe:
         with contextlib.suppress(OSError, RuntimeError):
             swap = psutil.swap_memory().free
         readings = [(machine.total - machine.available, machine.total + swap, "this machine")]
-        for folder, layout in self._groups:
-            limit = _number(folder / layout.limit)
-            if limit and limit < machine.total and (usage := _number(folder / layout.usage)) is not None:
-                stat = _table(folder / "memory.stat")
-                used = max(0, usage - sum(stat.get(key, 0) for key in layout.cache))
-                readings.append((used, limit, "this container or job (its cgroup)"))
+        readings += [
+            (used, limit, "this container or job (its cgroup)")
+            for used, limit in self.limits()
+            if limit < machine.total
+        ]
         return min(readings, key=lambda reading: reading[1] - reading[0])
-
-    def oom_kills(self) -> int:
-        """How many processes of our group the system has killed for want of memory."""
-        for folder, layout in self._groups:
-            if (kills := _table(folder / layout.events).get("oom_kill")) is not None:
-                return kills
-        return _table(self._root / "proc/vmstat").get("oom_kill", 0)

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import shutil
 import subprocess
+import sys
 import sysconfig
+from typing import Any
 
 from nbguard.model.code import Frame, Thread
 
@@ -14,29 +17,65 @@ _DEADLINE_S = 5
 
 
 class Unavailable(Exception):
-    """py-spy is missing, or may not read that process."""
+    """py-spy is missing, or may not read that process. The message says which."""
+
+
+def program() -> str | None:
+    return shutil.which(
+        "py-spy", path=os.pathsep.join([sysconfig.get_path("scripts"), os.getenv("PATH", "")])
+    )
 
 
 def dump(pid: int) -> list[Thread]:
     """The process's Python threads. It is read without being paused."""
-    folders = os.pathsep.join([sysconfig.get_path("scripts"), os.getenv("PATH", "")])
-    program = shutil.which("py-spy", path=folders)
-    if program is None:
-        raise Unavailable("py-spy is not installed")
-    command = [program, "dump", "--json", "--nonblocking", "--pid", str(pid)]
+    return [thread for thread, _ in dump_with_numbers(pid, locals_too=False)]
+
+
+def dump_with_numbers(pid: int, locals_too: bool = True) -> list[tuple[Thread, dict[str, int]]]:
+    """Each thread with the whole numbers among its locals in torch's loader, as "function.name"."""
+    if (path := program()) is None:
+        raise Unavailable("py-spy is not installed. Install it with: pip install py-spy")
+    command = [path, "dump", "--json", "--nonblocking", "--pid", str(pid), *["--locals"] * locals_too]
     try:
         done = subprocess.run(
             command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_DEADLINE_S, check=False
         )
         if done.returncode:
-            raise Unavailable(done.stderr.decode("utf-8", "replace").strip().partition("\n")[0])
-        return [
-            Thread(
-                thread["thread_name"] or "",
-                tuple(Frame(f["filename"], f["line"], f["name"]) for f in reversed(thread["frames"])),
-                native_id=thread["os_thread_id"] or 0,
-            )
-            for thread in json.loads(done.stdout)
-        ]
+            raise Unavailable(_refusal(pid, (done.stderr + done.stdout).decode("utf-8", "replace")))
+        return [(_thread(thread), _numbers(thread)) for thread in json.loads(done.stdout)]
     except (OSError, ValueError, KeyError, subprocess.TimeoutExpired) as error:
-        raise Unavailable(str(error)) from error
+        raise Unavailable(f"py-spy failed: {error}") from error
+
+
+def _function(frame: dict[str, Any]) -> str:
+    return str(frame["name"]).rpartition(".")[2]  # some releases put the class in front
+
+
+def _thread(thread: dict[str, Any]) -> Thread:
+    frames = tuple(Frame(f["filename"], f["line"], _function(f)) for f in reversed(thread["frames"]))
+    name, native_id = thread["thread_name"] or "", thread["os_thread_id"] or 0
+    return Thread(name, frames, native_id=native_id, holds_gil=thread["owns_gil"])
+
+
+def _numbers(thread: dict[str, Any]) -> dict[str, int]:
+    return {
+        f"{_function(frame)}.{local['name']}": int(local["repr"])
+        for frame in thread["frames"]  # innermost first, so the outermost wins
+        if re.search(r"torch.utils.data", frame["filename"])
+        for local in frame.get("locals") or ()
+        if re.fullmatch(r"\d{1,18}", local.get("repr") or "")
+    }
+
+
+def _refusal(pid: int, said: str) -> str:
+    if not re.search(r"permission|not permitted|denied|requires root|os error (1|5|13)\b", said, re.I):
+        return f"py-spy could not read process {pid}: {said.strip().partition(chr(10))[0]}"
+    why = {
+        "darwin": "macOS lets only root read another process",
+        "win32": "it belongs to another user, or runs as administrator",
+    }.get(sys.platform, "that needs ptrace rights, which Ubuntu and most containers withhold")
+    again = "from an administrator's prompt" if sys.platform == "win32" else "with sudo"
+    return (
+        f"The system refuses to let py-spy read process {pid}: {why}. Run `nbguard inspect {pid}` {again}, "
+        "or use %%guarded_train next time, which needs no such rights."
+    )

@@ -18,13 +18,19 @@ _RUNTIME_FOLDERS = tuple(
     os.path.normcase(os.path.join(folder, ""))
     for folder in (sysconfig.get_path("stdlib"), os.path.dirname(os.__file__), Path(__file__).parents[1])
 )
+# The standard library of a kernel that lives in another environment than this process.
+_ANOTHER_PYTHON = re.compile(
+    r"/lib(64)?/python\d\.\d+t?/|(?i:\\(envs\\[^\\]+|\w*(conda|forge|python)\w*)\\lib\\)"
+)
 _LONGEST_LINE = 240
 
 
 def origin_of(file: str) -> Origin:
     if packages := _INSTALLED.findall(file):
         return "runtime" if packages[-1] in _RUNTIME else "library"
-    if file.startswith(("<frozen", "<string>")) or os.path.normcase(file).startswith(_RUNTIME_FOLDERS):
+    if file.startswith(("<frozen", "<string>")) or _ANOTHER_PYTHON.search(file):
+        return "runtime"
+    if os.path.normcase(file).startswith(_RUNTIME_FOLDERS):
         return "runtime"
     return "user"
 
@@ -35,8 +41,11 @@ def short_name(file: str) -> str:
 
 
 class Sources:
-    def __init__(self, cell_label: Callable[[str], str] = lambda file: "") -> None:
-        self._cell_label = cell_label
+    def __init__(
+        self, cell_label: Callable[[str], str] = lambda file: "", cells: dict[str, str] | None = None
+    ) -> None:
+        """`cells` has the text of another process's cells, by their file names."""
+        self._cell_label, self._cells = cell_label, cells or {}
         self._files: dict[str, tuple[Origin, str]] = {}
 
     def frame(self, frame: Frame) -> Frame:
@@ -45,7 +54,10 @@ class Sources:
             label = self._cell_label(frame.file) or short_name(frame.file)
             self._files[frame.file] = origin_of(frame.file), label
         origin, label = self._files[frame.file]
-        source = linecache.getline(frame.file, frame.line).strip() or frame.source
+        if frame.file in self._cells:
+            source = "".join(self._cells[frame.file].split("\n")[max(0, frame.line - 1) : frame.line]).strip()
+        else:
+            source = linecache.getline(frame.file, frame.line).strip() or frame.source
         return replace(frame, source=source[:_LONGEST_LINE], origin=origin, label=label)
 
     def frames(self, frames: Frames) -> Frames:

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from nbguard.probes import companion
+from nbguard.record import layout
 from nbguard.record.ring import RingFile
 
 _LAUNCH = (
@@ -69,7 +70,7 @@ class StderrRelay:
 
     def begin(self) -> None:
         self._saved = os.dup(2)
-        self._guards = self._ring.words[companion.BEGUN] + 1
+        self._guards = self._ring.words[layout.BEGUN] + 1
         self._cursor, self.skipped = None, 0
         os.write(self.pipe, companion.BEGIN)
         _point_console_at(self._terminal)
@@ -78,14 +79,14 @@ class StderrRelay:
     def read(self) -> str:
         words = self._ring.words
         if self._cursor is None:
-            if words[companion.BEGUN] < self._guards:
+            if words[layout.BEGUN] < self._guards:
                 return ""
-            self._cursor = words[companion.BEGIN_AT]
+            self._cursor = words[layout.BEGIN_AT]
         data, end = self._ring.read(max(self._cursor, self._ring.written - _MOST_READ))
         self.skipped += end - self._cursor - len(data)
         self._cursor = end
-        if words[companion.ENDED] >= self._guards:  # what follows has taken the other route
-            data = data[: max(0, len(data) - (end - words[companion.END_AT]))]
+        if words[layout.ENDED] >= self._guards:  # what follows has taken the other route
+            data = data[: max(0, len(data) - (end - words[layout.END_AT]))]
         return self._decoder.decode(data)
 
     def end(self) -> None:
@@ -100,7 +101,7 @@ class StderrRelay:
         _point_console_at(2)
         os.write(self.pipe, companion.END)
         deadline = time.monotonic() + _END_S
-        while self._ring.words[companion.ENDED] < self._guards and time.monotonic() < deadline:
+        while self._ring.words[layout.ENDED] < self._guards and time.monotonic() < deadline:
             time.sleep(0.0002)
 
     def close(self) -> None:

@@ -74,3 +74,10 @@ def catches(pid: int, number: int) -> bool:
         if line.startswith("SigCgt:"):
             return bool(int(line.split()[1], 16) >> (number - 1) & 1)
     return not os.path.exists("/proc/self")  # elsewhere we use a signal that is ignored by default
+
+
+def signal_through(pid: int, thread: int, number: int) -> None:
+    """On Linux this wakes that thread of ours and no other, so no native wait of the user's is cut short."""
+    if catches(pid, number):
+        with contextlib.suppress(OSError):
+            os.kill(thread if os.path.exists(f"/proc/{pid}/task/{thread}") else pid, number)

@@ -1,4 +1,4 @@
-"""One kernel's folder of the flight record: create it, write it, read it and prune old ones."""
+"""Write one kernel's flight record."""
 
 from __future__ import annotations
 
@@ -8,100 +8,114 @@ import json
 import os
 import shutil
 import tempfile
-import time
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-import psutil
 from jupyter_core.paths import jupyter_runtime_dir
 
 from nbguard.model import codec
 from nbguard.model.evidence import Evidence
+from nbguard.model.kernel import Point
 from nbguard.model.report import Report
+from nbguard.record import layout
+from nbguard.record.files import write_whole
+from nbguard.record.notes import Notes
+from nbguard.record.owner import Owner
 from nbguard.record.ring import RingFile
 from nbguard.record.slot import Slot
 
-FORMAT = 1
-STDERR_CAPACITY = 1024 * 1024
-KEEP_S = 7 * 24 * 3600
-_STATE, _STDERR = "state.json", "stderr.ring"
+_LONGEST_CELL = 50_000  # characters
 
 
 @dataclass(frozen=True)
-class Owner:
-    pid: int
-    started: float  # with the pid, this identifies a process even when pids are reused
-    notebook: str = ""
+class Cell:
+    """A cell's code is in no file, so a post-mortem needs it from the record."""
 
-    @property
-    def alive(self) -> bool:
-        try:
-            return abs(psutil.Process(self.pid).create_time() - self.started) < 1
-        except psutil.Error:
-            return False
-
-
-@dataclass(frozen=True)
-class Snapshot:
-    owner: Owner
-    heartbeat: float  # Unix time
-    report: Report
-    evidence: Evidence
+    file: str
+    label: str
+    source: str
 
 
 def default_root() -> Path:
     return Path(jupyter_runtime_dir(), "nbguard")
 
 
+def make_root(root: Path) -> None:
+    # mkdir's mode skips parents, and Jupyter keeps its secrets in this one.
+    root.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    root.mkdir(mode=0o700, exist_ok=True)
+
+
 class FlightRecord:
-    """The writing side. Its methods raise OSError when the disk refuses."""
+    """Its methods raise OSError when the disk refuses."""
 
-    def __init__(self, root: Path) -> None:
-        self._owner = Owner(os.getpid(), psutil.Process().create_time(), os.getenv("JPY_SESSION_NAME", ""))
+    def __init__(self, root: Path, owner: Owner) -> None:
+        make_root(root)
+        self.folder = Path(tempfile.mkdtemp(prefix=f"{owner.pid}-", dir=root)).absolute()
         self._slots = itertools.count()
-        # mkdir's mode skips parents, and Jupyter keeps its secrets in this one.
-        root.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        root.mkdir(mode=0o700, exist_ok=True)
-        self.folder = Path(tempfile.mkdtemp(prefix=f"{os.getpid()}-", dir=root)).absolute()
+        self._saved: dict[str, int] = {}  # a cell's file, to the journal's cursor at its note
+        try:
+            (self.folder / layout.MAILBOX).mkdir(mode=0o700)
+            self.journal = Notes(self._allocate(layout.JOURNAL))
+            flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
+            self.faults = os.open(self.folder / layout.FAULTS, flags, 0o600)
+            write_whole(
+                self.folder / layout.OWNER, json.dumps({"format": layout.FORMAT, **codec.encode(owner)})
+            )
+        except OSError:
+            shutil.rmtree(self.folder, ignore_errors=True)
+            raise
 
-    def new_slot(self) -> Slot:
-        self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        return Slot.create(str(self.folder / f"worker-{next(self._slots)}.slot"))
+    def _allocate(self, name: str) -> str:
+        RingFile.allocate(str(self.folder / name), layout.RING_CAPACITY)
+        return str(self.folder / name)
 
     def new_stderr(self) -> RingFile:
-        RingFile.allocate(str(self.folder / _STDERR), STDERR_CAPACITY)
-        return RingFile(str(self.folder / _STDERR))
+        return RingFile(self._allocate(layout.STDERR))
 
-    def write(self, report: Report, evidence: Evidence) -> None:
-        state = {"format": FORMAT, **codec.encode(Snapshot(self._owner, time.time(), report, evidence))}
-        draft = self.folder / (_STATE + ".new")
-        draft.write_text(json.dumps(state), encoding="utf-8")
-        draft.replace(self.folder / _STATE)  # atomic, so SIGKILL leaves the old state or the new
+    def new_slot(self) -> Slot | None:
+        self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if sum(name.endswith(".slot") for name in os.listdir(self.folder)) >= layout.MOST_SLOTS:
+            return None
+        return Slot.create(str(self.folder / f"worker-{next(self._slots)}.slot"))
+
+    def has_cell(self, file: str) -> bool:
+        """False also for one that the ring will soon overwrite."""
+        return file in self._saved and self.journal.written - self._saved[file] < layout.RING_CAPACITY // 2
+
+    def begin_run(self, cells: Iterable[Cell], cell_id: str, began: float) -> int:
+        """`cells` has the most important first. Nothing here needs room on the disk."""
+        journal, start = self.journal, self.journal.written
+        for cell in cells:
+            if journal.written - start > layout.RING_CAPACITY // 4:
+                break
+            self._saved[cell.file] = journal.written
+            journal.note("cell", file=cell.file, label=cell.label, source=cell.source[:_LONGEST_CELL])
+        run = journal.words[layout.RUN] + 1
+        journal.note("run", run=run, cell_id=cell_id, began=began)
+        os.ftruncate(self.faults, 0)
+        for index in (layout.EPOCH, layout.BATCH, layout.TOTAL, layout.INTERRUPTED_AT):
+            journal.words[index] = 0
+        journal.words[layout.HEARTBEAT] = int(began * 1000)
+        journal.words[layout.RUN], journal.words[layout.RUNNING] = run, 1
+        return run
+
+    def write(self, cell_id: str, report: Report, evidence: Evidence, timeline: tuple[Point, ...]) -> None:
+        state = {
+            "run": self.journal.words[layout.RUN],
+            "cell_id": cell_id,
+            "report": report.to_json(),
+            "timeline": codec.encode(timeline),
+        }
+        for kept in (evidence, replace(evidence, cell="", loaders=(), printed=())):
+            if len(text := json.dumps(state | {"evidence": codec.encode(kept)})) <= layout.MOST_STATE:
+                write_whole(self.folder / layout.STATE, text)
+                return
 
     def remove(self) -> None:
+        with contextlib.suppress(OSError):
+            os.close(self.faults)
+        with contextlib.suppress(OSError):  # Windows keeps a mapped file, so first make it no record
+            (self.folder / layout.OWNER).unlink()
         shutil.rmtree(self.folder, ignore_errors=True)
-
-
-def read_snapshot(folder: Path) -> Snapshot:
-    try:
-        state = json.loads((folder / _STATE).read_bytes())
-    except ValueError as error:
-        raise codec.FormatError(f"The flight record in {folder} is damaged: {error}") from None
-    codec.check_version(state, "format", FORMAT, "flight record")
-    return codec.decode(Snapshot, state)
-
-
-def read_stderr(folder: Path) -> str:
-    """The tail of what the kernel and its workers wrote to descriptor 2."""
-    with contextlib.closing(RingFile(str(folder / _STDERR))) as ring:
-        return ring.read(0)[0].decode("utf-8", "replace")
-
-
-def prune(root: Path, now: float) -> None:
-    """Remove the records of kernels that are gone and were last heard of over a week ago."""
-    for folder in root.glob("[0-9]*-*"):
-        with contextlib.suppress(OSError, codec.FormatError):
-            if now - folder.stat().st_mtime < KEEP_S:
-                continue
-            if not (folder / _STATE).exists() or not read_snapshot(folder).owner.alive:
-                shutil.rmtree(folder)

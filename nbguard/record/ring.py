@@ -18,10 +18,12 @@ _CLAIMED, _WRITTEN = WORDS - 2, WORDS - 1
 
 
 class RingFile:
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, writable: bool = True) -> None:
         self.path = path
-        with open(path, "r+b") as file:
-            self._map = mmap.mmap(file.fileno(), 0)
+        with open(path, "r+b" if writable else "rb") as file:
+            self._map = mmap.mmap(
+                file.fileno(), 0, access=mmap.ACCESS_WRITE if writable else mmap.ACCESS_READ
+            )
         self._capacity = len(self._map) - _HEAD
         if self._capacity <= 0:
             self._map.close()

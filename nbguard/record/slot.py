@@ -6,13 +6,10 @@ The kernel creates the file and afterwards writes one word of it, `STACKS_ASKED`
 from __future__ import annotations
 
 import contextlib
-import json
 import os
-import threading
-from typing import Any
 
 from nbguard.model.evidence import Phase
-from nbguard.record.ring import RingFile
+from nbguard.record.notes import Notes
 
 CAPACITY = 64 * 1024
 
@@ -32,33 +29,16 @@ PHASES: tuple[Phase, ...] = ("starting", "init", "idle", "loading", "collating",
 STARTING, INIT, IDLE, LOADING, COLLATING, DONE, INTERRUPTED = range(len(PHASES))
 
 
-class Slot(RingFile):
+class Slot(Notes):
     def __init__(self, path: str) -> None:
         super().__init__(path)
         self.fault_path = path + ".faults"  # faulthandler can write only to a descriptor
-        self._cursor = 0
         self._fault_cursor = 0
-        self._lock = threading.Lock()
 
     @classmethod
     def create(cls, path: str) -> Slot:
         cls.allocate(path, CAPACITY)
         return cls(path)
-
-    def note(self, kind: str, **facts: Any) -> None:
-        line = json.dumps({"kind": kind, **facts}, separators=(",", ":")).encode() + b"\n"
-        with self._lock:
-            self.write(line)
-
-    def new_notes(self) -> list[dict[str, Any]]:
-        if self.written == self._cursor:
-            return []
-        data, self._cursor = self.read(self._cursor)
-        notes = []
-        for line in data.splitlines():
-            with contextlib.suppress(ValueError):  # the ring has overwritten its start
-                notes.append(json.loads(line))
-        return [note for note in notes if isinstance(note, dict)]
 
     def new_faults(self) -> str:
         """What faulthandler has written since the last call."""

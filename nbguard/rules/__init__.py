@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 
 from nbguard.model.evidence import Evidence
 from nbguard.model.report import Finding
-from nbguard.rules import cuda, deaths, handles, limits, sending, stalls, startup
+from nbguard.rules import cuda, deaths, handles, kernel, libraries, limits, sending, stalls, startup
 from nbguard.rules.failures import Failure, root_failures
 
 # Causes come before the symptoms that they can produce.
@@ -15,10 +15,15 @@ CODES = (
     "shared-memory-full",
     "windows-commit-limit",
     "out-of-memory",
+    "duplicate-openmp",
+    "cuda-library-missing",
     "missing-main-guard",
     "cell-definition",
     "unpicklable-dataset",
     "cuda-in-worker",
+    "kernel-crashed",
+    "kernel-killed",
+    "kernel-frozen",
     "worker-crashed",
     "worker-killed",
     "batch-lost",
@@ -31,6 +36,7 @@ CODES = (
 # For something that has gone wrong, the first of these that recognises it explains it.
 EXPLAINERS: tuple[Callable[[Failure, Evidence], Finding | None], ...] = (
     limits.explain,
+    libraries.explain,
     startup.explain,
     cuda.explain,
     deaths.explain,
@@ -52,6 +58,10 @@ def rank(finding: Finding) -> tuple[int, int]:
 
 def diagnose(evidence: Evidence) -> tuple[Finding, ...]:
     """At most one finding for each code, the root cause first."""
+    if evidence.ending:
+        return (kernel.post_mortem(evidence.ending, evidence, EXPLAINERS),)
+    if evidence.freeze:
+        return (kernel.frozen(evidence.freeze, evidence),)
     explained = root_failures(evidence, EXPLAINERS, rank)
     failed = {finding.loader for finding in explained if finding.severity == "error"}
     watched = [

@@ -10,7 +10,7 @@ from nbguard.model.evidence import Evidence, Loader
 from nbguard.model.report import Finding, Fix
 from nbguard.rules import wording
 from nbguard.rules.failures import Failure
-from nbguard.rules.sending import consequence
+from nbguard.rules.sending import consequence, could_not_send
 
 _CUDA = re.compile(r"\bCUDA (runtime |driver )?error|CUDA out of memory|_share_cuda_|cudaIpc", re.IGNORECASE)
 _AFTER_FORK = re.compile(r"re-initialize CUDA in forked subprocess|CUDA error: initialization error")
@@ -33,9 +33,7 @@ def explain(failure: Failure, evidence: Evidence) -> Finding | None:
         return None
     lines = tuple(frame for frame in loader.cuda_lines if frame.origin == "user")
     if lost and _CUDA.search(failure.text):
-        title = (
-            f"Worker {lost.worker} could not send GPU tensors in batch {lost.batch}, {consequence(failure)}"
-        )
+        title = f"{could_not_send(lost, 'GPU tensors in ')}, {consequence(failure)}"
         why = "Passing GPU tensors from one process to another is fragile, above all on Windows."
     elif failure.worker is not None and _AFTER_FORK.search(failure.text):
         title = f"Worker {failure.worker} used the GPU, which a forked worker cannot do"

@@ -20,6 +20,16 @@ _FAULTS = {
 }
 
 
+FIND_THE_SENDER = Fix(
+    "Find out who ended it: a job scheduler's limit, a monitoring program, or kill in a terminal",
+    "!journalctl -n 50 --no-pager  # on Linux; on a cluster, read the job's log",
+)
+
+
+def from_outside(death: Death) -> bool:
+    return death.signal.startswith(("SIG", "signal", "STATUS_CONTROL_C")) and death.signal not in _FAULTS
+
+
 def manner(death: Death) -> str:
     if death.signal in _FAULTS:
         return f"{death.signal} ({_FAULTS[death.signal]})"
@@ -30,10 +40,7 @@ def explain(failure: Failure, evidence: Evidence) -> Finding | None:
     worker, loader = failure.dead, failure.loader
     if worker is None or loader is None or (death := worker.death) is None:
         return None
-    from_outside = (
-        death.signal.startswith(("SIG", "signal", "STATUS_CONTROL_C")) and death.signal not in _FAULTS
-    )
-    if from_outside or worker.phase == "interrupted":
+    if from_outside(death) or worker.phase == "interrupted":
         return _killed(failure, loader, worker, death, evidence)
     frames = death.error.frames if death.error else death.frames
     own, name = own_frame(frames), wording.loader_name(loader)
@@ -81,10 +88,7 @@ def _killed(failure: Failure, loader: Loader, worker: Worker, death: Death, evid
             f"{size(memory.limit)} was in use"
         )
     fixes = [
-        Fix(
-            "Find out who sent it: a job scheduler's limit, a monitoring program, or kill in a terminal",
-            "!journalctl -n 50 --no-pager  # on Linux; on a cluster, read the job's log",
-        ),
+        FIND_THE_SENDER,
         Fix("Run the cell again. If the same sample is named, look for a kill in the code that loads it"),
     ]
     return failure.finding(

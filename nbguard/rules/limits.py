@@ -10,6 +10,7 @@ from nbguard.model.report import Finding, Fix
 from nbguard.model.units import counted, duration, size
 from nbguard.rules import trends, wording
 from nbguard.rules.failures import Failure
+from nbguard.rules.sending import could_not_send
 
 CODES: dict[Resource, str] = {
     "descriptors": "too-many-open-files",
@@ -218,9 +219,7 @@ def explain(failure: Failure, evidence: Evidence) -> Finding | None:
     # torch's own advice for this error only delays it.
     lines.append(proof or words.partition(". Communication with")[0])
     if failure.lost:
-        lines.append(
-            f"Worker {failure.worker} dropped batch {failure.lost.batch}, so the loop will never get it"
-        )
+        lines.append(f"{could_not_send(failure.lost)}, so the loop will never get it")
     if failure.dead and failure.loader:
         lines += wording.worker_samples(failure.loader, failure.dead)
     return failure.finding(code, _title(code, title, evidence), explanation, lines, fixes)

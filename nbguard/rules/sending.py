@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from nbguard.model.evidence import Evidence
+from nbguard.model.evidence import Evidence, LostBatch
 from nbguard.model.report import Finding, Fix
 from nbguard.rules import wording
 from nbguard.rules.failures import Failure
@@ -14,6 +14,11 @@ def consequence(failure: Failure) -> str:
     if failure.hopeless:
         return "so this loop would wait for ever"
     return "so the loop will never get it"
+
+
+def could_not_send(lost: LostBatch, what: str = "") -> str:
+    worker = "A worker" if lost.worker is None else f"Worker {lost.worker}"
+    return f"{worker} could not send {what}{'a batch' if lost.batch is None else f'batch {lost.batch}'}"
 
 
 def explain(failure: Failure, evidence: Evidence) -> Finding | None:
@@ -41,7 +46,7 @@ def explain(failure: Failure, evidence: Evidence) -> Finding | None:
         )
     return failure.finding(
         "batch-lost",
-        f"Worker {lost.worker} could not send batch {lost.batch}, {consequence(failure)}",
+        f"{could_not_send(lost)}, {consequence(failure)}",
         "A worker is a helper process that loads batches and sends them to your loop. When it cannot pack "
         "one up, it drops that batch and carries on, and nothing tells the loop.",
         lines + wording.sample_lines(loader, lost.samples),

@@ -34,7 +34,7 @@ def watch(evidence: Evidence) -> Iterator[Finding]:
 
 
 def _blocked_limit(evidence: Evidence) -> float:
-    return max(BLOCKED_S, TIMES_USUAL * evidence.usual_block)
+    return evidence.glimpse or max(BLOCKED_S, TIMES_USUAL * evidence.usual_block)
 
 
 def neighbours(worker: Worker, loader: Loader, evidence: Evidence) -> list[Process]:
@@ -66,7 +66,7 @@ def _long_wait(loader: Loader, wait: Wait, evidence: Evidence) -> Finding | None
     if blocked and min(process.still_for, wait.seconds) >= _blocked_limit(evidence):
         overdue = True
     if not (overdue or timed_out or own_timeout):
-        late = wait.seconds >= max(BLOCKED_S, TIMES_USUAL * wait.usual)
+        late = wait.seconds >= (evidence.glimpse or max(BLOCKED_S, TIMES_USUAL * wait.usual))
         return _slow_batch(loader, wait, worker, process, evidence) if late and not blocked else None
     if worker:
         finding = _stuck_worker(loader, wait, worker, blocked, evidence)

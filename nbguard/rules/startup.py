@@ -25,7 +25,7 @@ _MODULE = "my_dataset"
 def explain(failure: Failure, evidence: Evidence) -> Finding | None:
     error, loader = failure.error, failure.loader
     if error is None:
-        return None
+        return _unread(failure, loader, evidence) if loader and evidence.glimpse and failure.dead else None
     if _BOOTSTRAPPING.search(error.message):
         return _missing_main_guard(failure, error, evidence)
     if loader is None or loader.start_method == "fork" or error.kind in ("BrokenPipeError", "EOFError"):
@@ -46,6 +46,21 @@ def explain(failure: Failure, evidence: Evidence) -> Finding | None:
         imports_torch = error.kind in ("OSError", "ImportError") and "DLL" in error.message.upper()
         return None if imports_torch else _unpicklable(failure, loader, None, evidence)
     return None
+
+
+def _unread(failure: Failure, loader: Loader, evidence: Evidence) -> Finding:
+    """Seen from outside, where the worker's error is not to be had."""
+    return failure.finding(
+        "cell-definition",
+        "A worker died before it had read the dataset, so starting it never returns",
+        "The usual cause is a class that is defined in a cell, which a spawned worker cannot import. The "
+        "worker's own error is in the terminal.",
+        wording.whereabouts(loader.wait.frames if loader.wait else ()),
+        [
+            Fix("Move the dataset's class to a .py file, and import it"),
+            wording.workers_zero(evidence, loader),
+        ],
+    )
 
 
 def _missing_main_guard(failure: Failure, error: Error, evidence: Evidence) -> Finding:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from nbguard.model.evidence import Evidence, Worker
-from nbguard.model.report import Finding, Health, LoaderStatus, WorkerStatus
+from nbguard.model.kernel import Verdict
+from nbguard.model.report import Finding, Health, LoaderStatus, Report, WorkerStatus
 
 _MOST_LOADERS = 6
 
@@ -44,3 +45,18 @@ def loader_statuses(evidence: Evidence, findings: tuple[Finding, ...]) -> tuple[
         )
         for loader in evidence.loaders[:_MOST_LOADERS]
     )
+
+
+def verdict(report: Report) -> Verdict:
+    """The one word for a kernel whose guarded cell has not ended."""
+    if report.state == "died":
+        return "died"
+    codes = [finding.code for finding in report.alarms]
+    if "kernel-frozen" in codes:
+        return "frozen"
+    if any(finding.stop or finding.code.endswith("-stuck") for finding in report.alarms):
+        return "stuck"
+    if codes:
+        return "at-risk"
+    slow = any(finding.code in ("slow-loader", "kernel-frozen") for finding in report.findings)
+    return "slow" if slow else "training"

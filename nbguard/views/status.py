@@ -18,7 +18,7 @@ def verdict(report: Report) -> str:
 
 
 def figures(report: Report) -> list[str]:
-    parts = [duration(report.elapsed)]
+    parts = [duration(report.elapsed)] if report.elapsed else []
     for loader in report.loaders[:1]:
         named = [loader.name or loader.dataset] if len(report.loaders) > 1 else []
         of = f" of {loader.total:,}" if loader.total is not None else ""
@@ -27,7 +27,8 @@ def figures(report: Report) -> list[str]:
             parts.append(f"{loader.rate:,.{0 if loader.rate >= 100 else 1}f} batches/s")
         elif loader.rate:
             parts.append(f"{duration(1 / loader.rate)} a batch")
-        parts.append(f"{loader.wait_share:.0%} waiting for data")
+        if loader.rate or loader.wait_share:
+            parts.append(f"{loader.wait_share:.0%} waiting for data")
     if report.noise:
         parts.append(f"{counted(report.noise, 'harmless message')} hidden")
     return parts

@@ -44,7 +44,7 @@ class Collector:
             self._kernel = replace(self._kernel, still_for=0, threads=(), children=())
         else:
             self._safety.run("thread", lambda: self._observe_cell(now, loaders))
-        if loaders or base.error:
+        if loaders or base.error or not final:
             self._safety.run("host", lambda: self._observe_host(now, loaders, final))
         evidence = replace(base, kernel=self._kernel, loaders=loaders, host=self._gauges)
         usual_block = self._time_blocks(evidence)

@@ -39,7 +39,7 @@ class HostObserver:
     def __init__(self, scene: Scene, system_root: Path) -> None:
         self._scene = scene
         self._memory = MemoryProbe(system_root)
-        self._kills_before = self._memory.oom_kills()
+        self.kills_before = self._memory.oom_kills() or 0
         self._series: dict[tuple[Resource, str], _Series] = collections.defaultdict(_Series)
         self._gauges: dict[tuple[Resource, str], Gauge] = {}
         self._ours = _Series()
@@ -67,7 +67,7 @@ class HostObserver:
             used, limit, scope = self._memory.read()
             self._read("memory", scope, (used, limit), now, batches)
         died = any(worker.death for loader in loaders for worker in loader.workers)
-        kills = self._memory.oom_kills() - self._kills_before if died else 0
+        kills = (self._memory.oom_kills() or 0) - self.kills_before if died else 0
         self._host = replace(self._host, gauges=tuple(self._gauges.values()), oom_kills=kills)
         return self._host
 

@@ -10,38 +10,45 @@ import time
 from pathlib import Path
 
 from nbguard.probes.stderr import StderrRelay
-from nbguard.record import flight
+from nbguard.record import flight, layout
 from nbguard.record.flight import FlightRecord
+from nbguard.record.owner import Owner
+from nbguard.record.reading import prune
 from nbguard.record.slot import Slot
 
 
 class Station:
-    def __init__(self, terminal: int | None = None) -> None:
+    def __init__(self, terminal: int | None = None, notebook: str = "", kernel_id: str = "") -> None:
         """`terminal` is the descriptor that the user's terminal is on, or None to leave stderr alone."""
-        self._terminal = terminal
+        self._terminal, self._notebook, self._kernel_id = terminal, notebook, kernel_id
         self._pid = os.getpid()
         self.record: FlightRecord | None = None
         self.relay: StderrRelay | None = None
         self.trouble = ""
 
-    def open(self) -> None:
-        """Does nothing after it has once succeeded."""
-        if self.record:
+    def owner(self, system_root: Path = Path("/")) -> Owner:
+        return Owner.this_process(self._notebook, self._kernel_id, str(system_root))
+
+    def open(self, system_root: Path) -> None:
+        """Does nothing while the record that it made is there."""
+        if self.record and (self.record.folder / layout.OWNER).exists():
             return
+        self.close()
+        self.trouble = ""
         for root in (flight.default_root, lambda: Path(tempfile.gettempdir())):
             record = None
             try:
-                record = FlightRecord(root())
+                record = FlightRecord(root(), self.owner(system_root))
                 if self._terminal is not None:
                     self.relay = StderrRelay(record.new_stderr(), self._terminal)
             except OSError as error:
-                self.trouble = f"nbguard cannot keep its record, so it sees less of the workers. ({error})"
+                self.trouble = f"nbguard cannot keep its flight record, so it will see less. ({error})"
                 if record:
                     record.remove()
                 continue
-            self.record, self.trouble = record, ""
+            self.record = record
             atexit.register(self.close)
-            flight.prune(flight.default_root(), time.time())
+            prune(flight.default_root(), time.time())
             return
 
     def new_slot(self) -> Slot | None:

@@ -42,8 +42,10 @@ class Watchdog:
         # A debugger that paused this thread would see nothing wrong, but would show it to the user.
         vars(self._thread).update(pydev_do_not_trace=True, is_pydev_daemon_thread=True)
 
-    def start(self) -> None:
+    def start(self) -> int:
+        """Gives the thread's native id."""
         self._thread.start()
+        return self._thread.native_id or 0
 
     def stop(self) -> None:
         self._done.set()

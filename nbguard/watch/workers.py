@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import threading
 from dataclasses import replace
 from typing import Any
 
-from nbguard.loader.member import Member, signal_name
+from nbguard.loader.member import Member
 from nbguard.loader.pool import Pool, as_samples
+from nbguard.logs.last_words import fault_in
 from nbguard.logs.tracebacks import parse_dump
 from nbguard.model.code import Frames, Thread, worker_frames
 from nbguard.model.evidence import Death, Process, Worker
+from nbguard.model.exits import signal_name
 from nbguard.probes import pyspy, threads
 from nbguard.probes.processes import ProcessProbe
 from nbguard.probes.sources import Sources
@@ -104,10 +105,9 @@ class WorkerObserver:
         # A wait for a lock or a pipe restarts after a signal. A native sleep or poll might not.
         main = threads.with_wait(member.pid, Thread("", native_id=member.pid))
         harmless = self._process.still_for >= 2 and ("futex" in main.wchan or waits.kind_of(main) == "pipe")
-        if (urgent or harmless) and threads.catches(member.pid, number):
+        if urgent or harmless:
             self._forced = True
-            with contextlib.suppress(OSError):
-                os.kill(member.pid, number)
+            threads.signal_through(member.pid, member.words[word.AGENT_THREAD], number)
 
     def _spy(self) -> None:
         with contextlib.suppress(pyspy.Unavailable):
@@ -134,12 +134,10 @@ class WorkerObserver:
     def _describe_death(self) -> Death | None:
         member = self.member
         if member.died and (self._death is None or self._death.exit_code != member.exit_code):
-            fault = member.faults.rpartition("atal ")[2]  # "Fatal Python error", "Windows fatal exception"
-            frames = next((frames for current, frames in parse_dump(fault) if current), ())
             self._death = Death(
                 member.exit_code,
                 signal_name(member.exit_code),
-                self._frames(frames) if fault != member.faults else (),
+                self._frames(fault[1]) if (fault := fault_in(member.faults)) else (),
                 member.fatal and self._sources.error(member.fatal),
                 mid_message=bool(member.words[word.WRITING]),
             )

@@ -1,0 +1,141 @@
+/** The server extension's routes, and the shapes that they answer with. */
+import { URLExt } from '@jupyterlab/coreutils';
+import { ServerConnection } from '@jupyterlab/services';
+import { JSONObject } from '@lumino/coreutils';
+
+export const MIME = 'application/vnd.nbguard.report+json';
+
+export type Verdict =
+  | 'training'
+  | 'slow'
+  | 'at-risk'
+  | 'stuck'
+  | 'frozen'
+  | 'died'
+  | 'not-guarded'
+  | 'remote'
+  | 'unreadable';
+
+export interface Finding {
+  code: string;
+  severity: 'error' | 'warning' | 'note';
+  title: string;
+  explanation: string;
+  evidence: string[];
+  fixes: { summary: string; code: string }[];
+}
+
+export interface Worker {
+  id: number;
+  pid: number;
+  health: 'busy' | 'idle' | 'stuck' | 'dead' | 'ended';
+  cpu_percent: number;
+  rss: number;
+  delivered: number | null;
+  sample: number | null;
+}
+
+export interface Loader {
+  key: number;
+  name: string;
+  dataset: string;
+  epoch: number;
+  batch: number;
+  total: number | null;
+  rate: number;
+  wait_share: number;
+  workers: Worker[];
+}
+
+export interface Report {
+  state: string;
+  elapsed: number;
+  findings: Finding[];
+  loaders: Loader[];
+  notices: string[];
+}
+
+export interface Point {
+  at: number;
+  rate: number;
+  rss: number;
+}
+
+export interface Status {
+  kernel_id: string;
+  pid: number;
+  state: Verdict;
+  run: string;
+  cell_id: string;
+  age: number;
+  problem: string;
+  report: Report | null;
+  findings: Finding[];
+}
+
+export interface Detail extends Status {
+  timeline: Point[];
+  output: string;
+  markdown: string;
+  card: JSONObject | null;
+}
+
+export interface Reply {
+  acknowledged: boolean;
+  done: boolean;
+  text: string;
+}
+
+export interface Inspection {
+  report: Report;
+  stacks: string;
+  markdown: string;
+}
+
+const GIVE_UP_MS = 60_000;
+
+export class Api {
+  constructor(private settings: ServerConnection.ISettings) {}
+
+  async list(): Promise<Status[]> {
+    return (await this.request<{ kernels: Status[] }>([])).kernels;
+  }
+
+  detail(kernel: string): Promise<Detail> {
+    return this.request([kernel]);
+  }
+
+  command(status: Status, name: 'stop' | 'stacks' | 'seen' | 'dismiss'): Promise<Reply> {
+    return this.request([status.kernel_id, name], { run: status.run });
+  }
+
+  inspect(kernel: string): Promise<Inspection> {
+    return this.request([kernel, 'inspect'], {});
+  }
+
+  private async request<T>(path: string[], body?: object): Promise<T> {
+    const url = URLExt.join(
+      this.settings.baseUrl,
+      'nbguard/kernels',
+      ...path.map(encodeURIComponent),
+    );
+    const init = {
+      signal: AbortSignal.timeout(GIVE_UP_MS),
+      ...(body && { method: 'POST', body: JSON.stringify(body) }),
+    };
+    const response = await ServerConnection.makeRequest(url, init, this.settings);
+    if (!response.ok) {
+      throw await ServerConnection.ResponseError.create(response);
+    }
+    return response.json();
+  }
+}
+
+export function alarms(status: Status): Finding[] {
+  return status.findings.filter(finding => finding.severity !== 'note');
+}
+
+/** A guarded cell is running, whether or not it is getting anywhere. */
+export function isRunning(status: Status): boolean {
+  return ['training', 'slow', 'at-risk', 'stuck', 'frozen'].includes(status.state);
+}

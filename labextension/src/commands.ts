@@ -1,0 +1,149 @@
+/** The actions, as commands, so that the sidebar's buttons and the palette share them. */
+import { JupyterFrontEnd } from '@jupyterlab/application';
+import { Clipboard, Dialog, showDialog } from '@jupyterlab/apputils';
+import { KernelAPI } from '@jupyterlab/services';
+
+import { Detail, isRunning } from './api';
+import { Cards } from './cards';
+import { Monitor, Outcome } from './monitor';
+
+export const COMMANDS = {
+  open: 'nbguard:open',
+  stop: 'nbguard:stop',
+  stacks: 'nbguard:stacks',
+  why: 'nbguard:why',
+  goToCell: 'nbguard:go-to-cell',
+  copy: 'nbguard:copy-report',
+  dismiss: 'nbguard:dismiss',
+  interrupt: 'nbguard:interrupt',
+  restart: 'nbguard:restart',
+};
+
+const NO_ANSWER =
+  'Try Interrupt. If that does nothing, only Restart is left, and it loses the variables.';
+
+export function addCommands(app: JupyterFrontEnd, monitor: Monitor, cards: Cards): void {
+  const { api } = monitor;
+  const server = app.serviceManager.serverSettings;
+
+  function add(
+    id: string,
+    label: string,
+    applies: (status: Detail) => boolean,
+    act: (status: Detail) => Promise<Outcome | null>,
+  ): void {
+    app.commands.addCommand(id, {
+      label,
+      isEnabled: () => monitor.detail !== null && applies(monitor.detail),
+      execute: async () => {
+        const status = monitor.detail;
+        if (status && applies(status)) {
+          monitor.tell(
+            status.kernel_id,
+            await act(status).catch(error => ({ message: String(error.message) })),
+          );
+          monitor.refresh();
+        }
+      },
+    });
+  }
+
+  function begin(status: Detail, message: string): void {
+    void app.commands.execute(COMMANDS.open);
+    monitor.tell(status.kernel_id, { message });
+  }
+
+  add(COMMANDS.stop, 'Stop the cell', isRunning, async status => {
+    begin(status, 'Asking the kernel to stop…');
+    const { acknowledged, done, text } = await api.command(status, 'stop');
+    return done
+      ? null
+      : { message: acknowledged ? text : `${text} ${NO_ANSWER}`, offerRestart: !acknowledged };
+  });
+
+  add(COMMANDS.stacks, 'Show stacks', isRunning, async status => {
+    begin(status, 'Reading the stacks…');
+    const { done, text } = await api.command(status, 'stacks');
+    return done ? { message: 'Where each process was:', stacks: text } : { message: text };
+  });
+
+  add(
+    COMMANDS.why,
+    'Why is this stuck?',
+    status => status.state === 'not-guarded',
+    async status => {
+      begin(status, 'Watching the kernel for a few seconds…');
+      const { report, stacks, markdown } = await api.inspect(status.kernel_id);
+      const message = report.findings.length
+        ? 'Seen from outside:'
+        : 'Nothing in it is blocked for good.';
+      return { message, findings: report.findings, stacks, markdown };
+    },
+  );
+
+  add(
+    COMMANDS.goToCell,
+    'Go to the cell',
+    status => status.cell_id !== '',
+    async status => {
+      const [panel] = monitor.panelsOf(status.kernel_id);
+      if (!panel) {
+        await app.commands.execute('docmanager:open', { path: monitor.pathOf(status.kernel_id) });
+        return null;
+      }
+      const cell = cards.cellOf(panel, status);
+      if (!cell) {
+        return { message: 'That cell is no longer in the notebook.' };
+      }
+      app.shell.activateById(panel.id);
+      panel.content.activeCellIndex = panel.content.widgets.indexOf(cell);
+      await panel.content.scrollToCell(cell);
+      return null;
+    },
+  );
+
+  add(
+    COMMANDS.copy,
+    'Copy the report',
+    status => Boolean(monitor.outcome?.markdown || status.markdown),
+    async status => {
+      const inspected = monitor.outcome?.markdown ? monitor.outcome : undefined;
+      Clipboard.copyToSystem(inspected?.markdown ?? status.markdown);
+      return { ...inspected, message: 'Copied as Markdown, without home paths and tokens.' };
+    },
+  );
+
+  add(
+    COMMANDS.dismiss,
+    'Dismiss',
+    status => status.state === 'died',
+    async status => {
+      await api.command(status, 'dismiss');
+      return null;
+    },
+  );
+
+  add(COMMANDS.interrupt, 'Interrupt', isRunning, async status => {
+    await KernelAPI.interruptKernel(status.kernel_id, server);
+    return {
+      message: 'Interrupt sent. If the cell goes on, only Restart is left.',
+      offerRestart: true,
+    };
+  });
+
+  add(COMMANDS.restart, 'Restart', isRunning, async status => {
+    const { button } = await showDialog({
+      title: 'Restart the kernel?',
+      body: `All variables of ${monitor.nameOf(status.kernel_id)} will be lost.`,
+      buttons: [Dialog.cancelButton(), Dialog.warnButton({ label: 'Restart' })],
+    });
+    if (!button.accept) {
+      return monitor.outcome ?? null;
+    }
+    const [panel] = monitor.panelsOf(status.kernel_id);
+    await (panel
+      ? panel.sessionContext.restartKernel()
+      : KernelAPI.restartKernel(status.kernel_id, server));
+    return null;
+  });
+}

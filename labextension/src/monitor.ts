@@ -1,0 +1,131 @@
+/** What the server last said of every kernel, and in detail of the one that is followed. */
+import { INotebookTracker, NotebookPanel } from '@jupyterlab/notebook';
+import { ServerConnection, ServiceManager } from '@jupyterlab/services';
+import { Poll } from '@lumino/polling';
+import { Signal } from '@lumino/signaling';
+
+import { Api, Detail, Finding, Status } from './api';
+
+/** What an action came back with. It stays until the next one, or until it is closed. */
+export interface Outcome {
+  message: string;
+  stacks?: string;
+  findings?: Finding[];
+  markdown?: string;
+  offerRestart?: boolean;
+}
+
+export class Monitor {
+  readonly changed = new Signal<this, void>(this);
+  readonly polled = new Signal<this, void>(this);
+  kernels: Status[] = [];
+  /** Why there are no fresh figures. */
+  trouble = '';
+
+  private latest: Detail | null = null;
+  private chosen = '';
+  private outcomes = new Map<string, Outcome>();
+  private poll: Poll;
+
+  constructor(
+    readonly api: Api,
+    private notebooks: INotebookTracker,
+    private services: ServiceManager.IManager,
+  ) {
+    // A hidden tab keeps polling: that is when a death must still reach its cell.
+    this.poll = new Poll({
+      factory: () => this.update(),
+      frequency: { interval: 1000, backoff: 1.5, max: 15_000 },
+      standby: 'never',
+    });
+    notebooks.currentChanged.connect(() => this.choose(''));
+  }
+
+  set seconds(interval: number) {
+    this.poll.frequency = {
+      ...this.poll.frequency,
+      interval: interval * 1000,
+      max: Math.max(15_000, interval * 1000),
+    };
+  }
+
+  /** The kernel picked from the list, or else the active notebook's. */
+  get followed(): string {
+    const picked = this.kernels.some(kernel => kernel.kernel_id === this.chosen);
+    return picked
+      ? this.chosen
+      : (this.notebooks.currentWidget?.sessionContext.session?.kernel?.id ?? '');
+  }
+
+  get detail(): Detail | null {
+    return this.latest?.kernel_id === this.followed ? this.latest : null;
+  }
+
+  get outcome(): Outcome | undefined {
+    return this.outcomes.get(this.followed);
+  }
+
+  choose(kernel: string): void {
+    this.chosen = kernel;
+    this.changed.emit();
+    this.refresh();
+  }
+
+  refresh(): void {
+    void this.poll.refresh();
+  }
+
+  tell(kernel: string, outcome: Outcome | null): void {
+    if (outcome) {
+      this.outcomes.set(kernel, outcome);
+    } else {
+      this.outcomes.delete(kernel);
+    }
+    this.changed.emit();
+  }
+
+  pathOf(kernel: string): string {
+    return (
+      [...this.services.sessions.running()].find(session => session.kernel?.id === kernel)?.path ??
+      ''
+    );
+  }
+
+  nameOf(kernel: string): string {
+    return this.pathOf(kernel).split('/').pop() || `Kernel ${kernel.slice(0, 8)}`;
+  }
+
+  panelsOf(kernel: string): NotebookPanel[] {
+    return this.notebooks.filter(panel => panel.sessionContext.session?.kernel?.id === kernel);
+  }
+
+  private async update(): Promise<void> {
+    try {
+      const before = new Map(this.kernels.map(kernel => [kernel.kernel_id, kernel]));
+      this.kernels = await this.api.list();
+      for (const { kernel_id: id, run, state } of this.kernels) {
+        if (
+          before.get(id)?.run !== run ||
+          (state === 'not-guarded' && before.get(id)?.state !== state)
+        ) {
+          this.outcomes.delete(id);
+        }
+      }
+      const id = this.followed;
+      this.latest = this.kernels.some(kernel => kernel.kernel_id === id)
+        ? await this.api.detail(id).catch(() => this.latest)
+        : null;
+      this.trouble = '';
+      this.polled.emit();
+    } catch (error) {
+      const missing =
+        error instanceof ServerConnection.ResponseError && error.response.status === 404;
+      this.trouble = missing
+        ? 'The server extension is not running. Restart Jupyter, or run "nbguard doctor" in a terminal.'
+        : 'The server does not answer, so these figures are old.';
+      throw error;
+    } finally {
+      this.changed.emit();
+    }
+  }
+}

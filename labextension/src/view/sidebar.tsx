@@ -1,0 +1,161 @@
+import { Button } from '@jupyterlab/ui-components';
+import { CommandRegistry } from '@lumino/commands';
+import * as React from 'react';
+
+import { Detail, isRunning } from '../api';
+import { COMMANDS } from '../commands';
+import { Monitor } from '../monitor';
+import { duration, rate, size } from '../words';
+import { Progress, Timeline } from './figures';
+import { Findings, VerdictMark } from './findings';
+
+const STALE_S = 3;
+const ACTIONS = [
+  COMMANDS.stop,
+  COMMANDS.stacks,
+  COMMANDS.why,
+  COMMANDS.goToCell,
+  COMMANDS.copy,
+  COMMANDS.dismiss,
+];
+
+interface Props {
+  monitor: Monitor;
+  commands: CommandRegistry;
+}
+
+function Actions({ ids, commands }: { ids: string[]; commands: CommandRegistry }): JSX.Element {
+  return (
+    <div className="nbg-actions">
+      {ids
+        .filter(id => commands.isEnabled(id))
+        .map(id => (
+          <Button key={id} className="nbg-button" onClick={() => void commands.execute(id)}>
+            {commands.label(id)}
+          </Button>
+        ))}
+    </div>
+  );
+}
+
+function summary({ state, report, problem }: Detail): string {
+  switch (state) {
+    case 'remote':
+      return 'This kernel runs on another machine, so its flight record and its processes are out of this server’s reach. The card in the cell still works.';
+    case 'unreadable':
+      return problem;
+    case 'not-guarded':
+      return report
+        ? `The last guarded cell: ${report.state} after ${duration(report.elapsed)}.`
+        : 'Run %load_ext nbguard, and put %%guarded_train at the top of the training cell.';
+    default:
+      return report?.elapsed ? `${duration(report.elapsed)} into the cell` : '';
+  }
+}
+
+function Result({ monitor, commands }: Props): JSX.Element {
+  const { outcome } = monitor;
+  return (
+    <div aria-live="polite">
+      {outcome && (
+        <section className="nbg-outcome">
+          <div className="nbg-row">
+            <span>{outcome.message}</span>
+            <Button
+              minimal
+              aria-label="Close this result"
+              onClick={() => monitor.tell(monitor.followed, null)}
+            >
+              ✕
+            </Button>
+          </div>
+          {outcome.offerRestart && (
+            <Actions ids={[COMMANDS.interrupt, COMMANDS.restart]} commands={commands} />
+          )}
+          <Findings findings={outcome.findings ?? []} />
+          {outcome.stacks && <pre tabIndex={0}>{outcome.stacks}</pre>}
+        </section>
+      )}
+    </div>
+  );
+}
+
+function Followed({ detail, ...props }: Props & { detail: Detail }): JSX.Element {
+  const { report, timeline: points } = detail;
+  const old = !isRunning(detail) || detail.age >= STALE_S;
+  return (
+    <>
+      <section>
+        <h3>{props.monitor.nameOf(detail.kernel_id)}</h3>
+        <div className="nbg-headline" role="status">
+          <VerdictMark state={detail.state} />
+        </div>
+        <p className="nbg-quiet">{summary(detail)}</p>
+        <Actions ids={ACTIONS} commands={props.commands} />
+      </section>
+      <Result {...props} />
+      <Findings findings={detail.findings} />
+      {report?.notices.map(notice => (
+        <p key={notice} className="nbg-quiet">
+          {notice}
+        </p>
+      ))}
+      {old && report && (report.loaders.length > 0 || points.length > 1) && (
+        <p className="nbg-age">The figures below are {duration(detail.age)} old.</p>
+      )}
+      <div className={old || props.monitor.trouble ? 'nbg-stale' : undefined}>
+        {report?.loaders.map(loader => (
+          <Progress key={loader.key} loader={loader} />
+        ))}
+        {points.length > 1 && (
+          <section>
+            <Timeline label="Throughput" points={points} pick={point => point.rate} format={rate} />
+            <Timeline
+              label="Memory, with workers"
+              points={points}
+              pick={point => point.rss}
+              format={size}
+            />
+          </section>
+        )}
+      </div>
+      {detail.output && (
+        <details>
+          <summary>Hidden output</summary>
+          <pre tabIndex={0}>{detail.output}</pre>
+        </details>
+      )}
+    </>
+  );
+}
+
+export function Sidebar(props: Props): JSX.Element {
+  const { monitor } = props;
+  const others = monitor.kernels.filter(kernel => kernel.kernel_id !== monitor.followed);
+  return (
+    <>
+      <h2>nbguard</h2>
+      {monitor.trouble && (
+        <p role="alert" className="nbg-age">
+          {monitor.trouble}
+        </p>
+      )}
+      {monitor.detail ? (
+        <Followed detail={monitor.detail} {...props} />
+      ) : (
+        !monitor.trouble && <p className="nbg-quiet">Open a notebook with a running kernel.</p>
+      )}
+      {others.length > 0 && (
+        <section>
+          <h3>Other kernels</h3>
+          {others.map(({ kernel_id: id, state }) => (
+            <button key={id} className="nbg-kernel nbg-row" onClick={() => monitor.choose(id)}>
+              <span>{monitor.nameOf(id)}</span>
+              <VerdictMark state={state} />
+            </button>
+          ))}
+        </section>
+      )}
+    </>
+  );
+}

@@ -1,0 +1,5 @@
+import sys
+
+from nbguard.cli import main
+
+sys.exit(main())

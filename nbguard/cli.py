@@ -1,0 +1,138 @@
+"""The `nbguard` command."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import io
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+import nbguard
+from nbguard.model import codec
+from nbguard.model.report import SCHEMA, Report
+from nbguard.outside import doctor, inspection
+from nbguard.outside.lookout import Lookout
+from nbguard.probes import pyspy
+from nbguard.record import flight, layout, reading
+from nbguard.views import checks, markdown, text
+
+_RECENT_S = 24 * 3600  # how long `status` goes on listing a death
+
+Answer = tuple[dict[str, Any], str]  # as JSON, and as text
+
+
+class Refusal(Exception):
+    """The command cannot be carried out, for the reason given."""
+
+
+def _other_kernels(known: set[int]) -> list[int]:
+    me, found = psutil.Process().username(), []
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error, OSError):
+            launched = "ipykernel_launcher" in process.cmdline() and process.username() == me
+            parent = process.parent() if launched else None
+            if (
+                launched
+                and process.pid not in known
+                and not (parent and parent.cmdline() == process.cmdline())
+            ):
+                found.append(process.pid)
+    return found
+
+
+def status(options: argparse.Namespace) -> Answer:
+    surveyed = Lookout().survey(reading.folders(flight.default_root()))
+    kernels = [each for each in surveyed if each.state != "died" or each.age < _RECENT_S]
+    lines = [checks.kernel(each) for each in kernels] or ["No kernel has run a guarded cell."]
+    if not options.json and (others := _other_kernels({each.pid for each in kernels})):
+        lines.append(f"Other kernels, for `nbguard inspect PID`: {', '.join(map(str, others))}")
+    return {"schema": SCHEMA, "kernels": [each.to_json() for each in kernels]}, "\n".join(lines)
+
+
+def report(options: argparse.Namespace) -> Answer:
+    which, folders = options.which, reading.folders(flight.default_root())
+    if which.isdecimal():
+        folders = [folder for folder in folders if folder.name.startswith(f"{which}-")]
+    elif which:
+        folders = [Path(which)]
+        if not (folders[0] / layout.OWNER).is_file():
+            raise Refusal(f"{which} is neither a pid nor the folder of a flight record.")
+    kernels = Lookout().survey(folders)
+    reports = [each.report for each in kernels if each.report]
+    if reports:
+        return _reported(next((each for each in reports if each.alarms), reports[0]), options)
+    if kernels and kernels[0].problem:
+        raise Refusal(kernels[0].problem)
+    if which:
+        raise Refusal(f"There is no report for {which}. `nbguard status` lists the kernels that have one.")
+    return Report(state="finished").to_json(), "There is no report: no kernel has run a guarded cell."
+
+
+def _reported(result: Report, options: argparse.Namespace) -> Answer:
+    return result.to_json(), markdown.render(result).rstrip() if options.markdown else text.render(result)
+
+
+def inspect(options: argparse.Namespace) -> Answer:
+    try:
+        result, evidence = inspection.inspect(options.pid)
+    except pyspy.Unavailable as error:
+        raise Refusal(str(error)) from None
+    value, words = _reported(result, options)
+    stacks = text.stacks(evidence)
+    if not result.findings:
+        words += "\n\nNothing in it is blocked for good."
+    return value | {"stacks": stacks}, words if options.markdown else f"{words}\n\n{stacks}"
+
+
+def examine(options: argparse.Namespace) -> Answer:
+    results = tuple(doctor.examine())
+    return {"schema": SCHEMA, "checks": codec.encode(results)}, checks.render(results)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="nbguard", description="Says why a training kernel hangs or died.")
+    parser.add_argument("--version", action="version", version=nbguard.__version__)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def add(name: str, run: Any, summary: str, reports: bool = False) -> argparse.ArgumentParser:
+        command = commands.add_parser(name, help=summary, description=summary)
+        command.set_defaults(run=run)
+        formats = command.add_mutually_exclusive_group()
+        formats.add_argument("--json", action="store_true", help="print JSON")
+        if reports:
+            formats.add_argument(
+                "--markdown", action="store_true", help="for a forum, without paths and tokens"
+            )
+        return command
+
+    add("status", status, "list the guarded kernels, frozen and dead ones too")
+    add("report", report, "show the newest report in full", reports=True).add_argument(
+        "which", nargs="?", default="", metavar="PID|FOLDER", help="of this kernel, or of this flight record"
+    )
+    add("inspect", inspect, "diagnose a hung kernel that never loaded nbguard", reports=True).add_argument(
+        "pid", type=int, metavar="PID"
+    )
+    add("doctor", examine, "check the set-up, and say what mends it")
+    return parser
+
+
+def main(arguments: list[str] | None = None) -> int:
+    options = _parser().parse_args(arguments)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a Windows code page has no worker dots
+        sys.stdout.reconfigure(errors="replace")
+    try:
+        value, words = options.run(options)
+    except Refusal as refusal:
+        print(f"nbguard: {text.printable(str(refusal))}", file=sys.stderr)
+        if options.json:
+            print(json.dumps({"schema": SCHEMA, "error": str(refusal)}))
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    print(json.dumps(value, indent=2) if options.json else words)
+    return 0

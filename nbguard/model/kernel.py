@@ -1,0 +1,41 @@
+"""A kernel as it is seen from outside: in the sidebar and in `nbguard status`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from nbguard.model import codec
+from nbguard.model.report import SCHEMA, Report
+
+Verdict = Literal[
+    "training", "slow", "at-risk", "stuck", "frozen", "died", "not-guarded", "remote", "unreadable"
+]
+
+
+@dataclass(frozen=True)
+class Point:
+    """One moment of a run's timelines."""
+
+    at: float
+    rate: float = 0  # batches a second
+    rss: int = 0  # of the kernel and its workers
+
+
+@dataclass(frozen=True)
+class KernelStatus:
+    pid: int
+    state: Verdict
+    notebook: str = ""
+    kernel_id: str = ""
+    run: str = ""  # names one guarded cell of one kernel process
+    cell_id: str = ""  # as the front end gave it
+    age: float = 0  # of the figures, in seconds
+    problem: str = ""  # why the record cannot be read
+    report: Report | None = None  # of the cell that is running, or else of the last one
+    timeline: tuple[Point, ...] = ()
+
+    def to_json(self) -> dict[str, Any]:
+        value: dict[str, Any] = codec.encode(self)
+        value["report"] = value["report"] and {"schema": SCHEMA, **value["report"]}
+        return value | {"findings": value["report"]["findings"] if self.report else []}

@@ -1,0 +1,33 @@
+"""The source of an unguarded kernel's cells, from its notebook as last saved."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+from collections.abc import Iterable
+from pathlib import Path, PurePath
+
+import psutil
+
+from nbguard.probes.sources import Sources
+
+_SEED = 0xC70F6907  # ipykernel names a cell's file by a hash of its text
+_LARGEST = 100 * 1024 * 1024
+
+
+def sources_for(pid: int, files: Iterable[str], notebook: Path | None) -> Sources:
+    wanted = {
+        PurePath(file).stem: file for file in files if PurePath(file).parent.name.startswith("ipykernel_")
+    }
+    texts, labels = {}, dict.fromkeys(wanted.values(), "A cell")
+    with contextlib.suppress(psutil.Error, OSError, ValueError, LookupError, TypeError, ImportError):
+        from ipykernel.compiler import murmur2_x86
+
+        process = psutil.Process(pid)
+        path = notebook or Path(process.cwd(), process.environ()["JPY_SESSION_NAME"])
+        cells = json.loads(path.read_bytes())["cells"] if path.stat().st_size < _LARGEST else []
+        for number, cell in enumerate(cells, 1):
+            text = "".join(cell["source"])
+            if file := wanted.get(str(murmur2_x86(text, _SEED))):
+                texts[file], labels[file] = text, f"Cell {number} of {path.name}"
+    return Sources(lambda file: labels.get(file, ""), texts)

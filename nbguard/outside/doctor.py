@@ -1,0 +1,133 @@
+"""Check the set-up before anything has gone wrong."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.metadata
+import multiprocessing
+import os
+import platform
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from jupyter_core.paths import jupyter_config_path, jupyter_path
+
+import nbguard
+from nbguard.model.check import Check
+from nbguard.model.units import size
+from nbguard.outside import servers
+from nbguard.probes import host, pyspy
+from nbguard.probes.memory import MemoryProbe
+from nbguard.record import flight
+from nbguard.record.files import read_json
+
+_FEWEST_DESCRIPTORS, _LEAST_SHM = 1024, 2**30
+_INSTALL = (
+    "python -m pip install --force-reinstall --no-deps PATH_OR_URL_OF_NBGUARD  # in Jupyter's environment"
+)
+
+
+def examine() -> list[Check]:
+    return [_versions(), _start_method(), *_limits(), _record(), _stacks(), _server(), _lab()]
+
+
+def _versions() -> Check:
+    ours = f"nbguard {nbguard.__version__}, Python {platform.python_version()}"
+    try:
+        return Check("versions", "ok", f"{ours}, torch {importlib.metadata.version('torch')}")
+    except importlib.metadata.PackageNotFoundError:
+        return Check(
+            "versions", "note", f"{ours}, and no torch, which only a kernel needs", "pip install torch"
+        )
+
+
+def _start_method() -> Check:
+    # Asking for the default outright would fix it, and a later set_start_method would fail.
+    method = multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
+    if method == "fork":
+        return Check("start method", "ok", "fork, so workers can use what your cells define")
+    detail = f"{method}, so outside a guarded cell workers can use only what they can import"
+    return Check("start method", "note", detail, "%%writefile my_dataset.py")
+
+
+def _limits() -> Iterator[Check]:
+    if descriptors := host.descriptors(os.getpid()):
+        low = descriptors[1] < _FEWEST_DESCRIPTORS
+        mend = "ulimit -n 4096  # before you start Jupyter" * low
+        yield Check("open files", "problem" if low else "ok", f"up to {descriptors[1]:,}", mend)
+    if shm := host.shared_memory():
+        low = shm[1] - shm[0] < _LEAST_SHM
+        detail = f"{size(shm[1] - shm[0])} free, of {size(shm[1])}"
+        yield Check("/dev/shm", "problem" if low else "ok", detail, "docker run --shm-size=8g ..." * low)
+    used, limit, scope = MemoryProbe().read()
+    low = used > 0.9 * limit
+    detail = f"{size(used)} in use, of {size(limit)} for {scope}"
+    yield Check(
+        "memory", "problem" if low else "ok", detail, "nbguard status  # then shut down idle kernels" * low
+    )
+
+
+def _record() -> Check:
+    root = flight.default_root()
+    try:
+        flight.make_root(root)
+        with tempfile.TemporaryFile(dir=root, buffering=0) as file:
+            file.write(b"x")
+    except OSError as error:
+        mend = "export JUPYTER_RUNTIME_DIR=A_FOLDER_WITH_ROOM  # before you start Jupyter"
+        return Check("flight records", "problem", f"{root} cannot be written: {error.strerror}", mend)
+    return Check("flight records", "ok", str(root))
+
+
+def _stacks() -> Check:
+    if pyspy.program() is None:
+        return Check("inspect", "problem", "py-spy is missing", "pip install py-spy")
+    restricted = sys.platform == "darwin"
+    with contextlib.suppress(OSError):
+        restricted = Path("/proc/sys/kernel/yama/ptrace_scope").read_text().strip() != "0"
+    if sys.platform != "win32" and restricted and os.geteuid():
+        return Check(
+            "inspect", "note", "only root may read an unguarded kernel here", "sudo nbguard inspect PID"
+        )
+    return Check("inspect", "ok", "py-spy is installed")
+
+
+def _setting(files: tuple[str, ...], *keys: str) -> Any:
+    """From the first of Jupyter's configuration folders that has it."""
+    for folder in jupyter_config_path():
+        for name in files:
+            with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+                value: Any = read_json(Path(folder, name))
+                for key in keys:
+                    value = value[key]
+                return value
+    return None
+
+
+def _server() -> Check:
+    name, running = "server extension", servers.running()
+    parent = os.getenv("JPY_PARENT_PID", "")
+    loaded = running.get(int(parent)) if parent.isdecimal() else None
+    if loaded or (loaded is None and running and all(running.values())):
+        return Check(name, "ok", "active")
+    files = ("jupyter_server_config.json", "jupyter_server_config.d/nbguard.json")
+    if not _setting(files, "ServerApp", "jpserver_extensions", "nbguard"):
+        return Check(
+            name, "problem", "not enabled, so there is no sidebar", "jupyter server extension enable nbguard"
+        )
+    if running:
+        detail = "a running server lacks it. Restart Jupyter, or install nbguard in its environment"
+        return Check(name, "problem", detail, _INSTALL)
+    return Check(name, "ok", "enabled; no server is running")
+
+
+def _lab() -> Check:
+    name = "Lab extension"
+    if not any(Path(folder, "nbguard", "package.json").exists() for folder in jupyter_path("labextensions")):
+        return Check(name, "problem", "not installed in this environment", _INSTALL)
+    if _setting(("labconfig/page_config.json",), "disabledExtensions", "nbguard"):
+        return Check(name, "problem", "disabled", "jupyter labextension enable nbguard")
+    return Check(name, "ok", "installed and enabled")

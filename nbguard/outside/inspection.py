@@ -1,0 +1,142 @@
+"""Diagnose a process that never loaded nbguard, from two readings of its stacks and its workers'."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import psutil
+
+from nbguard import rules
+from nbguard.model.code import Frames, Thread, worker_frames
+from nbguard.model.evidence import Death, Evidence, Freeze, Loader, LostBatch, Process, Wait, Worker
+from nbguard.model.report import Report
+from nbguard.outside.cell_files import sources_for
+from nbguard.probes import pyspy, threads
+from nbguard.probes.processes import ProcessProbe
+from nbguard.probes.sources import Sources
+from nbguard.rules import waits
+
+LOOK_S = 4.0
+_MOST_CHILDREN = 32
+
+
+@dataclass(frozen=True)
+class _Sight:
+    process: Process
+    numbers: dict[str, int]  # its subject thread's, in torch's loader
+
+
+def inspect(pid: int, notebook: Path | None = None, seconds: float = LOOK_S) -> tuple[Report, Evidence]:
+    """Raises `pyspy.Unavailable`, with the reason, where the process cannot be read."""
+    try:
+        root = psutil.Process(pid)
+    except (psutil.NoSuchProcess, ValueError, OverflowError):
+        raise pyspy.Unavailable(f"There is no process {pid}.") from None
+    before = {pid: _read(pid)} | _read_children(root)
+    probes = {each: ProcessProbe(each, 0.0) for each in before}
+    for at in range(5):
+        time.sleep(seconds / 4 if at else 0)
+        # A kernel's own threads answer Jupyter all the while, so its I/O says nothing.
+        readings = {each: probe.observe(seconds * at / 4, io=False) for each, probe in probes.items()}
+        others = probes[pid].children(seconds * at / 4, but=[each for each in before if each != pid])
+    after = {pid: _read(pid)} | _read_children(root)
+    files = {f.file for sight in after.values() for thread in sight.process.threads for f in thread.frames}
+    sources = sources_for(pid, files, notebook)
+    sights = {
+        each: _settled(sight, before.get(each), readings.get(each), sources) for each, sight in after.items()
+    }
+    kernel = replace(sights.pop(pid).process, children=others)
+    evidence = _evidence(kernel, list(sights.values()), _has_dead_child(root), seconds)
+    findings = rules.diagnose(evidence)
+    return Report(findings, "inspected", seconds), evidence
+
+
+def _read(pid: int) -> _Sight:
+    try:
+        found = pyspy.dump_with_numbers(pid)
+    except pyspy.Unavailable:  # an unpaused process can change under the reader, and locals most of all
+        found = pyspy.dump_with_numbers(pid, locals_too=False)
+    if not found:
+        raise pyspy.Unavailable(f"Process {pid} has no Python thread.")
+    subject, numbers = min(
+        found,
+        key=lambda pair: (not _has(pair[0].frames, "_worker_loop", "run_code"), pair[0].name != "MainThread"),
+    )
+    others = tuple(thread for thread, _ in found if thread is not subject)
+    # After fork, Python still has the parent's id for the thread that forked.
+    native_id = (
+        pid if subject.name == "MainThread" or _has(subject.frames, "_worker_loop") else subject.native_id
+    )
+    subject = replace(subject, role="subject", frames=worker_frames(subject.frames), native_id=native_id)
+    return _Sight(Process(pid, threads=(subject, *others)), numbers)
+
+
+def _read_children(root: psutil.Process) -> dict[int, _Sight]:
+    """Only those that are DataLoader workers."""
+    sights = {}
+    with contextlib.suppress(psutil.Error):
+        for child in root.children(recursive=True)[:_MOST_CHILDREN]:
+            with contextlib.suppress(pyspy.Unavailable):
+                sights[child.pid] = _read(child.pid)
+    return {pid: sight for pid, sight in sights.items() if "_worker_loop" in _functions(sight.process)}
+
+
+def _has_dead_child(root: psutil.Process) -> bool:
+    with contextlib.suppress(psutil.Error):
+        return any(child.status() == psutil.STATUS_ZOMBIE for child in root.children())
+    return False
+
+
+def _has(frames: Frames, *functions: str) -> bool:
+    return any(frame.function in functions for frame in frames)
+
+
+def _functions(process: Process) -> list[str]:
+    return [frame.function for frame in process.threads[0].frames]
+
+
+def _settled(sight: _Sight, before: _Sight | None, reading: Process | None, sources: Sources) -> _Sight:
+    process = sight.process
+    same = before and (before.process.threads[0].frames, before.numbers) == (
+        process.threads[0].frames,
+        sight.numbers,
+    )
+    known = [replace(thread, frames=sources.frames(thread.frames)) for thread in process.threads]
+    reading = reading or process
+    process = replace(
+        reading, still_for=reading.still_for if same else 0, threads=threads.all_threads(process.pid, known)
+    )
+    return _Sight(process, sight.numbers)
+
+
+def _worker(number: int, sight: _Sight) -> Worker:
+    functions = _functions(sight.process)
+    sending = any(_has(thread.frames, "dumps", "_send") for thread in sight.process.threads)
+    idle = functions[1:2] == ["get"] and not sending
+    names = ("__getitems__.idx", "<listcomp>.idx", "fetch.idx")
+    samples = tuple(sight.numbers[name] for name in names if name in sight.numbers)[:1]
+    number = sight.numbers.get("_worker_loop.worker_id", number)
+    return Worker(number, sight.process, "idle" if idle else "loading", samples=samples)
+
+
+def _evidence(kernel: Process, sights: list[_Sight], dead_child: bool, seconds: float) -> Evidence:
+    subject: Thread = kernel.threads[0]
+    workers = tuple(_worker(number, sight) for number, sight in enumerate(sights))
+    evidence = Evidence(kernel=kernel, glimpse=seconds)
+    loader = Loader(0, "YourDataset", num_workers=len(workers), workers=workers)
+    if kernel.still_for < seconds:
+        return replace(evidence, loaders=(loader,) if workers else ())
+    if subject.holds_gil:
+        return replace(evidence, freeze=Freeze(seconds))
+    wait = Wait(seconds, frames=subject.frames, workers=tuple(w.id for w in workers if w.phase != "idle"))
+    if waits.at_result_queue(subject.frames) and workers:
+        # Every worker waits for a task, and the kernel for a result.
+        lost = not wait.workers and all(worker.process.still_for >= seconds for worker in workers)
+        loader = replace(loader, wait=wait, lost=(LostBatch(None, None, blocking=True),) * lost)
+    elif dead_child and subject.frames[-1].within("popen_spawn") and _has(subject.frames, "_get_iterator"):
+        dead = Worker(0, Process(0), "starting", ended=True, death=Death(None))
+        loader = replace(loader, wait=wait, workers=(dead,), failed_to_start=True, start_method="spawn")
+    return replace(evidence, loaders=(loader,) if loader.workers else ())

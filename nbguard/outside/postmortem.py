@@ -1,0 +1,84 @@
+"""Why a kernel died, from its flight record and whatever exit code is known."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from dataclasses import replace
+
+from nbguard import rules
+from nbguard.logs.last_words import fault_in, last_words
+from nbguard.logs.tracebacks import parse_dump
+from nbguard.model.codec import FormatError
+from nbguard.model.evidence import Death, Ending, Evidence, Process
+from nbguard.model.exits import signal_name
+from nbguard.model.report import Report
+from nbguard.outside import recalled
+from nbguard.record import flight, layout, reading
+from nbguard.record.owner import Owner
+from nbguard.record.reading import End, Record
+from nbguard.rules.deaths import from_outside
+from nbguard.rules.kernel import FROZEN_S
+
+_FRESH_S = 2.0  # between the last text and the death, for it to count as last words
+_GRACE_S = 2.0  # Jupyter waits a little longer than this before it sends SIGTERM
+_ASKED_S = 6.0  # between an interrupt and the kill, in a restart: Jupyter waits 5 s at most
+
+
+def post_mortem(record: Record, exit_code: int | None = None, unasked: bool = False) -> Report | None:
+    """None for an ending that is no news. `unasked`: the server knows that nobody asked for it."""
+    end = record.end or End()
+    exit_code = end.exit_code if exit_code is None else exit_code
+    text, heard_at = record.stderr(since=layout.BURST_AT) if record.running else ("", 0)
+    name, frames = fault_in(record.faults()) or fault_in(text) or ("", ()) if record.running else ("", ())
+    # Windows has faulthandler report faults that are then handled, so the exit code has the last word.
+    death = Death(exit_code, signal_name(exit_code) or name)
+    if not from_outside(death):
+        death = replace(death, frames=recalled.saved_sources(record).frames(frames))
+    died_at = end.at or max(record.heartbeat, heard_at)
+    kills = None if end.oom_kills is None else max(0, end.oom_kills - record.pulse[layout.OOM_KILLS])
+    faulted = bool(death.signal) and not from_outside(death)
+    if not (unasked or faulted or (record.running and (kills or not _asked_for(record, end, died_at)))):
+        return None
+    silent_for = died_at - record.heartbeat if record.running and end.at else 0
+    if not (unasked or kills) and death.signal == "SIGTERM" and _GRACE_S <= silent_for < FROZEN_S:
+        return None  # it could not hear the request to shut down that came first
+    dump = parse_dump(record.faults()) if silent_for >= FROZEN_S and not death.frames else []
+    ending = Ending(
+        death,
+        last_words(text) if died_at - heard_at < _FRESH_S else (),
+        kills,
+        silent_for,
+        recalled.saved_sources(record).frames(dump[-1][1]) if dump else (),
+        record.running,
+        tuple(finding.title for finding in record.state.report.alarms) if record.running else (),
+    )
+    evidence = replace(recalled.last_evidence(record), ending=ending)
+    gone = tuple(replace(loader, workers=()) for loader in evidence.loaders)
+    return recalled.report_on(
+        record, replace(evidence, loaders=gone), rules.diagnose(evidence), "died", died_at
+    )
+
+
+def _asked_for(record: Record, end: End, died_at: float) -> bool:
+    interrupted = end.interrupted or died_at - record.pulse[layout.INTERRUPTED_AT] / 1000 < _ASKED_S
+    return interrupted or bool(record.pulse[layout.LEAVING])
+
+
+def without_record(pid: int, exit_code: int | None, oom_kills: int | None) -> Report:
+    """For a kernel that never ran a guarded cell."""
+    ending = Ending(Death(exit_code, signal_name(exit_code)), oom_kills=oom_kills, guarded=False)
+    return Report(rules.diagnose(Evidence(kernel=Process(pid), ending=ending)), "died")
+
+
+def untold_death(successor: Owner) -> Report | None:
+    """The death of this notebook's last kernel, the first time that it is asked for."""
+    deaths = []
+    for folder in reading.folders(flight.default_root()):
+        with contextlib.suppress(FormatError), reading.explained(folder):
+            record = Record(folder)
+            if record.owner.precedes(successor) and not record.seen and not record.alive(time.time()):
+                report = post_mortem(record)
+                if record.mark_seen() and report:
+                    deaths.append((record.heartbeat, report))
+    return max(deaths, key=lambda death: death[0])[1] if deaths else None

@@ -1,0 +1,36 @@
+"""Which running Jupyter servers have nbguard's extension loaded."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from pathlib import Path
+
+import psutil
+
+from nbguard.record import flight
+from nbguard.record.files import read_json
+
+
+def mark_of(pid: int) -> Path:
+    return flight.default_root() / f"server-{pid}"
+
+
+def announce() -> None:
+    with contextlib.suppress(OSError):
+        flight.make_root(flight.default_root())
+        for mark in flight.default_root().glob("server-[0-9]*"):
+            if not psutil.pid_exists(int(mark.name.partition("-")[2])):
+                mark.unlink()
+        mark_of(os.getpid()).touch(mode=0o600)
+
+
+def running() -> dict[int, bool]:
+    """Each server's pid, to whether it has the extension."""
+    servers = {}
+    for path in flight.default_root().parent.glob("jpserver-*.json"):
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+            pid = int((read_json(path) or {})["pid"])
+            if psutil.pid_exists(pid):
+                servers[pid] = mark_of(pid).exists()
+    return servers

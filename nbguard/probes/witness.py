@@ -1,0 +1,75 @@
+"""In the companion: wait for the kernel to die, and write down what can be known only at that moment."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import select
+import signal
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+from nbguard.probes.cgroups import Cgroups
+from nbguard.probes.threads import signal_through
+from nbguard.record import layout
+from nbguard.record.files import read_json, write_whole
+from nbguard.record.ring import RingFile
+
+_LOOK_EVERY_S, _STILL_LOOKS = 2.0, 3
+
+
+def await_death(kernel: int, folder: str) -> None:
+    facts = _wait(kernel, folder) | {"at": time.time()}
+    with contextlib.suppress(OSError, ValueError):
+        if owner := read_json(Path(folder, layout.OWNER)):  # else it has left in good order
+            facts["oom_kills"] = Cgroups(Path(owner["system_root"])).oom_kills()
+            write_whole(Path(folder, layout.END), json.dumps(facts))
+
+
+def _wait(kernel: int, folder: str) -> dict[str, Any]:
+    if sys.platform == "win32":
+        import _winapi
+
+        try:
+            handle = _winapi.OpenProcess(_winapi.SYNCHRONIZE | 0x1000, False, kernel)  # and may query it
+        except OSError:
+            return {}
+        _winapi.WaitForSingleObject(handle, _winapi.INFINITE)
+        return {"exit_code": _winapi.GetExitCodeProcess(handle)}
+    with contextlib.suppress(AttributeError, OSError, ValueError):  # not Linux, or an old one
+        _watch_for_freezes(kernel, RingFile(os.path.join(folder, layout.JOURNAL), writable=False).words)
+    while os.getppid() == kernel:
+        time.sleep(0.05 if sys.platform == "linux" else 0.5)
+    return _read_zombie(kernel)
+
+
+def _watch_for_freezes(kernel: int, pulse: memoryview) -> None:
+    """Until it dies. A frozen kernel gets restarted, so have it write its stacks while it still can."""
+    ending, still, last = os.pidfd_open(kernel), 0, (0, 0)
+    while os.getppid() == kernel and not select.select([ending], [], [], _LOOK_EVERY_S)[0]:
+        fields = _stat(kernel)
+        beat, ticks = pulse[layout.HEARTBEAT], int(fields[11]) + int(fields[12])
+        still = still + 1 if beat == last[0] and ticks - last[1] <= 2 and fields[0] == "S" else 0
+        last = beat, ticks
+        if still == _STILL_LOOKS and (number := pulse[layout.STACK_SIGNAL]):
+            signal_through(kernel, pulse[layout.WATCHDOG_THREAD], number)
+
+
+def _stat(pid: int) -> list[str]:
+    """From the third field on."""
+    return Path(f"/proc/{pid}/stat").read_text(errors="replace").rpartition(")")[2].split()
+
+
+def _read_zombie(kernel: int) -> dict[str, Any]:
+    """Linux shows a process's exit status until its parent collects it."""
+    with contextlib.suppress(OSError, ValueError, IndexError):
+        fields = _stat(kernel)
+        status = Path(f"/proc/{kernel}/status").read_text(errors="replace")
+        pending = int(status.partition("ShdPnd:")[2].split()[0], 16)
+        if fields[0] == "Z":
+            code = os.waitstatus_to_exitcode(int(fields[49]))
+            return {"exit_code": code, "interrupted": bool(pending >> (signal.SIGINT - 1) & 1)}
+    return {}

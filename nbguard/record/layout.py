@@ -1,0 +1,33 @@
+"""The files of one kernel's record, and the words of its two rings. `docs/formats.md` has the whole."""
+
+FORMAT = 1
+
+OWNER = "owner.json"  # written once
+STATE = "state.json"  # replaced about once a second
+JOURNAL = "journal.ring"  # the pulse, and notes of each run and of the cells' sources
+STDERR = "stderr.ring"  # the companion's
+FAULTS = "kernel.faults"  # faulthandler's
+END = "end.json"  # the companion's account of the kernel's death
+SEEN = "seen"  # exists once the death has been shown, or is known to have been asked for
+MAILBOX = "mailbox"
+
+RING_CAPACITY = 1024 * 1024
+MOST_STATE = 1024 * 1024
+MOST_SLOTS = 96  # at a time
+
+# The journal's words. Times are Unix milliseconds.
+RUN = 0  # counts guards, from 1
+RUNNING = 1
+HEARTBEAT = 2
+EPOCH, BATCH, TOTAL = 3, 4, 5  # of the loader that delivered last; TOTAL is 0 when unknown
+WATCHDOG_THREAD = 6
+STACK_SIGNAL = 7
+INTERRUPTED_AT = 8
+LEAVING = 9  # a front end has asked the kernel to shut down
+OOM_KILLS = 10  # the system's count when the run began
+
+# The stderr ring's words.
+BEGUN, ENDED = 0, 1  # how many guards have begun and ended, as the companion has heard
+BEGIN_AT, END_AT = 2, 3  # the ring's cursor at the latest of each
+HEARD_AT = 4  # when the latest text came
+BURST_AT = 5  # the cursor where text last began after a pause

@@ -1,0 +1,85 @@
+"""Commands for a busy kernel, as files beside its record.
+
+A sender writes NAME.ask, tagged with the run that it means. The watchdog acknowledges by removing
+that file, and answers with NAME.reply. A command for another run, or an old one, is refused.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import time
+import uuid
+from dataclasses import dataclass
+from pathlib import Path
+
+from nbguard.model import codec
+from nbguard.record import layout
+from nbguard.record.files import read_json, write_whole
+
+ACKNOWLEDGE_S, ANSWER_S = 3.0, 8.0
+_STALE_S = 10.0
+
+
+@dataclass(frozen=True)
+class Letter:
+    name: str
+    command: str
+    run: int
+    sent: float
+
+
+@dataclass(frozen=True)
+class Reply:
+    acknowledged: bool = True
+    done: bool = False
+    text: str = ""
+
+
+def send(folder: Path, run: int, command: str) -> Reply:
+    """Blocks until the answer comes or the time is up."""
+    letter = Letter(uuid.uuid4().hex, command, run, time.time())
+    ask, answer = (folder / layout.MAILBOX / f"{letter.name}.{end}" for end in ("ask", "reply"))
+    write_whole(ask, json.dumps(codec.encode(letter)))
+    began = time.monotonic()
+    try:
+        while time.monotonic() - began < (ACKNOWLEDGE_S if ask.exists() else ANSWER_S):
+            if reply := read_json(answer):
+                return codec.decode(Reply, reply)
+            time.sleep(0.05)
+        return Reply(acknowledged=not ask.exists())
+    finally:
+        for path in (ask, answer):
+            with contextlib.suppress(OSError):
+                path.unlink()
+
+
+class Mailbox:
+    """The watchdog's side."""
+
+    def __init__(self, folder: Path, run: int) -> None:
+        self._box, self._run = folder / layout.MAILBOX, run
+
+    def collect(self) -> list[Letter]:
+        letters = []
+        for name in os.listdir(self._box):
+            if not name.endswith(".ask"):
+                continue
+            with contextlib.suppress(OSError, codec.FormatError):
+                try:
+                    value = read_json(self._box / name) or {}
+                finally:
+                    (self._box / name).unlink()
+                letter = codec.decode(Letter, value | {"name": name.removesuffix(".ask")})
+                if abs(time.time() - letter.sent) > _STALE_S:
+                    continue
+                if letter.run == self._run:
+                    letters.append(letter)
+                else:
+                    self.answer(letter, False, "That cell has already ended.")
+        return letters
+
+    def answer(self, letter: Letter, done: bool, text: str) -> None:
+        with contextlib.suppress(OSError):
+            write_whole(self._box / f"{letter.name}.reply", json.dumps(codec.encode(Reply(True, done, text))))

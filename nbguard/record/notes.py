@@ -1,0 +1,32 @@
+"""A ring file whose bytes are notes: one JSON object to a line."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import threading
+from typing import Any
+
+from nbguard.record.ring import RingFile
+
+
+class Notes(RingFile):
+    def __init__(self, path: str, writable: bool = True) -> None:
+        super().__init__(path, writable)
+        self._cursor = 0
+        self._lock = threading.Lock()
+
+    def note(self, kind: str, **facts: Any) -> None:
+        line = json.dumps({"kind": kind, **facts}, separators=(",", ":")).encode() + b"\n"
+        with self._lock:
+            self.write(line)
+
+    def new_notes(self) -> list[dict[str, Any]]:
+        if self.written == self._cursor:
+            return []
+        data, self._cursor = self.read(self._cursor)
+        notes = []
+        for line in data.splitlines():
+            with contextlib.suppress(ValueError):  # the ring has overwritten its start
+                notes.append(json.loads(line))
+        return [note for note in notes if isinstance(note, dict) and "kind" in note]

@@ -1,0 +1,178 @@
+"""Read flight records, whether or not their kernels live, and prune old ones."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from nbguard.model import codec
+from nbguard.model.evidence import Evidence
+from nbguard.model.kernel import Point
+from nbguard.model.report import Report
+from nbguard.record import layout
+from nbguard.record.files import read_json
+from nbguard.record.flight import Cell
+from nbguard.record.notes import Notes
+from nbguard.record.owner import Owner
+from nbguard.record.ring import WORDS
+
+KEEP_S = 7 * 24 * 3600
+MOST_DEAD = 30  # records of kernels that are gone
+_NAME = re.compile(r"\d+-\w+")
+_MOST_FAULTS = 256 * 1024
+_AWAY_S = 60  # with no heartbeat, before a kernel on another machine counts as gone
+
+
+@dataclass(frozen=True)
+class State:
+    run: int = 0
+    cell_id: str = ""
+    report: Report = Report()
+    timeline: tuple[Point, ...] = ()
+
+
+@dataclass(frozen=True)
+class Run:
+    run: int = 0
+    cell_id: str = ""
+    began: float = 0
+
+
+@dataclass(frozen=True)
+class End:
+    at: float = 0
+    exit_code: int | None = None
+    oom_kills: int | None = None  # the system's count at that moment
+    interrupted: bool = False  # a SIGINT was on its way to it
+
+
+def folders(root: Path) -> list[Path]:
+    """Those that hold a record, in no order."""
+    try:
+        names = os.listdir(root)
+    except OSError:
+        return []
+    return [root / name for name in names if _NAME.fullmatch(name) and (root / name / layout.OWNER).exists()]
+
+
+@contextlib.contextmanager
+def explained(folder: Path) -> Iterator[None]:
+    """Whatever is wrong with a record becomes one FormatError that says where."""
+    try:
+        yield
+    except codec.NewerFormat:
+        raise
+    except (OSError, ValueError) as error:
+        raise codec.FormatError(f"The flight record in {folder} is damaged: {error}") from None
+
+
+class Record:
+    """One moment's view. Each part is read when first asked for, so use it inside `explained`."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        head = read_json(folder / layout.OWNER)
+        codec.check_version(head, "format", layout.FORMAT, "flight record")
+        self.owner = codec.decode(Owner, head)
+
+    @functools.cached_property
+    def pulse(self) -> list[int]:
+        with open(self.folder / layout.JOURNAL, "rb") as file:
+            head = file.read(WORDS * 8)
+        if len(head) < WORDS * 8:
+            raise ValueError(f"{layout.JOURNAL} is cut short")
+        return list(memoryview(head).cast("q"))
+
+    @property
+    def running(self) -> bool:
+        return bool(self.pulse[layout.RUNNING])
+
+    @property
+    def heartbeat(self) -> float:
+        return self.pulse[layout.HEARTBEAT] / 1000
+
+    def alive(self, now: float) -> bool:
+        return self.owner.alive if self.owner.here else now - self.heartbeat < _AWAY_S
+
+    @functools.cached_property
+    def _state(self) -> dict[str, Any]:
+        state = read_json(self.folder / layout.STATE) or {}
+        # A cell can freeze or die before its first tick, and then this is of an earlier one.
+        return {} if self.running and state.get("run") != self.pulse[layout.RUN] else state
+
+    @functools.cached_property
+    def state(self) -> State:
+        return codec.decode(State, self._state)
+
+    @property
+    def evidence(self) -> Evidence:
+        return codec.decode(Evidence, self._state.get("evidence", {}))
+
+    @functools.cached_property
+    def _notes(self) -> list[dict[str, Any]]:
+        with contextlib.closing(Notes(str(self.folder / layout.JOURNAL), writable=False)) as journal:
+            return journal.new_notes()
+
+    @property
+    def run(self) -> Run:
+        return codec.decode(Run, next((note for note in reversed(self._notes) if note["kind"] == "run"), {}))
+
+    @property
+    def cells(self) -> list[Cell]:
+        return [codec.decode(Cell, note) for note in self._notes if note["kind"] == "cell"]
+
+    @property
+    def end(self) -> End | None:
+        end = read_json(self.folder / layout.END)
+        return None if end is None else codec.decode(End, end)
+
+    def faults(self) -> str:
+        with contextlib.suppress(FileNotFoundError), open(self.folder / layout.FAULTS, "rb") as file:
+            file.seek(max(0, file.seek(0, os.SEEK_END) - _MOST_FAULTS))
+            return file.read().decode("utf-8", "replace")
+        return ""
+
+    def stderr(self, since: int = layout.BEGIN_AT, most: int = 64 * 1024) -> tuple[str, float]:
+        """The end of what the latest run wrote to descriptor 2, and when it last did."""
+        if not (path := self.folder / layout.STDERR).exists():
+            return "", 0
+        with contextlib.closing(Notes(str(path), writable=False)) as ring:
+            start = max(ring.words[layout.BEGIN_AT], ring.words[since], ring.written - most)
+            return ring.read(start)[0].decode("utf-8", "replace"), ring.words[layout.HEARD_AT] / 1000
+
+    @property
+    def seen(self) -> bool:
+        return (self.folder / layout.SEEN).exists()
+
+    def mark_seen(self) -> bool:
+        """True for the one caller that was first, and on a disk that takes no mark."""
+        try:
+            (self.folder / layout.SEEN).touch(mode=0o600, exist_ok=False)
+        except OSError as error:
+            return not isinstance(error, FileExistsError)
+        return True
+
+
+def prune(root: Path, now: float) -> None:
+    """Of the kernels that are gone, keep the newest few for a week."""
+    gone = []
+    for folder in root.glob("[0-9]*-*"):
+        with contextlib.suppress(OSError):
+            age = now - folder.stat().st_mtime
+            try:
+                owner = Record(folder).owner
+                over = not owner.alive if owner.here else age > KEEP_S
+            except ValueError:  # damaged, half made, or a newer nbguard's
+                over = age > KEEP_S
+            if over:
+                gone.append((age, folder))
+    for place, (age, folder) in enumerate(sorted(gone)):
+        if age > KEEP_S or place >= MOST_DEAD:
+            shutil.rmtree(folder, ignore_errors=True)

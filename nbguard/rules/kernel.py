@@ -1,0 +1,160 @@
+"""The kernel itself: kernel-frozen, and what killed it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+
+from nbguard.model.code import Error, Frame, own_frame
+from nbguard.model.evidence import Ending, Evidence, Freeze
+from nbguard.model.report import Finding, Fix
+from nbguard.model.units import counted, duration, size
+from nbguard.rules import deaths, limits, waits, wording
+from nbguard.rules.failures import Failure
+
+FROZEN_S = 10.0
+_RESTART = "The kernel's variables are gone. Run the notebook again from its last checkpoint"
+_CHECKPOINT = 'torch.save(model.state_dict(), "checkpoint.pt")  # at the end of each epoch'
+_HOLDS_THE_GIL = (
+    "When native code waits while it holds Python's global lock (the GIL), no Python thread in the kernel "
+    "can run, and no output can get out."
+)
+_NO_MEMORY = re.compile(r"std::bad_alloc|cannot allocate memory for|memory allocation of \d+ bytes failed")
+
+
+def frozen(freeze: Freeze, evidence: Evidence) -> Finding:
+    kernel = evidence.kernel
+    frames = kernel.subject.frames if kernel.subject else ()
+    own, length = own_frame(frames), duration(freeze.seconds)
+    lines = [*(wording.whereabouts(frames) or ["Its stack could not be read"]), *_progress(evidence)]
+    on_disk = kernel.subject is not None and waits.kind_of(kernel.subject) == "disk"
+    if kernel.stopped:
+        fix = Fix("If nothing means to resume it, do so from a terminal", f"kill -CONT {kernel.pid}")
+        return Finding("kernel-frozen", "note", f"The kernel has been paused for {length}", (), (fix,))
+    if on_disk or kernel.still_for < (evidence.glimpse or FROZEN_S):
+        title = f"The kernel has been inside one long call for {length}, and cannot report meanwhile"
+        fix = Fix("Wait, if this is expected: loading a large pickle looks like this")
+        return Finding("kernel-frozen", "note", title, (f"It is {waits.doing(kernel)}", *lines), (fix,))
+    return Finding(
+        "kernel-frozen",
+        "warning",
+        f"The kernel has been frozen for {length}" + (f" at {own.place}" if own else ""),
+        (*lines, f"It is {waits.doing(kernel)}, and has done no work in that time"),
+        (
+            Fix("Restart the kernel. An interrupt seldom gets through, and the variables cannot be saved"),
+            _unfreeze(own),
+        ),
+        _HOLDS_THE_GIL,
+    )
+
+
+def _unfreeze(own: Frame | None) -> Fix:
+    return Fix(
+        f"Update the library that is called at {own.place if own else 'that moment'}, or run that call in "
+        "another process, where a time limit can end it",
+        "multiprocessing.Pool(1).apply_async(function, arguments).get(timeout=60)",
+    )
+
+
+def _progress(evidence: Evidence) -> list[str]:
+    return [
+        f"The loop had reached batch {loader.batch:,}"
+        + (f" of {loader.total:,}" if loader.total else "")
+        + f", in epoch {loader.epoch}"
+        for loader in evidence.loaders[:1]
+    ]
+
+
+def _memory_trend(evidence: Evidence) -> list[str]:
+    gauge = evidence.host.gauge("memory")
+    if gauge is None:
+        return []
+    line = f"Memory in use was last {size(gauge.used)}, of {size(gauge.limit)} for {gauge.scope}"
+    first = gauge.history[0] if gauge.history else None
+    if first and gauge.used - first.used > gauge.limit / 50:
+        line += f", up from {size(first.used)} earlier in the run"
+    return [line]
+
+
+def post_mortem(
+    ending: Ending, evidence: Evidence, explainers: Iterable[Callable[[Failure, Evidence], Finding | None]]
+) -> Finding:
+    """The most specific cause that the death shows, with the facts of the death under it."""
+    death = ending.death
+    words = () if deaths.from_outside(death) else ending.last_words
+    failure = Failure(None, Error("", "\n".join(words), death.frames))
+    explained = (explain(failure, evidence) for explain in explainers) if words else ()
+    cause = _out_of_memory(ending, evidence) or next(filter(None, explained), None)
+    if cause:
+        cause = replace(cause, title=f"The kernel died. {cause.title}")
+    known = death.signal or death.exit_code is not None
+    lines = [f"The kernel (pid {evidence.kernel.pid}) ended with {deaths.manner(death)}"] if known else []
+    lines += [f"Last words: {line}" for line in words]
+    lines += (
+        wording.whereabouts(death.frames or ending.frozen_at) + _progress(evidence) + _memory_trend(evidence)
+    )
+    if ending.silent_for >= FROZEN_S:
+        lines.append(f"It had not answered for {duration(ending.silent_for)} before that")
+    lines += [f"Warning at the time: {title}" for title in ending.warnings]
+    faulted = bool(death.signal and not deaths.from_outside(death))
+    froze = ending.silent_for >= FROZEN_S and (ending.frozen_at or death.signal != "SIGKILL")
+    cause = cause or (_crashed if faulted or words else _froze if froze else _killed)(ending)
+    unguarded = [Fix("Guard the cell, to learn the line and the last words next time", "%%guarded_train")]
+    return replace(
+        cause,
+        severity="error",
+        evidence=(*(line for line in cause.evidence if not any(line in word for word in words)), *lines),
+        fixes=(*cause.fixes, *([] if ending.guarded else unguarded), Fix(_RESTART, _CHECKPOINT)),
+    )
+
+
+def _out_of_memory(ending: Ending, evidence: Evidence) -> Finding | None:
+    death = ending.death
+    if ending.oom_kills and (death.signal == "SIGKILL" or (death.exit_code is None and not death.signal)):
+        proof = f"The system recorded {counted(ending.oom_kills, 'kill')} for lack of memory"
+    elif death.signal == "STATUS_NO_MEMORY" or _NO_MEMORY.search("\n".join(ending.last_words)):
+        proof = "Native code asked for memory and got none"
+    else:
+        return None
+    title, advise = limits.ADVICE["out-of-memory"]
+    explanation, _, fixes = advise(evidence, evidence.loaders[0] if evidence.loaders else None)
+    return Finding("out-of-memory", "error", title, (proof,), tuple(fixes), explanation)
+
+
+def _crashed(ending: Ending) -> Finding:
+    own = own_frame(ending.death.frames)
+    how = f" with {ending.death.signal}" if ending.death.signal else ""
+    suspect = f"the library that is called at {own.place}" if own else "the libraries that the cell uses"
+    return Finding(
+        "kernel-crashed",
+        "error",
+        f"The kernel crashed{how}" + (f" at {own.place}" if own else ""),
+        (),
+        (Fix(f"Check the input to, and then update or reinstall, {suspect}", "%pip check"),),
+        "Native code (C, C++ or CUDA) ended the whole process, so Python had no chance to raise an error.",
+    )
+
+
+def _froze(ending: Ending) -> Finding:
+    own = own_frame(ending.frozen_at)
+    title = f"The kernel was frozen{f' at {own.place}' if own else ''} until it was restarted or ended"
+    return Finding("kernel-frozen", "error", title, (), (_unfreeze(own),), _HOLDS_THE_GIL)
+
+
+def _killed(ending: Ending) -> Finding:
+    death = ending.death
+    if death.exit_code is not None and not death.signal:
+        title = f"The kernel ended with exit code {death.exit_code}, and left no word of why"
+        fix = Fix("Look for a call of os._exit(), or for a program that ended it, such as Task Manager")
+    else:
+        title = f"The kernel was killed{f' by {death.signal}' if death.signal else ''}, and nothing shows why"
+        fix = deaths.FIND_THE_SENDER
+    return Finding(
+        "kernel-killed",
+        "error",
+        title,
+        ("The system recorded no kill for lack of memory",) if ending.oom_kills == 0 else (),
+        (fix,),
+        "It left no fault and no last words. If you ended it yourself, there is nothing to mend.",
+    )

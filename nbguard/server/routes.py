@@ -1,0 +1,124 @@
+"""The routes. `docs/formats.md` lists them."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+from jupyter_server.auth.decorator import authorized
+from jupyter_server.base.handlers import APIHandler
+from jupyter_server.utils import url_path_join
+from tornado import ioloop, web
+
+from nbguard.model import codec
+from nbguard.model.report import SCHEMA
+from nbguard.outside import servers
+from nbguard.probes import pyspy
+from nbguard.server.desk import Desk
+from nbguard.server.fleet import Fleet, Managed
+
+T = TypeVar("T")
+_SCAN_EVERY_MS = 1000
+
+
+class Handler(APIHandler):
+    auth_resource = "kernels"
+
+    def initialize(
+        self, fleet: Fleet, desk: Desk, quick: ThreadPoolExecutor, slow: ThreadPoolExecutor
+    ) -> None:
+        self.fleet, self.desk, self.quick, self.slow = fleet, desk, quick, slow
+
+    def prepare(self, *args: Any, **kwargs: Any) -> Any:
+        # Polling is no sign of life, and must not keep an idle server from being shut down.
+        self._track_activity = self.request.method != "GET"
+        return super().prepare(*args, **kwargs)
+
+    def managed(self, kernel_id: str) -> Managed:
+        if (kernel := self.fleet.scan().get(kernel_id)) is None:
+            raise web.HTTPError(404, "This server has no such kernel.")
+        return kernel
+
+    @staticmethod
+    async def aside(threads: ThreadPoolExecutor, work: Callable[[], T]) -> T:
+        return await asyncio.get_running_loop().run_in_executor(threads, work)
+
+    def answer(self, value: dict[str, Any]) -> None:
+        self.set_header("Cache-Control", "no-store")
+        self.finish(json.dumps({"schema": SCHEMA, **value}))
+
+
+class Kernels(Handler):
+    @web.authenticated
+    @authorized
+    async def get(self) -> None:
+        kernels = list(self.fleet.scan().values())
+        # The timelines are most of the bytes, and only the one kernel's own route has them.
+        listed = await self.aside(
+            self.quick, lambda: [replace(each, timeline=()).to_json() for each in self.desk.statuses(kernels)]
+        )
+        self.answer({"kernels": listed})
+
+
+class Kernel(Handler):
+    @web.authenticated
+    @authorized
+    async def get(self, kernel_id: str) -> None:
+        kernel = self.managed(kernel_id)
+        self.answer(await self.aside(self.quick, lambda: self.desk.detail(kernel)))
+
+
+class Action(Handler):
+    @web.authenticated
+    @authorized(action="execute")  # type: ignore[untyped-decorator]
+    async def post(self, kernel_id: str, action: str) -> None:
+        kernel = self.managed(kernel_id)
+        if action == "inspect":
+            await self._inspect(kernel)
+        elif action in ("seen", "dismiss"):
+            await self.aside(self.quick, lambda: self.desk.mark_seen(kernel))
+            if action == "dismiss":
+                self.fleet.forget_exit(kernel_id)
+            self.answer({})
+        else:
+            body = self.get_json_body()
+            if not isinstance(body, dict) or not isinstance(run := body.get("run"), str):
+                raise web.HTTPError(400, 'The body must name the run, as in {"run": "..."}.')
+            self.answer(
+                codec.encode(await self.aside(self.slow, lambda: self.desk.command(kernel, action, run)))
+            )
+
+    async def _inspect(self, kernel: Managed) -> None:
+        sessions = await self.session_manager.list_sessions()
+        paths = [each["path"] for each in sessions if (each["kernel"] or {}).get("id") == kernel.id]
+        notebook = Path(self.contents_manager.root_dir, paths[0]) if paths else None
+        try:
+            self.answer(await self.aside(self.slow, lambda: self.desk.inspect(kernel, notebook)))
+        except pyspy.Unavailable as error:
+            self.set_status(409)
+            self.answer({"message": str(error)})
+
+
+def load(server: Any) -> None:
+    fleet = Fleet(server.kernel_manager)
+    shared = {
+        "fleet": fleet,
+        "desk": Desk(),
+        "quick": ThreadPoolExecutor(1, "nbguard-status"),
+        "slow": ThreadPoolExecutor(4, "nbguard-action"),
+    }
+    base = url_path_join(server.web_app.settings["base_url"], "nbguard", "kernels")
+    kernel = base + r"/([\w-]{1,100})"
+    routes = [(base, Kernels), (kernel, Kernel), (kernel + "/(stop|stacks|inspect|seen|dismiss)", Action)]
+    server.web_app.add_handlers(".*$", [(pattern, handler, shared) for pattern, handler in routes])
+
+    def scan() -> None:
+        fleet.scan()
+
+    ioloop.PeriodicCallback(scan, _SCAN_EVERY_MS).start()
+    servers.announce()

@@ -1,0 +1,86 @@
+"""One guard's entries in the flight record."""
+
+from __future__ import annotations
+
+import collections
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterable
+from types import FrameType
+from typing import Any
+
+from nbguard.model.evidence import Evidence
+from nbguard.model.kernel import Point
+from nbguard.model.report import Report
+from nbguard.record import layout
+from nbguard.record.flight import Cell, FlightRecord
+from nbguard.watch.faults import FaultLog
+
+_EVERY_S = 1.0
+_POINTS = 120
+
+
+class Recorder:
+    def __init__(self, record: FlightRecord, cell_id: str) -> None:
+        self._record, self._cell_id = record, cell_id
+        self.pulse = record.journal.words
+        self.run = 0
+        self._faults = FaultLog(record.faults)
+        self._written: tuple[float, object] | None = None
+        self._timeline: collections.deque[Point] = collections.deque(maxlen=_POINTS)
+        self._delivered = 0
+        self._former_handler: Any = None
+
+    def begin(self, cells: Callable[[Callable[[str], bool]], Iterable[Cell]], oom_kills: int) -> None:
+        """Before the cell runs, since it can freeze or die before the first tick."""
+        self.pulse[layout.OOM_KILLS] = oom_kills
+        self.run = self._record.begin_run(cells(self._record.has_cell), self._cell_id, time.time())
+        self._faults.arm()
+        self.pulse[layout.STACK_SIGNAL] = self._faults.signal
+
+    def stamp_interrupts(self) -> None:
+        """Jupyter interrupts a kernel just before it kills it, which tells a restart from a kill."""
+        former = signal.getsignal(signal.SIGINT)
+        if threading.current_thread() is threading.main_thread() and callable(former):
+            self._former_handler = former
+            signal.signal(signal.SIGINT, self._on_interrupt)
+
+    def _on_interrupt(self, number: int, frame: FrameType | None) -> None:
+        __tracebackhide__ = True
+        self.pulse[layout.INTERRUPTED_AT] = int(time.time() * 1000)
+        self._former_handler(number, frame)
+
+    def unstamp_interrupts(self) -> None:
+        if signal.getsignal(signal.SIGINT) == self._on_interrupt:
+            signal.signal(signal.SIGINT, self._former_handler)
+
+    def beat(self, leaving: bool) -> None:
+        self.pulse[layout.HEARTBEAT] = int(time.time() * 1000)
+        self.pulse[layout.LEAVING] = leaving
+
+    def write(self, report: Report, evidence: Evidence) -> None:
+        if not (self._written or report.state == "running" or report.loaders or report.findings):
+            return  # a quick cell with nothing to tell is not worth a write
+        at, gist = self._written or (0.0, None)
+        if report.gist != gist or report.elapsed - at >= _EVERY_S:
+            self._written = report.elapsed, report.gist
+            self._extend_timeline(evidence)
+            self._record.write(self._cell_id, report, evidence, tuple(self._timeline))
+
+    def _extend_timeline(self, evidence: Evidence) -> None:
+        seconds = evidence.elapsed - (self._timeline[-1].at if self._timeline else 0)
+        if seconds >= _EVERY_S / 2:
+            delivered = sum(loader.delivered for loader in evidence.loaders)
+            workers = [w.process.rss for loader in evidence.loaders for w in loader.workers if not w.ended]
+            rate, self._delivered = max(0, delivered - self._delivered) / seconds, delivered
+            self._timeline.append(Point(evidence.elapsed, round(rate, 2), evidence.kernel.rss + sum(workers)))
+
+    def abandon(self) -> None:
+        """In a forked child, whose crash is not the kernel's."""
+        self._faults.disarm()
+        self.pulse = memoryview(bytearray(self.pulse.nbytes)).cast("q")
+
+    def end(self) -> None:
+        self.pulse[layout.STACK_SIGNAL] = self.pulse[layout.RUNNING] = 0
+        self._faults.disarm()

@@ -1,0 +1,151 @@
+import re
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.kernel import MIME, eventually
+
+pytestmark = [pytest.mark.browser, pytest.mark.linux]
+
+HEALTHY = """
+%%guarded_train
+loader = DataLoader(Rows(size=9000), batch_size=4, num_workers=2)
+for batch in loader:
+    time.sleep(0.1)
+"""
+STUCK = """
+%%guarded_train
+def fetch():
+    queue.Queue().get()
+for batch in DataLoader(Rows(fetch), batch_size=4, num_workers=2): pass
+"""
+FROZEN = """
+%%guarded_train
+libc, mutex = ctypes.PyDLL(None), ctypes.create_string_buffer(64)
+for batch in DataLoader(Rows()):
+    libc.pthread_mutex_lock(mutex)
+"""
+SEGFAULT = """
+%%guarded_train
+for step, batch in enumerate(DataLoader(Rows())):
+    if step == 50:
+        ctypes.string_at(0)
+"""
+
+
+def verdict(sidebar):
+    return sidebar.get_by_role("status")
+
+
+def saved_codes(tab, index):
+    outputs = tab.save().cells[index].outputs
+    return [[f["code"] for f in o.data[MIME]["findings"]] for o in outputs if MIME in o.get("data", {})]
+
+
+def test_a_healthy_run_and_a_reload(open_tab, server):
+    tab = open_tab(HEALTHY)
+    sidebar = tab.open_sidebar()
+    expect(verdict(sidebar)).to_contain_text("Not guarded")
+
+    tab.run(1)
+
+    expect(verdict(sidebar)).to_contain_text("Training")
+    expect(sidebar.locator("tbody tr")).to_have_count(2)
+    expect(sidebar.get_by_role("img", name=re.compile("Throughput over"))).to_be_visible()
+    expect(tab.page.locator(".nbg-status")).to_contain_text("Training")
+    assert [kernel["execution_state"] for kernel in server.request("api/kernels")[1]] == ["busy"]
+
+    tab.save()
+    tab.page.reload()
+    tab.await_kernel()
+    sidebar = tab.open_sidebar()
+
+    expect(sidebar).to_contain_text("of 2,250")
+    sidebar.get_by_role("button", name="Stop the cell").click()
+    expect(tab.output(1)).to_contain_text("nbguard stopped")
+
+
+@pytest.mark.parametrize("app", ["lab", "notebook"])
+def test_a_stuck_worker_is_stopped_from_the_keyboard(open_tab, app):
+    tab = open_tab(STUCK, app=app)
+    output, sidebar = tab.run(1), tab.open_sidebar()
+    expect(verdict(sidebar)).to_contain_text("Stuck")
+    expect(tab.page.locator(".Toastify__toast")).to_contain_text("Worker 1 is stuck on sample 21")
+    sidebar.get_by_role("button", name="Show stacks").click()
+    expect(sidebar.locator(".nbg-outcome")).to_contain_text("in fetch: queue.Queue().get()")
+    sidebar.get_by_role("button", name="Copy the report").click()
+    eventually(lambda: "`worker-stuck`" in tab.page.evaluate("navigator.clipboard.readText()"))
+
+    sidebar.focus()
+    tab.page.keyboard.press("Tab")
+    tab.page.keyboard.press("Enter")
+
+    expect(output).to_contain_text("TrainingStopped: Stopped at your request.")
+    expect(verdict(sidebar)).to_contain_text("Not guarded")
+
+
+def test_a_frozen_kernel_is_reported_and_its_restart_is_no_crash(open_tab):
+    tab = open_tab(FROZEN, "%load_ext nbguard\n'loaded'")
+    output, sidebar = tab.run(1), tab.open_sidebar()
+
+    expect(verdict(sidebar)).to_contain_text("Frozen")
+    expect(output).to_contain_text("libc.pthread_mutex_lock(mutex)")
+    expect(sidebar.locator(".nbg-stale")).to_be_visible()
+    assert saved_codes(tab, 1) == [["kernel-frozen"]]
+
+    sidebar.get_by_role("button", name="Stop the cell").click()
+    expect(sidebar.get_by_role("button", name="Interrupt")).to_be_visible()
+    sidebar.get_by_role("button", name="Restart").click()
+    tab.page.locator(".jp-Dialog").get_by_role("button", name="Restart").click()
+
+    expect(verdict(sidebar)).to_contain_text("Not guarded")
+    tab.await_kernel()
+    expect(tab.run(2)).to_have_text(re.compile(r"^\W*\d*\W*'loaded'$"))
+
+
+@pytest.mark.parametrize(
+    ("app", "source", "words"),
+    [
+        ("lab", SEGFAULT, "line 4: ctypes.string_at(0)"),
+        ("notebook", SEGFAULT, "batch 51 of 64"),
+        ("lab", "ctypes.string_at(0)", "Guard the cell"),
+    ],
+    ids=["lab", "notebook", "unguarded"],
+)
+def test_a_segfault_is_explained_in_its_cell(open_tab, app, source, words):
+    tab = open_tab(source, app=app)
+    output = tab.run(1)
+
+    expect(output).to_contain_text("The kernel crashed with SIGSEGV")
+    expect(output).to_contain_text(words)
+    assert saved_codes(tab, 1) == [["kernel-crashed"]]
+
+
+def test_why_is_an_unguarded_kernel_stuck(open_tab):
+    tab = open_tab(STUCK.replace("%%guarded_train", ""))
+    tab.run(1)
+    sidebar = tab.open_sidebar()
+
+    sidebar.get_by_role("button", name="Why is this stuck?").click()
+
+    expect(sidebar).to_contain_text("worker-stuck")
+    expect(sidebar).to_contain_text("in fetch: queue.Queue().get()")
+
+
+def test_markup_stays_text(open_tab):
+    markup = "<img src=x onerror=document.title='run'>"
+    tab = open_tab(f"""
+        %%guarded_train --observe
+        class Unsendable:
+            def __reduce__(self):
+                os.write(2, b"stderr {markup}\\n")
+                raise ValueError("error {markup}")
+        Rows.__name__ = "name {markup}"
+        list(DataLoader(Rows(Unsendable), num_workers=1, collate_fn=list))
+    """)
+    output, sidebar = tab.run(1), tab.open_sidebar()
+
+    for place in (output, sidebar):
+        for source in ("stderr", "error", "name"):
+            expect(place).to_contain_text(f"{source} {markup}")
+        expect(place.locator("img")).to_have_count(0)

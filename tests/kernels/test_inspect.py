@@ -1,0 +1,67 @@
+"""`nbguard inspect`, on kernels that never loaded nbguard."""
+
+import json
+
+import psutil
+import pytest
+
+from tests.kernel import eventually, run_command
+
+pytestmark = pytest.mark.linux
+
+
+@pytest.fixture
+def inspect(start_kernel):
+    def run(source):
+        kernel = start_kernel(load=False)
+        kernel.start(f"print('begun', flush=True)\n{source}").wait(lambda cell: cell.stdout)
+        if "spawn" in source:
+            eventually(lambda: any(c.status() == "zombie" for c in psutil.Process(kernel.pid).children()))
+        done = run_command("inspect", kernel.pid, "--json")
+        if "system refuses" in done.stderr:
+            pytest.skip(done.stderr)
+        return json.loads(done.stdout)
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("source", "code"),
+    [
+        ("list(DataLoader(Rows(threading.Lock), 4, num_workers=2, collate_fn=list))", "batch-lost"),
+        ("queue.Queue().get()", "cell-stuck"),
+        (
+            "time.sleep(.2); m = bytes(64)\nwhile True: ctypes.PyDLL(None).pthread_mutex_lock(m)",
+            "kernel-frozen",
+        ),
+        (
+            "d = Rows(); d.x = bytes(10**7); list(DataLoader(d, num_workers=1, multiprocessing_context='spawn'))",
+            "cell-definition",
+        ),
+    ],
+)
+def test_a_hang_is_named(inspect, source, code):
+    assert [finding["code"] for finding in inspect(source)["findings"]] == [code]
+
+
+def test_a_stuck_worker_and_its_sample(inspect):
+    (finding,) = inspect("list(DataLoader(Rows(queue.Queue().get), 4, num_workers=2))")["findings"]
+
+    assert (finding["code"], finding["worker"], finding["samples"]) == ("worker-stuck", 1, [21])
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "pass",
+        "time.sleep(99)",
+        "for _ in DataLoader(Rows(size=10**6), num_workers=2): pass",
+        "input()",
+        "list(DataLoader(Rows(lambda: time.sleep(99)), num_workers=2))",
+    ],
+)
+def test_a_healthy_kernel_raises_no_alarm(inspect, source):
+    report = inspect(source)
+
+    assert {finding["severity"] for finding in report["findings"]} <= {"note"}
+    assert "Kernel (pid" in report["stacks"]

@@ -1,0 +1,120 @@
+"""What the next kernel, and the command line, say of one that died or froze."""
+
+import pytest
+
+from tests.cgroups import Cgroup
+from tests.kernel import eventually
+
+pytestmark = pytest.mark.linux
+PRELUDE = """
+import ctypes, os, signal, time
+libc, mutex = ctypes.PyDLL(None), ctypes.create_string_buffer(64)
+def say(words):
+    libc.write(2, words.encode(), len(words))
+"""
+OPENMP = "OMP: Error #15: Initializing libiomp5md.dll, but found libiomp5md.dll already initialized."
+CUDNN = "Could not load library libcudnn_cnn_infer.so.8. Error: libnvrtc.so: cannot open shared object file"
+
+
+@pytest.fixture
+def kernel(start_kernel):
+    return start_kernel(prelude=PRELUDE)
+
+
+@pytest.mark.parametrize(
+    ("act", "code", "words"),
+    [
+        ("ctypes.string_at(0)", "kernel-crashed", "in step: def step(): ctypes.string_at(0)"),
+        ("say('free(): invalid pointer'); libc.abort()", "kernel-crashed", "Last words: free(): invalid"),
+        ("say('MKL FATAL ERROR'); libc._exit(2)", "kernel-crashed", "exit code 2"),
+        (f"say({OPENMP!r}); libc.abort()", "duplicate-openmp", "can give wrong results"),
+        (f"say({CUDNN!r}); libc.abort()", "cuda-library-missing", "libcudnn_cnn_infer.so.8"),
+        ("say('  what():  std::bad_alloc'); libc.abort()", "out-of-memory", "SIGABRT"),
+        ("say('MemoryError'); os.kill(os.getpid(), signal.SIGKILL)", "kernel-killed", "SIGKILL"),
+        (f"say({OPENMP!r}); time.sleep(3); ctypes.string_at(0)", "kernel-crashed", "SIGSEGV"),
+    ],
+)
+def test_a_death_is_told_once(kernel, act, code, words):
+    kernel.ok(f"def step(): {act}")
+    assert kernel.run("%%guarded_train\nstep()").status == "died"
+
+    told = kernel.restart(now=True)
+
+    assert [finding["code"] for finding in told.findings] == [code]
+    assert words in told.text
+    assert not kernel.ok("%reload_ext nbguard").cards
+    assert kernel.command("report")["findings"] == told.findings
+
+
+def test_out_of_memory_with_its_trend_and_batch(start_kernel, tmp_path):
+    kernel, group = start_kernel(), Cgroup(tmp_path / "system", 2, limit=2**30)
+    kernel.ok(f"%config NbGuard.system_root = {str(group.root)!r}")
+    kernel.run(f"""
+        %%guarded_train
+        for step, batch in enumerate(DataLoader(range(400), 4)):
+            open("usage", "w").write(str(step * 2**24))
+            os.replace("usage", {str(group.usage)!r})
+            time.sleep(0.06)
+            if step == 60:
+                open({str(group.events)!r}, "w").write("oom_kill 1")
+                os.kill(os.getpid(), signal.SIGKILL)
+    """)
+
+    told = kernel.restart(now=True)
+
+    assert told.finding["code"] == "out-of-memory"
+    assert "batch 61 of 100" in told.text
+    assert "of 1 GiB for this container or job (its cgroup), up from" in told.text
+
+
+@pytest.mark.parametrize(
+    ("cell", "now"),
+    [
+        ("pass", False),
+        ("pass", True),
+        ("time.sleep(99)", False),
+        ("while True:\n  try: time.sleep(99)\n  except KeyboardInterrupt: pass", False),
+        ("while True: libc.pthread_mutex_lock(mutex)", False),
+    ],
+)
+def test_a_restart_that_was_asked_for_is_no_crash(kernel, cell, now):
+    running = kernel.start(f"%%guarded_train\nprint('begun', flush=True); time.sleep(0.5)\n{cell}")
+    running.wait(lambda running: running.stdout and cell != "pass")
+    eventually(lambda: kernel.command("status")["kernels"][0]["report"])
+
+    assert not kernel.restart(now).cards
+
+
+def test_another_notebooks_death_is_not_told(start_kernel):
+    start_kernel(prelude=PRELUDE, env={"JPY_SESSION_NAME": "a.ipynb"}).run("%%guarded_train\nlibc.abort()")
+
+    assert not start_kernel(prelude="", env={"JPY_SESSION_NAME": "b.ipynb"}).loading.cards
+    assert start_kernel(prelude="", env={"JPY_SESSION_NAME": "a.ipynb"}).loading.cards
+
+
+def test_a_frozen_kernel_now_and_after_its_restart(kernel):
+    kernel.start("%%guarded_train\nwhile True:\n    libc.pthread_mutex_lock(mutex)")
+
+    (status,) = eventually(lambda: [k for k in kernel.command("status")["kernels"] if k["state"] == "frozen"])
+
+    assert (status["pid"], status["findings"][0]["severity"]) == (kernel.pid, "warning")
+    assert "line 3: libc.pthread_mutex_lock(mutex)" in status["findings"][0]["evidence"][0]
+    told = kernel.restart()
+    assert told.finding["code"] == "kernel-frozen"
+    assert "libc.pthread_mutex_lock(mutex)" in told.text
+
+
+def test_long_work_with_the_gil_held_is_only_a_note(kernel):
+    kernel.start("%%guarded_train\nsum(range(10**12))")
+
+    (status,) = eventually(lambda: [k for k in kernel.command("status")["kernels"] if k["age"] > 11])
+
+    assert (status["state"], status["findings"][0]["severity"]) == ("slow", "note")
+
+
+def test_the_users_own_faulthandler_is_left_alone(kernel):
+    kernel.quiet(
+        "%%guarded_train\nimport faulthandler; log = open('mine.log', 'w'); faulthandler.enable(log)"
+    )
+
+    assert kernel.ok("faulthandler.is_enabled()").result == "True"

@@ -1,0 +1,118 @@
+"""The routes, against a real server."""
+
+import json
+
+import psutil
+import pytest
+
+from tests.kernel import eventually
+from tests.lab import Server
+
+ACTIONS = ("stop", "stacks", "inspect", "seen", "dismiss")
+READ_ONLY = """
+from jupyter_server.auth import Authorizer
+
+class ReadOnly(Authorizer):
+    def is_authorized(self, handler, user, action, resource):
+        return action != "execute"
+
+c.ServerApp.authorizer_class = ReadOnly
+"""
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    started = Server(tmp_path_factory.mktemp("server"))
+    started.kernel = started.request("api/kernels", {})[1]["id"]
+    yield started
+    started.close()
+
+
+@pytest.fixture
+def start_server(tmp_path):
+    started = []
+    yield lambda *options: started.append(Server(tmp_path, *options)) or started[-1]
+    for each in started:
+        each.close()
+
+
+def test_every_route_needs_a_token(server):
+    assert server.request("nbguard/kernels")[0] == 200
+    assert server.request("nbguard/kernels", token=False)[0] == 403
+    assert server.request(f"nbguard/kernels/{server.kernel}", token=False)[0] == 403
+    for action in ACTIONS:
+        assert server.request(f"nbguard/kernels/{server.kernel}/{action}", {"run": ""}, token=False)[0] == 403
+
+
+@pytest.mark.parametrize("kernel", ["..", "..%2F..%2Fowner.json", "a%5Cb", "%2Fetc", "1", "0" * 36])
+def test_only_this_servers_kernels_are_known(server, kernel):
+    assert server.request(f"nbguard/kernels/{kernel}")[0] == 404
+    assert server.request(f"nbguard/kernels/{kernel}/stop", {"run": ""})[0] in (403, 404)
+
+
+def test_a_command_must_name_a_live_run(server):
+    route = f"nbguard/kernels/{server.kernel}/stop"
+
+    assert server.request(route, [])[0] == 400
+    assert server.request(route, {"run": "../x.1"})[1]["text"] == "That cell has already ended."
+
+
+def test_a_newer_record_is_said_to_be_so(server):
+    folder = server.folder / "jupyter_runtime_dir/nbguard/1-future"
+    folder.mkdir()
+    (folder / "owner.json").write_text(json.dumps({"format": 99, "kernel_id": server.kernel}))
+
+    status = server.request(f"nbguard/kernels/{server.kernel}")[1]
+    (folder / "owner.json").unlink()
+
+    assert status["state"] == "unreadable"
+    assert "Upgrade nbguard" in status["problem"]
+
+
+@pytest.mark.linux
+def test_a_restart_is_no_death_but_a_kill_is(server):
+    def status():
+        return server.request(f"nbguard/kernels/{server.kernel}")[1]
+
+    status()
+    server.request(f"api/kernels/{server.kernel}/restart", {})
+    assert status()["state"] == "not-guarded"
+
+    psutil.Process(status()["pid"]).kill()
+
+    (finding,) = eventually(lambda: status()["findings"])
+    assert (finding["code"], "SIGKILL" in finding["title"]) == ("kernel-killed", True)
+    server.request(f"nbguard/kernels/{server.kernel}/dismiss", {})
+    assert status()["state"] == "not-guarded"
+
+
+@pytest.mark.linux
+def test_the_server_has_not_loaded_torch(server):
+    server.request("nbguard/kernels")
+
+    assert not [
+        region for region in psutil.Process(server.process.pid).memory_maps() if "torch" in region.path
+    ]
+
+
+def test_the_authorizer_is_asked(start_server, tmp_path):
+    (tmp_path / "config.py").write_text(READ_ONLY)
+    server = start_server(f"--config={tmp_path / 'config.py'}")
+    kernel = server.request("api/kernels", {})[1]["id"]
+
+    assert server.request(f"nbguard/kernels/{kernel}")[0] == 200
+    assert {server.request(f"nbguard/kernels/{kernel}/{action}", {"run": ""})[0] for action in ACTIONS} == {
+        403
+    }
+
+
+def test_a_kernel_behind_a_gateway(start_server, server):
+    front = start_server(
+        f"--gateway-url={server.url.rstrip('/')}", f"--GatewayClient.auth_token={server.token}"
+    )
+    kernel = front.request("api/kernels", {"name": "python3"})[1]["id"]
+
+    assert front.request(f"nbguard/kernels/{kernel}")[1]["state"] == "remote"
+    status, answer = front.request(f"nbguard/kernels/{kernel}/inspect", {})
+    assert status == 409
+    assert "another machine" in answer["message"]
