@@ -3,6 +3,7 @@
     python dev.py demo             open the tour in JupyterLab
     python dev.py test [options]   run the tests; the options go to pytest
     python dev.py lint             check style, types and the direction of imports
+    python dev.py bench [names]    run the benchmarks (Linux)
 
 Everything is installed into .venv, beside this file.
 """
@@ -55,8 +56,12 @@ def lint(*options: str) -> None:
     run("lint-imports")
 
 
+def bench(*names: str) -> None:
+    run("python", "-m", "benchmarks", *names)
+
+
 def main(command: str = "", *options: str) -> None:
-    action = {"demo": demo, "test": test, "lint": lint}.get(command)
+    action = {"demo": demo, "test": test, "lint": lint, "bench": bench}.get(command)
     if action is None:
         sys.exit(__doc__)
     if sys.version_info < (3, 10):  # noqa: UP036

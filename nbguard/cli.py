@@ -15,7 +15,7 @@ import psutil
 import nbguard
 from nbguard.model import codec
 from nbguard.model.report import SCHEMA, Report
-from nbguard.outside import doctor, inspection
+from nbguard.outside import doctor, explaining, inspection
 from nbguard.outside.lookout import Lookout
 from nbguard.probes import pyspy
 from nbguard.record import flight, layout, reading
@@ -89,6 +89,25 @@ def inspect(options: argparse.Namespace) -> Answer:
     return value | {"stacks": stacks}, words if options.markdown else f"{words}\n\n{stacks}"
 
 
+def explain(options: argparse.Namespace) -> Answer:
+    try:
+        with (
+            contextlib.nullcontext(sys.stdin.buffer)
+            if options.file == "-"
+            else open(options.file, "rb") as file
+        ):
+            result = explaining.explain(file)
+    except OSError as error:
+        raise Refusal(f"{options.file} cannot be read: {error.strerror}.") from None
+    except codec.FormatError as error:
+        raise Refusal(str(error)) from None
+    return (
+        _reported(result, options)
+        if result.findings
+        else (result.to_json(), "There is no known failure in this text.")
+    )
+
+
 def examine(options: argparse.Namespace) -> Answer:
     results = tuple(doctor.examine())
     return {"schema": SCHEMA, "checks": codec.encode(results)}, checks.render(results)
@@ -117,6 +136,9 @@ def _parser() -> argparse.ArgumentParser:
     add("inspect", inspect, "diagnose a hung kernel that never loaded nbguard", reports=True).add_argument(
         "pid", type=int, metavar="PID"
     )
+    add(
+        "explain", explain, "diagnose a log, a pasted traceback or a saved notebook", reports=True
+    ).add_argument("file", metavar="FILE", help="or - for standard input")
     add("doctor", examine, "check the set-up, and say what mends it")
     return parser
 

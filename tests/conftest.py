@@ -1,14 +1,10 @@
 import sys
 
 import pytest
-from hypothesis import settings
 
 pytest.register_assert_rewrite("tests.kernel")
 
 from tests.kernel import Kernel  # noqa: E402
-
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
-settings.load_profile("seeded")
 
 
 def pytest_runtest_setup(item):

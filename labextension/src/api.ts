@@ -47,7 +47,27 @@ export interface Loader {
   workers: Worker[];
 }
 
+export interface Gpu {
+  index: number;
+  uuid: string;
+  name: string;
+  utilisation: number | null;
+  memory_used: number | null;
+  memory_total: number | null;
+  memory_ours: number | null;
+  temperature: number | null;
+  power: number | null;
+  power_limit: number | null;
+  throttles: string[];
+  ecc_errors: number | null;
+  xids: number[];
+  lost: string;
+  unknown: string;
+}
+
 export interface Report {
+  gpus: Gpu[];
+  gpu_note: string;
   state: string;
   elapsed: number;
   findings: Finding[];
@@ -59,6 +79,8 @@ export interface Point {
   at: number;
   rate: number;
   rss: number;
+  gpu_utilisation: number | null;
+  gpu_memory: number | null;
 }
 
 export interface Status {

@@ -58,12 +58,10 @@ export class Cards {
 
   private follow(panel: NotebookPanel): void {
     panel.sessionContext.statusChanged.connect((_, status) => {
-      if (status === 'autorestarting' || status === 'restarting') {
-        const [first] = this.queued.get(panel.content) ?? [];
+      // A death shows as 'restarting' too, just before 'autorestarting'.
+      if (status === 'restarting') {
+        this.diedIn.set(panel, this.queued.get(panel.content)?.[0]);
         this.queued.delete(panel.content);
-        if (first || status === 'restarting') {
-          this.diedIn.set(panel, status === 'restarting' ? undefined : first);
-        }
         this.monitor.refresh();
       }
     });

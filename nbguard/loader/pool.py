@@ -42,6 +42,18 @@ def as_samples(indices: Any) -> tuple[int, ...]:
         return ()
 
 
+def index_below(subsets: list[Any], index: int) -> int | None:
+    """A sample's index under these Subsets' index lists, given from the outside in."""
+    for indices in subsets:
+        if type(indices).__module__.partition(".")[0] not in ("builtins", "numpy", "torch"):
+            return None
+        try:
+            (index,) = as_samples(indices[index])
+        except (LookupError, TypeError, ValueError):
+            return None
+    return index
+
+
 def sample_in_hand(frame: FrameType) -> tuple[int, ...]:
     """The sample that a loader with no workers is at. Only the locals of torch's own loops are read."""
     for caller, _ in reversed(list(traceback.walk_stack(frame))):

@@ -21,10 +21,12 @@ from typing import Any
 from nbguard.agent import worker
 from nbguard.agent.facts import frames_from
 from nbguard.loader import pool as pools
+from nbguard.loader import recent
 from nbguard.loader.importhook import WhenImported
 from nbguard.loader.launch import LoaderWithAgents, Wiring
 from nbguard.loader.override import WorkerOverride
 from nbguard.loader.pool import Pool
+from nbguard.loader.recent import Recent
 from nbguard.loader.teardown import retire
 from nbguard.loader.track import Track
 from nbguard.record.layout import BATCH, EPOCH, TOTAL
@@ -44,6 +46,7 @@ class Tap:
         self.workers: int | None = None  # --workers
         self.repairs = True  # not --observe
         self.stopping = False  # the exception now passing through a loader is the guard's own
+        self.errand: Callable[[], None] | None = None  # for the looping thread, once, between two steps
         self._wiring, self._notify = wiring, notify
         self._pulse: Any = pulse or [0] * WORDS  # in the record, so that a crash leaves the exact batch
         self._by_iterator: weakref.WeakKeyDictionary[Any, Track] = weakref.WeakKeyDictionary()
@@ -69,7 +72,7 @@ class Tap:
         """Drop every reference to the user's objects."""
         self._override.close()
         for track in self.tracks:
-            track.subsets = []
+            track.subsets, track.recent = [], Recent()
             if track.pool:
                 track.pool.state = None
 
@@ -128,7 +131,7 @@ class Tap:
             try:
                 batch = stock(iterator)
             except StopIteration:
-                track.exhausted = True
+                track.exhausted, track.recent.source = True, None
                 raise
             except BaseException as error:
                 self._raised(track, iterator, error)
@@ -139,6 +142,9 @@ class Tap:
             track.delivered += 1
             track.error = None
             pulse[EPOCH], pulse[BATCH], pulse[TOTAL] = track.epoch, track.batch, track.total or 0
+            if errand := self.errand:
+                self.errand = None
+                errand()
             return batch
 
         return __next__
@@ -208,6 +214,9 @@ class Tap:
             __tracebackhide__ = True
             indices = stock(iterator)
             state = iterator.__dict__
+            if (asked := state.get(recent.ATTRIBUTE)) is not None:
+                asked.append(indices)
+                asked.total += 1
             if (pool := state.get(pools.ATTRIBUTE)) is not None and "_task_info" in state:
                 pool.remember(state.get("_send_idx"), indices, state["_task_info"])
             return indices
@@ -265,6 +274,9 @@ class Tap:
             track = next(same, None) or self._new_track(stack)
         if (earlier := track.iterator()) is not None and earlier is not iterator:
             self._by_iterator[earlier] = Track(0, ())  # it is exhausted; keep it off the card
+        for other in self.tracks:
+            if other.iterator() is None:  # its loop was left early
+                other.recent.source = None
         track.next_epoch(loader, iterator)
         self._by_iterator[iterator] = track
         return track

@@ -9,8 +9,9 @@ import weakref
 from typing import Any
 
 from nbguard.agent.facts import describe
-from nbguard.loader import contents
+from nbguard.loader import contents, recent
 from nbguard.loader.pool import Pool
+from nbguard.loader.recent import Recent
 from nbguard.model.code import Error, Frames
 from nbguard.model.evidence import Handle, LostBatch, Part
 
@@ -18,7 +19,7 @@ _MOST_KEPT = 8  # lost batches of earlier epochs
 
 
 class Track:
-    """It holds the loader and its iterator weakly, so that both end when they would have."""
+    """It holds the loader and its iterator weakly, so that workers end when they would have."""
 
     def __init__(self, key: int, stack: Frames) -> None:
         self.key, self.stack = key, stack
@@ -41,6 +42,7 @@ class Track:
         self.parts: tuple[Part, ...] = ()
         self.cuda_lines: Frames = ()
         self.spawned_from_cell = False
+        self.recent = Recent()
 
     def describe(self, source: Any, dataset: Any, prefix: str = "") -> None:
         """`source` is a loader, or with `prefix="_"` an iterator."""
@@ -68,6 +70,9 @@ class Track:
             self.past_handles = list(dict.fromkeys(handles))
         if self.exhausted:
             self.total = self.batch
+        with contextlib.suppress(AttributeError):  # a library's own kind of loader
+            self.recent.next_epoch(loader, self.batch)
+            vars(iterator)[recent.ATTRIBUTE] = self.recent.asked
         self.loader, self.iterator = weakref.ref(loader), weakref.ref(iterator)
         self.epoch, self.batch, self.exhausted = self.epoch + 1, 0, False
         self.last_seen = time.perf_counter()

@@ -9,6 +9,7 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 
+from nbguard.logs.last_words import assert_in
 from nbguard.logs.tracebacks import HEADER, parse_tracebacks
 from nbguard.model.code import Error
 from nbguard.model.units import counted
@@ -28,7 +29,7 @@ _NUMBERS = re.compile(r"\d+")
 _HOLD_S = 0.3  # for the rest of a line or traceback
 _LONGEST = 8000  # characters of one message
 _MOST_KINDS = 5000  # of message that are remembered
-_MOST_ERRORS = 20
+_MOST_ERRORS, _MOST_ASSERTS = 20, 4
 _MOST_TALLIES = 10
 
 
@@ -53,6 +54,7 @@ class Folder:
     def __init__(self) -> None:
         self.noise = 0
         self.errors: list[Error] = []  # the first few distinct tracebacks
+        self.asserts: list[str] = []  # and device-side asserts
         self._partial = ""
         self._mid_line = False  # the start of the current line has been shown
         self._traceback: list[str] = []
@@ -122,6 +124,8 @@ class Folder:
             return ""
         if text.isspace():
             return text if self._alike.setdefault("", _Allowance(20, 1)).take(1, now) else ""
+        if len(self.asserts) < _MOST_ASSERTS and (words := assert_in(text)) and words not in self.asserts:
+            self.asserts.append(words)
         text = _clip(text)
         key = _INCIDENTAL.sub("…", text)
         if key in self._repeats:

@@ -6,6 +6,7 @@ import re
 
 from nbguard.logs.tracebacks import parse_dump
 from nbguard.model.code import Frames
+from nbguard.model.signs import DEVICE_ASSERT
 
 _FATAL = re.compile(r"(?:Fatal Python error|Windows fatal exception): ([^\r\n]*)")
 _NAMES = {
@@ -33,11 +34,18 @@ def fault_in(text: str) -> tuple[str, Frames] | None:
 
 
 def last_words(text: str) -> tuple[str, ...]:
-    lines = (
-        line.rpartition("\r")[2].strip("\0 ")[:_LONGEST] for line in text.replace("\r\n", "\n").split("\n")
-    )
+    whole = (line.rpartition("\r")[2].strip("\0 ") for line in text.replace("\r\n", "\n").split("\n"))
+    lines = (assert_in(line) or line[:_LONGEST] for line in whole)
     kept = list(dict.fromkeys(line for line in lines if line.strip() and not _CLUTTER.match(line)))
     # A C++ exception gives its reason first, and advice after it.
     start = next((at for at, line in enumerate(kept) if line.startswith("terminate called")), len(kept))
     start = max(0, min(start - 2, len(kept) - _MOST_LINES))
     return tuple(kept[start : start + _MOST_LINES])
+
+
+def assert_in(line: str) -> str:
+    """A device-side assert's file and expression, without the template and the thread between them."""
+    if "Assertion" not in line or not DEVICE_ASSERT.search(line := line[-4000:]):
+        return ""
+    file = re.search(r"[\w.]{1,80}\.(?:cuh?|py|h):\d+", line)
+    return f"{file[0] + ': ' if file else ''}{line[line.index('Assertion') :].strip()}"[:_LONGEST]

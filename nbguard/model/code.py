@@ -65,6 +65,11 @@ class Error:
     def text(self) -> str:
         return ": ".join(filter(None, (self.kind, self.message)))  # last words have no kind
 
+    @property
+    def full_text(self) -> str:
+        """With its causes."""
+        return "\n".join([self.text, *([self.cause.full_text] if self.cause else [])])
+
 
 def own_frame(frames: Frames) -> Frame | None:
     """The innermost line that the user wrote, or else that a library outside the runtime holds."""

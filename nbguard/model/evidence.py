@@ -10,10 +10,12 @@ from dataclasses import dataclass
 from typing import Literal
 
 from nbguard.model.code import Error, Frame, Frames, Thread
+from nbguard.model.culprit import Culprit, LastBatch
+from nbguard.model.gpu import GpuState
 
 # done: told to stop. interrupted: left by itself, as on SIGINT. unknown: it has no agent.
 Phase = Literal["starting", "init", "idle", "loading", "collating", "done", "interrupted", "unknown"]
-Resource = Literal["descriptors", "shm", "memory"]
+Resource = Literal["descriptors", "shm", "memory", "gpu"]
 
 
 @dataclass(frozen=True)
@@ -203,3 +205,7 @@ class Evidence:
     ending: Ending | None = None
     freeze: Freeze | None = None
     glimpse: float = 0  # all that was seen is this long a look from outside, at the user's request
+    gpu: GpuState = GpuState()
+    culprit: Culprit | None = None
+    last_batch: LastBatch | None = None
+    logged: tuple[Error, ...] = ()  # what a pasted log tells of, beyond its loader's failures

@@ -20,6 +20,8 @@ class Point:
     at: float
     rate: float = 0  # batches a second
     rss: int = 0  # of the kernel and its workers
+    gpu_utilisation: int | None = None  # of the busiest GPU
+    gpu_memory: int | None = None  # in use on all of ours
 
 
 @dataclass(frozen=True)

@@ -6,13 +6,16 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from nbguard.model import codec
+from nbguard.model.gpu import Gpu
 
 SCHEMA = 1
 MIME = "application/vnd.nbguard.report+json"
 
 Severity = Literal["error", "warning", "note"]
-Action = Literal["", "workers-zero", "save"]
-State = Literal["running", "finished", "failed", "stopped", "interrupted", "frozen", "died", "inspected"]
+Action = Literal["", "workers-zero", "save", "free-gpu", "experiment"]
+State = Literal[
+    "running", "finished", "failed", "stopped", "interrupted", "frozen", "died", "inspected", "explained"
+]
 Health = Literal["busy", "idle", "stuck", "dead", "ended"]
 
 
@@ -36,6 +39,7 @@ class Finding:
     loader: int | None = None  # its key
     worker: int | None = None
     stop: Literal["", "cannot-finish", "timeout"] = ""  # why the cell should end
+    restart: bool = False  # the kernel's CUDA context is dead
 
     @property
     def alarm(self) -> bool:
@@ -76,6 +80,8 @@ class Report:
     notices: tuple[str, ...] = ()  # about nbguard itself, such as a probe that is off
     noise: int = 0  # harmless stderr messages that were folded away
     environment: str = ""
+    gpus: tuple[Gpu, ...] = ()
+    gpu_note: str = ""  # why there are none, or why their figures are old
 
     @property
     def alarms(self) -> tuple[Finding, ...]:

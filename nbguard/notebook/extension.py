@@ -11,13 +11,15 @@ from IPython.core.error import UsageError
 
 from nbguard.model.report import Report
 from nbguard.notebook import flags, transform
+from nbguard.notebook.freeing import free_gpu_memory
 from nbguard.notebook.session import Session
 from nbguard.outside.postmortem import untold_death
 from nbguard.views import checks, markdown
 from nbguard.views.bundle import bundle
 from nbguard.watch import guard as guards
+from nbguard.watch.aftermath import note_earlier_error
 
-_USAGE = f"Usage: %nbguard auto {flags.SYNOPSIS} | off | report | doctor"
+_USAGE = f"Usage: %nbguard auto {flags.SYNOPSIS} | off | report | doctor | free"
 _extension: Extension | None = None
 
 
@@ -82,6 +84,7 @@ class Extension:
 
     def _before_cell(self, info: Any) -> None:
         self._running.append(info)
+        note_earlier_error()
         if self.session.config.auto and guards.active() is None:
             self._begin(self._auto_flags, always=False)
 
@@ -123,12 +126,13 @@ class Extension:
         self.shell.run_cell(f"%%guarded_train {line}\n{cell}").raise_error()
 
     def nbguard(self, line: str) -> None:
-        """Guard every cell, show the last report, or check the set-up.
+        """Guard every cell, show the last report, check the set-up, or free GPU memory after an error.
 
         %nbguard auto [--timeout SECONDS] [--workers N] [--observe]
         %nbguard off
         %nbguard report
         %nbguard doctor
+        %nbguard free
         """
         command, rest = [*line.partition("#")[0].split(None, 1), "", ""][:2]
         if command == "auto":
@@ -138,6 +142,8 @@ class Extension:
             self._auto_flags, self.session.config.auto = {}, False
         elif command == "report" and not rest:
             self._show_report()
+        elif command == "free" and not rest:
+            print(free_gpu_memory(self.shell))
         elif command == "doctor" and not rest:
             from nbguard.outside import doctor
 

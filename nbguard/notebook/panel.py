@@ -7,10 +7,12 @@ from typing import Any
 import ipywidgets as widgets
 
 from nbguard.model.report import Report
+from nbguard.notebook.freeing import free_gpu_memory
 from nbguard.notebook.rerun import Rerun
 from nbguard.views import html, markdown
 
 RERUN = "Rerun with num_workers=0"
+_INSERT = {"experiment": "Insert a cell that sets CUDA_LAUNCH_BLOCKING"}
 
 
 def _rerun_row(shell: Any, source: str) -> Any:
@@ -32,10 +34,20 @@ def _rerun_row(shell: Any, source: str) -> Any:
     return widgets.HBox([button, label], layout={"flex_flow": "row wrap"})
 
 
+def _free_row(shell: Any) -> Any:
+    button = widgets.Button(description="Free GPU memory", button_style="primary", layout={"width": "auto"})
+    label = widgets.Label("Drops the tensors that this error's traceback still holds.")
+    button.on_click(lambda _: setattr(label, "value", free_gpu_memory(shell)))
+    return widgets.HBox([button, label], layout={"flex_flow": "row wrap"})
+
+
 def make_panel(shell: Any, report: Report) -> Any:
     fixes = [fix for fix in report.findings[0].fixes if fix.cell]
     rows = [_rerun_row(shell, fix.cell) for fix in fixes if fix.action == "workers-zero"]
-    offers = [("Insert the fixed cell", fix) for fix in fixes if fix.action != "save"][:1]
+    rows += [_free_row(shell) for fix in report.findings[0].fixes if fix.action == "free-gpu"]
+    offers = [
+        (_INSERT.get(fix.action, "Insert the fixed cell"), fix) for fix in fixes if fix.action != "save"
+    ][:1]
     offers += [("Insert a cell that saves the model", fix) for fix in fixes if fix.action == "save"]
     if offers:
         rows.append(

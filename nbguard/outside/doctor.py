@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import importlib.metadata
+import json
 import multiprocessing
 import os
 import platform
+import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -16,22 +18,26 @@ from typing import Any
 from jupyter_core.paths import jupyter_config_path, jupyter_path
 
 import nbguard
+from nbguard.model import codec
 from nbguard.model.check import Check
+from nbguard.model.gpu import GpuState
 from nbguard.model.units import size
 from nbguard.outside import servers
 from nbguard.probes import host, pyspy
 from nbguard.probes.memory import MemoryProbe
 from nbguard.record import flight
 from nbguard.record.files import read_json
+from nbguard.views import status
 
 _FEWEST_DESCRIPTORS, _LEAST_SHM = 1024, 2**30
+_GPU_DEADLINE_S = 10
 _INSTALL = (
     "python -m pip install --force-reinstall --no-deps PATH_OR_URL_OF_NBGUARD  # in Jupyter's environment"
 )
 
 
 def examine() -> list[Check]:
-    return [_versions(), _start_method(), *_limits(), _record(), _stacks(), _server(), _lab()]
+    return [_versions(), _start_method(), *_limits(), *_gpus(), _record(), _stacks(), _server(), _lab()]
 
 
 def _versions() -> Check:
@@ -68,6 +74,28 @@ def _limits() -> Iterator[Check]:
     yield Check(
         "memory", "problem" if low else "ok", detail, "nbguard status  # then shut down idle kernels" * low
     )
+
+
+def _gpus() -> Iterator[Check]:
+    """In a process of its own, since a sick driver can hang its caller for good."""
+    command = [sys.executable, "-m", "nbguard.probes.gpu_reading"]
+    reader = subprocess.Popen(
+        command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
+    )
+    try:
+        state = codec.decode(GpuState, json.loads(reader.communicate(timeout=_GPU_DEADLINE_S)[0]))
+    except (subprocess.TimeoutExpired, ValueError):
+        reader.kill()
+        yield Check("GPU", "problem", "the NVIDIA driver does not answer", "sudo reboot")
+        return
+    if state.note:
+        yield Check("GPU", "note", state.note, "nvidia-smi  # if you expected a GPU")
+    for gpu in state.devices:
+        ill = gpu.lost or (f"{gpu.ecc_errors} uncorrected ECC errors" if gpu.ecc_errors else "")
+        detail = ", ".join(
+            filter(None, [gpu.name, *status.gpu_figures(gpu), *gpu.throttles, ill, gpu.unknown])
+        )
+        yield Check(f"GPU {gpu.index}", "problem" if ill else "ok", detail, "sudo reboot" if ill else "")
 
 
 def _record() -> Check:

@@ -38,10 +38,6 @@ def report_on(
     record: Record, evidence: Evidence, findings: tuple[Finding, ...], state: State, at: float
 ) -> Report:
     elapsed = round(max(0.0, at - record.run.began), 2) if record.running else 0.0
-    return Report(
-        findings,
-        state,
-        elapsed,
-        loader_statuses(evidence, findings),
-        environment=record.state.report.environment,
-    )
+    last = record.state.report if record.running else Report()
+    statuses = loader_statuses(evidence, findings)
+    return replace(last, findings=findings, state=state, elapsed=elapsed, loaders=statuses)

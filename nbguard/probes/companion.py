@@ -6,6 +6,8 @@
 
 The last route serves workers that outlive their guard. The kernel's commands travel in the same
 pipe as the text, so each takes effect at an exact place in it.
+
+Its other two threads poll NVML, where a hung call harms nothing, and witness the kernel's death.
 """
 
 from __future__ import annotations
@@ -19,8 +21,10 @@ import threading
 import time
 from collections.abc import Callable
 
+from nbguard.probes.gpu_poller import GpuPoller
 from nbguard.probes.witness import await_death
-from nbguard.record.layout import BEGIN_AT, BEGUN, BURST_AT, END_AT, ENDED, HEARD_AT
+from nbguard.record.layout import BEGIN_AT, BEGUN, BURST_AT, END_AT, ENDED, GPU, HEARD_AT
+from nbguard.record.notes import Notes
 from nbguard.record.ring import RingFile
 
 BEGIN, END, QUIT = b"\0nbguard:B\0", b"\0nbguard:E\0", b"\0nbguard:Q\0"
@@ -46,6 +50,7 @@ def sink(descriptor: int) -> Sink:
 
 class Pump:
     def __init__(self, source: int, ring: RingFile, terminal: Sink, former: Sink) -> None:
+        self.on_begin: Callable[[], None] = lambda: None
         self._source, self._ring, self._terminal, self._former = source, ring, terminal, former
         self._queue: queue.SimpleQueue[tuple[Sink, bytes] | None] = queue.SimpleQueue()
         self._taken = self._forwarded = 0
@@ -71,6 +76,8 @@ class Pump:
             at, count = (BEGIN_AT, BEGUN) if piece == BEGIN else (END_AT, ENDED)
             words[at] = self._ring.written
             words[count] += 1
+            if piece == BEGIN:
+                self.on_begin()
         elif piece and piece != QUIT:
             now = int(time.time() * 1000)
             if now - words[HEARD_AT] > _PAUSE_MS:
@@ -111,10 +118,16 @@ def main(ring_path: str, kernel: str) -> None:
         import msvcrt
 
         msvcrt.setmode(0, os.O_BINARY)
-    witness = threading.Thread(
-        target=_leave_with, args=(int(kernel), os.path.dirname(ring_path)), daemon=True
-    )
+    folder, ring = os.path.dirname(ring_path), RingFile(ring_path)
+    pump, words = Pump(0, ring, terminal=sink(2), former=sink(1)), ring.words
+    with contextlib.suppress(OSError):
+        gpus = GpuPoller(
+            Notes(os.path.join(folder, GPU)), lambda: (words[BEGUN], words[BEGUN] > words[ENDED])
+        )
+        pump.on_begin = gpus.begun.set
+        threading.Thread(target=gpus.run, daemon=True).start()
+    witness = threading.Thread(target=_leave_with, args=(int(kernel), folder), daemon=True)
     witness.start()
-    if not Pump(0, RingFile(ring_path), terminal=sink(2), former=sink(1)).run():
+    if not pump.run():
         witness.join(5)
     os._exit(0)

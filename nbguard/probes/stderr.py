@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import codecs
 import contextlib
+import importlib.machinery
 import os
 import subprocess
 import sys
@@ -16,9 +17,8 @@ from nbguard.probes import companion
 from nbguard.record import layout
 from nbguard.record.ring import RingFile
 
-_LAUNCH = (
-    "import sys; sys.path.append(sys.argv[1]); from nbguard.probes.companion import main; main(*sys.argv[2:])"
-)
+_LAUNCH = "import sys; sys.path += sys.argv[3:]; "
+_LAUNCH += "from nbguard.probes.companion import main; main(*sys.argv[1:3])"
 _END_S = 2.0  # the longest that the end of a cell waits for the companion
 _MOST_READ = 128 * 1024  # bytes a tick; of a flood, only the newest are looked at
 
@@ -26,9 +26,10 @@ _MOST_READ = 128 * 1024  # bytes a tick; of a flood, only the newest are looked 
 class StderrRelay:
     """One for each kernel. Descriptor 2 is changed only between `begin` and `end`."""
 
-    def __init__(self, ring: RingFile, terminal: int) -> None:
-        self._ring = ring
-        self._terminal, self._former = os.dup(terminal), os.dup(2)
+    def __init__(self, ring: RingFile, terminal: int | None) -> None:
+        """With no `terminal`, stderr is in plain sight already, and is left alone."""
+        self._ring, self.captures = ring, terminal is not None
+        self._terminal, self._former = os.dup(2 if terminal is None else terminal), os.dup(2)
         # The kernel keeps the reading end too, so no writer gets SIGPIPE if the companion dies.
         self._source, self.pipe = os.pipe()
         self._saved: int | None = None
@@ -42,13 +43,15 @@ class StderrRelay:
 
     def _launch(self) -> subprocess.Popen[bytes] | None:
         package_root = str(Path(__file__).parents[2])
+        binding = importlib.machinery.PathFinder.find_spec("pynvml")
+        folders = [package_root, *([str(Path(binding.origin).parent)] if binding and binding.origin else [])]
         # On Windows a virtual environment's python.exe is only a launcher for this one.
         python = (
             getattr(sys, "_base_executable", sys.executable) if sys.platform == "win32" else sys.executable
         )
         try:
             return subprocess.Popen(
-                [python, "-I", "-S", "-c", _LAUNCH, package_root, self._ring.path, str(os.getpid())],
+                [python, "-I", "-S", "-c", _LAUNCH, self._ring.path, str(os.getpid()), *folders],
                 stdin=self._source,
                 stdout=self._former,
                 stderr=self._terminal,
@@ -73,8 +76,9 @@ class StderrRelay:
         self._guards = self._ring.words[layout.BEGUN] + 1
         self._cursor, self.skipped = None, 0
         os.write(self.pipe, companion.BEGIN)
-        _point_console_at(self._terminal)
-        os.dup2(self.pipe, 2)
+        if self.captures:
+            _point_console_at(self._terminal)
+            os.dup2(self.pipe, 2)
 
     def read(self) -> str:
         words = self._ring.words
@@ -95,7 +99,8 @@ class StderrRelay:
         if saved is None:
             return
         with contextlib.suppress(OSError):
-            if os.path.samestat(os.fstat(2), os.fstat(self.pipe)):  # else the cell has its own plans
+            # The cell may have had its own plans for it.
+            if self.captures and os.path.samestat(os.fstat(2), os.fstat(self.pipe)):
                 os.dup2(saved, 2)
         os.close(saved)
         _point_console_at(2)

@@ -58,6 +58,7 @@ class FlightRecord:
         try:
             (self.folder / layout.MAILBOX).mkdir(mode=0o700)
             self.journal = Notes(self._allocate(layout.JOURNAL))
+            self.gpu = Notes(self._allocate(layout.GPU, layout.GPU_CAPACITY), writable=False)
             flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
             self.faults = os.open(self.folder / layout.FAULTS, flags, 0o600)
             write_whole(
@@ -67,8 +68,8 @@ class FlightRecord:
             shutil.rmtree(self.folder, ignore_errors=True)
             raise
 
-    def _allocate(self, name: str) -> str:
-        RingFile.allocate(str(self.folder / name), layout.RING_CAPACITY)
+    def _allocate(self, name: str, capacity: int = layout.RING_CAPACITY) -> str:
+        RingFile.allocate(str(self.folder / name), capacity)
         return str(self.folder / name)
 
     def new_stderr(self) -> RingFile:

@@ -1,4 +1,4 @@
-"""The files of one kernel's record, and the words of its two rings. `docs/formats.md` has the whole."""
+"""The files of one kernel's record, and the words of its rings. `docs/formats.md` has the whole."""
 
 FORMAT = 1
 
@@ -6,12 +6,14 @@ OWNER = "owner.json"  # written once
 STATE = "state.json"  # replaced about once a second
 JOURNAL = "journal.ring"  # the pulse, and notes of each run and of the cells' sources
 STDERR = "stderr.ring"  # the companion's
+GPU = "gpu.ring"  # the companion's too
 FAULTS = "kernel.faults"  # faulthandler's
 END = "end.json"  # the companion's account of the kernel's death
 SEEN = "seen"  # exists once the death has been shown, or is known to have been asked for
 MAILBOX = "mailbox"
 
 RING_CAPACITY = 1024 * 1024
+GPU_CAPACITY = 128 * 1024
 MOST_STATE = 1024 * 1024
 MOST_SLOTS = 96  # at a time
 
@@ -31,3 +33,6 @@ BEGUN, ENDED = 0, 1  # how many guards have begun and ended, as the companion ha
 BEGIN_AT, END_AT = 2, 3  # the ring's cursor at the latest of each
 HEARD_AT = 4  # when the latest text came
 BURST_AT = 5  # the cursor where text last began after a pause
+
+# The GPU ring's word: when the NVML call in progress began, or 0.
+CALL_BEGAN = 0

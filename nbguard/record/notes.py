@@ -14,6 +14,7 @@ class Notes(RingFile):
     def __init__(self, path: str, writable: bool = True) -> None:
         super().__init__(path, writable)
         self._cursor = 0
+        self.latest: dict[str, Any] | None = None  # of those that have been read
         self._lock = threading.Lock()
 
     def note(self, kind: str, **facts: Any) -> None:
@@ -29,4 +30,6 @@ class Notes(RingFile):
         for line in data.splitlines():
             with contextlib.suppress(ValueError):  # the ring has overwritten its start
                 notes.append(json.loads(line))
-        return [note for note in notes if isinstance(note, dict) and "kind" in note]
+        notes = [note for note in notes if isinstance(note, dict) and "kind" in note]
+        self.latest = notes[-1] if notes else self.latest
+        return notes

@@ -6,30 +6,59 @@ from collections.abc import Callable, Iterable
 
 from nbguard.model.evidence import Evidence
 from nbguard.model.report import Finding
-from nbguard.rules import cuda, deaths, handles, kernel, libraries, limits, sending, stalls, startup
+from nbguard.rules import (
+    cuda,
+    data,
+    deaths,
+    gpu_errors,
+    gpu_memory,
+    gpu_state,
+    handles,
+    kernel,
+    last_batch,
+    libraries,
+    limits,
+    logged,
+    sending,
+    stalls,
+    startup,
+)
 from nbguard.rules.failures import Failure, root_failures
 
 # Causes come before the symptoms that they can produce.
 CODES = (
+    "gpu-hardware",
     "too-many-open-files",
     "shared-memory-full",
     "windows-commit-limit",
     "out-of-memory",
     "duplicate-openmp",
     "cuda-library-missing",
+    "gpu-unsupported",
     "missing-main-guard",
     "cell-definition",
     "unpicklable-dataset",
     "cuda-in-worker",
-    "kernel-crashed",
-    "kernel-killed",
-    "kernel-frozen",
+    "index-out-of-range",
+    "label-out-of-range",
+    "bce-out-of-range",
+    "short-last-batch",
+    "gpu-out-of-memory",
+    "device-assert",
+    "cuda-fault",
     "worker-crashed",
     "worker-killed",
     "batch-lost",
     "worker-stuck",
+    "gpu-stuck",
+    "rank-stuck",
+    "kernel-crashed",
+    "rank-crashed",
+    "kernel-killed",
+    "kernel-frozen",
     "cell-stuck",
     "shared-handle",
+    "gpu-throttled",
     "slow-loader",
 )
 
@@ -39,8 +68,14 @@ EXPLAINERS: tuple[Callable[[Failure, Evidence], Finding | None], ...] = (
     libraries.explain,
     startup.explain,
     cuda.explain,
+    gpu_errors.explain_cause,
+    data.explain,
+    last_batch.explain,
+    gpu_memory.explain,
+    gpu_errors.explain_rest,
     deaths.explain,
     sending.explain,
+    logged.explain,
 )
 
 # These look for trouble that has raised nothing.
@@ -49,6 +84,8 @@ WATCHERS: tuple[Callable[[Evidence], Iterable[Finding]], ...] = (
     handles.watch,
     limits.watch,
     cuda.watch,
+    gpu_state.watch,
+    gpu_memory.watch,
 )
 
 

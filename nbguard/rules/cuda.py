@@ -35,8 +35,8 @@ def explain(failure: Failure, evidence: Evidence) -> Finding | None:
     if lost and _CUDA.search(failure.text):
         title = f"{could_not_send(lost, 'GPU tensors in ')}, {consequence(failure)}"
         why = "Passing GPU tensors from one process to another is fragile, above all on Windows."
-    elif failure.worker is not None and _AFTER_FORK.search(failure.text):
-        title = f"Worker {failure.worker} used the GPU, which a forked worker cannot do"
+    elif (failure.worker is not None or failure.logged) and _AFTER_FORK.search(failure.text):
+        title = f"{wording.who(failure.worker)} used the GPU, which a forked worker cannot do"
         why = "A forked worker is a copy of the kernel, and CUDA does not work in a copy."
         lines = (own,) if (own := own_frame(error.frames)) else lines
     elif _PINNED.search(failure.text):

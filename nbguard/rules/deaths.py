@@ -44,7 +44,7 @@ def explain(failure: Failure, evidence: Evidence) -> Finding | None:
         return _killed(failure, loader, worker, death, evidence)
     frames = death.error.frames if death.error else death.frames
     own, name = own_frame(frames), wording.loader_name(loader)
-    lines = [f"Worker {worker.id} (pid {worker.process.pid}) ended with {manner(death)}"]
+    lines = [f"{wording.who(worker.id)} (pid {worker.process.pid}) ended with {manner(death)}"]
     lines += [wording.headline(death.error)] if death.error else []
     lines += wording.whereabouts(frames) + wording.worker_samples(loader, worker)
     if death.mid_message:
@@ -68,9 +68,10 @@ def explain(failure: Failure, evidence: Evidence) -> Finding | None:
     doing = {"starting": " as it started", "init": " in worker_init_fn", "collating": " in collate_fn"}
     on = f" on sample {worker.samples[0]}" if len(worker.samples) == 1 else doing.get(worker.phase, "")
     verb = f"crashed with {death.signal}" if death.signal else "exited by itself"
+    verb = "died" if failure.logged and not death.signal else verb
     return failure.finding(
         "worker-crashed",
-        f"Worker {worker.id} {verb}{on}",
+        f"{wording.who(worker.id)} {verb}{on}",
         "A worker is a helper process that loads batches. This one ended without raising an exception that "
         "torch could pass on, so the loop cannot get its batches.",
         lines,
@@ -80,7 +81,7 @@ def explain(failure: Failure, evidence: Evidence) -> Finding | None:
 
 def _killed(failure: Failure, loader: Loader, worker: Worker, death: Death, evidence: Evidence) -> Finding:
     name = death.signal or "SIGINT"
-    lines = [f"Worker {worker.id} (pid {worker.process.pid}) was ended by {name}"]
+    lines = [f"{wording.who(worker.id)} (pid {worker.process.pid}) was ended by {name}"]
     memory = evidence.host.gauge("memory")
     if name == "SIGKILL" and memory:
         lines.append(
@@ -88,12 +89,17 @@ def _killed(failure: Failure, loader: Loader, worker: Worker, death: Death, evid
             f"{size(memory.limit)} was in use"
         )
     fixes = [
+        *(
+            [Fix("Check whether memory ran out", "dmesg | grep -i 'killed process'")]
+            if failure.logged
+            else []
+        ),
         FIND_THE_SENDER,
         Fix("Run the cell again. If the same sample is named, look for a kill in the code that loads it"),
     ]
     return failure.finding(
         "worker-killed",
-        f"Worker {worker.id} was killed by {name}, and nothing shows why",
+        f"{wording.who(worker.id)} was killed by {name}, and nothing shows why",
         "A signal ended this helper process. A signal does not say who sent it.",
         lines + wording.worker_samples(loader, worker),
         fixes,

@@ -25,6 +25,7 @@ class Failure:
     lost: LostBatch | None = None
     dead: Worker | None = None
     printed: bool = False  # known only from stderr, where anyone may print anything
+    logged: bool = False  # from a log that the user has asked about
 
     @property
     def worker(self) -> int | None:
@@ -36,12 +37,7 @@ class Failure:
 
     @property
     def text(self) -> str:
-        """The error's own words and those of its causes."""
-        error, parts = self.error, []
-        while error:
-            parts.append(error.text)
-            error = error.cause
-        return "\n".join(parts)
+        return self.error.full_text if self.error else ""
 
     def finding(
         self, code: str, title: str, explanation: str, evidence: Iterable[str], fixes: Iterable[Fix]
@@ -81,7 +77,7 @@ def _lost_batches(loader: Loader, evidence: Evidence) -> Iterator[Failure]:
 def _deaths(loader: Loader, evidence: Evidence) -> Iterator[Failure]:
     wait = loader.wait
     settled = wait is not None and wait.seconds >= _SETTLE_S
-    noticed = loader.error is not None or (
+    noticed = bool(loader.error or evidence.logged) or (
         evidence.error is not None and "DataLoader" in evidence.error.message
     )
     top = wait.frames[-1] if wait and wait.frames else None
@@ -103,7 +99,13 @@ def _deaths(loader: Loader, evidence: Evidence) -> Iterator[Failure]:
 
 
 def _gather(evidence: Evidence) -> Iterator[list[Failure]]:
-    """Failures, grouped by the loader that they belong to."""
+    """Failures, grouped by the loader that they belong to. A log tells one story, so it is one group."""
+    if evidence.logged:
+        loader = evidence.loaders[0]
+        found = [*_deaths(loader, evidence), *_lost_batches(loader, evidence)]
+        found += [Failure(loader, error) for error in evidence.logged]
+        yield [replace(failure, severity="error", logged=True) for failure in found]
+        return
     for loader in evidence.loaders:
         failures = [*_deaths(loader, evidence), *_lost_batches(loader, evidence)]
         if loader.error:
@@ -129,7 +131,9 @@ def root_failures(
         root = min(findings, key=lambda finding: (rank(finding), not finding.stop))
         others = [finding for finding in findings if finding is not root]
         lines = [f"Also: {finding.title}" for finding in others if finding.code != root.code][:2]
-        if alike := sum(finding.code == root.code and finding.worker is not None for finding in others):
+        if not evidence.logged and (
+            alike := sum(finding.code == root.code and finding.worker is not None for finding in others)
+        ):
             lines.append(f"The same happened {counted(alike, 'more time')}")
         stop = next((finding.stop for finding in findings if finding.stop), root.stop)
         roots.append(replace(root, evidence=root.evidence + tuple(dict.fromkeys(lines)), stop=stop))

@@ -19,7 +19,7 @@ _KINDS = {
 }
 
 
-def _open_per_worker(handle: Handle) -> Fix:
+def open_per_worker(handle: Handle) -> Fix:
     opener = _KINDS[handle.kind][1].format(repr(handle.target))
     if handle.target.endswith(".npz"):
         opener = f"np.load({handle.target!r})"
@@ -60,7 +60,7 @@ def watch(evidence: Evidence) -> Iterator[Finding]:
             "error" if error else "warning",
             f"The workers share one open {_KINDS[handle.kind][0]}, {handle.path}, so samples can be wrong",
             tuple(lines),
-            (_open_per_worker(handle), wording.workers_zero(evidence, loader)),
+            (open_per_worker(handle), wording.workers_zero(evidence, loader)),
             "Forked workers are copies of the kernel, but an open file is not copied: they all move the same "
             "position in it, or the same locks. One can read another's bytes, often with no error at all.",
             loader=loader.key,

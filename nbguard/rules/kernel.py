@@ -20,6 +20,7 @@ _HOLDS_THE_GIL = (
     "When native code waits while it holds Python's global lock (the GIL), no Python thread in the kernel "
     "can run, and no output can get out."
 )
+_ASSERT = re.compile(r"\.cuh?:\d+: Assertion")
 _NO_MEMORY = re.compile(r"std::bad_alloc|cannot allocate memory for|memory allocation of \d+ bytes failed")
 
 
@@ -84,6 +85,9 @@ def post_mortem(
     death = ending.death
     words = () if deaths.from_outside(death) else ending.last_words
     failure = Failure(None, Error("", "\n".join(words), death.frames))
+    evidence = replace(
+        evidence, gpu=replace(evidence.gpu, asserts=tuple(w for w in words if _ASSERT.search(w)))
+    )
     explained = (explain(failure, evidence) for explain in explainers) if words else ()
     cause = _out_of_memory(ending, evidence) or next(filter(None, explained), None)
     if cause:

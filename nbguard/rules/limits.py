@@ -21,7 +21,7 @@ _DESCRIPTORS = re.compile(r"\[Errno 2[34]\]|Too many open files|received 0 items
 _SHM = re.compile(
     r"(unable to (write to|resize) file <.?torch_|unable to allocate shared memory)"
     r".*(No space left|\(28\)|\(0\)|\(11\))"
-    r"|unable to write to file <.?torch_[^>]*>$"
+    r"|unable to write to file <.?torch_[^>]*>$|insufficient shared memory \(shm\)"
 )
 # Windows translates the text, so only the number is dependable.
 _COMMIT = re.compile(r"WinError 1455\]|error code: <1455>|\(os error 1455\)|paging file is too small")
@@ -184,6 +184,8 @@ def _code(failure: Failure, evidence: Evidence) -> tuple[str, str]:
     if death and death.signal == "SIGBUS":
         shm = evidence.host.gauge("shm")
         sharing = death.frames and death.frames[-1].within("/torch/storage.py", "/_utils/collate.py")
+        if failure.logged:  # torch's own text names this as the likely cause
+            return "shared-memory-full", "A worker died of SIGBUS, as it does when it cannot write to it"
         if shm and (shm.used > 0.95 * shm.limit or (sharing and shm.limit < 2**30)):
             return "shared-memory-full", f"Worker {failure.worker} died of SIGBUS while writing to it"
     for code, pattern in (
@@ -225,20 +227,24 @@ def explain(failure: Failure, evidence: Evidence) -> Finding | None:
     return failure.finding(code, _title(code, title, evidence), explanation, lines, fixes)
 
 
+def forecast_lines(noun: str, gauge: Gauge, forecast: trends.Forecast) -> tuple[str, str]:
+    """A title, and the trend behind it."""
+    return (
+        f"{noun} will run out in about {counted(forecast.batches_left, 'batch', 'batches')}",
+        f"{_amount(gauge, gauge.used)} of {_amount(gauge, gauge.limit)} in use, rising by "
+        f"{_amount(gauge, forecast.per_batch)} a batch: about {duration(forecast.seconds_left)} left",
+    )
+
+
 def watch(evidence: Evidence) -> Iterator[Finding]:
     loader = evidence.loaders[0] if evidence.loaders else None
     nouns = {"descriptors": "Open files", "shm": "Shared memory", "memory": "Memory"}
     for gauge in evidence.host.gauges:
-        if (forecast := trends.forecast(gauge, loader)) is None:
+        if gauge.resource not in CODES or (forecast := trends.forecast(gauge, loader)) is None:
             continue
         code = CODES[gauge.resource]
         explanation, lines, fixes = ADVICE[code][1](evidence, loader)
-        trend = (
-            f"{_amount(gauge, gauge.used)} of {_amount(gauge, gauge.limit)} in use, rising by "
-            f"{_amount(gauge, forecast.per_batch)} a batch: about {duration(forecast.seconds_left)} left"
-        )
-        left = counted(forecast.batches_left, "batch", "batches")
-        title = f"{nouns[gauge.resource]} will run out in about {left}"
+        title, trend = forecast_lines(nouns[gauge.resource], gauge, forecast)
         yield Finding(
             code, "warning", _title(code, title, evidence), (trend, *lines), tuple(fixes), explanation
         )

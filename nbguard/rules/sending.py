@@ -9,6 +9,8 @@ from nbguard.rules.failures import Failure
 
 
 def consequence(failure: Failure) -> str:
+    if failure.logged:
+        return "so the loop waits for ever"
     if failure.severity == "error" and not failure.hopeless:
         return "so the loader timed out"
     if failure.hopeless:
@@ -17,7 +19,7 @@ def consequence(failure: Failure) -> str:
 
 
 def could_not_send(lost: LostBatch, what: str = "") -> str:
-    worker = "A worker" if lost.worker is None else f"Worker {lost.worker}"
+    worker = wording.who(lost.worker)
     return f"{worker} could not send {what}{'a batch' if lost.batch is None else f'batch {lost.batch}'}"
 
 

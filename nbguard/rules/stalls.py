@@ -29,7 +29,7 @@ def watch(evidence: Evidence) -> Iterator[Finding]:
         ):
             yield _slow_loader(loader, evidence)
     in_loader = any(loader.wait and loader.wait.by_cell for loader in evidence.loaders)
-    if not in_loader and (finding := _blocked_cell(evidence)):
+    if not in_loader and not evidence.gpu.wait and (finding := _blocked_cell(evidence)):
         yield finding
 
 

@@ -18,6 +18,7 @@ _NOT_IN_MAIN = re.compile(
     r"Can't get attribute '([\w.]+)' on <module '__(?:mp_)?main__'"
     r"|module '__(?:mp_)?main__' has no attribute '(\w+)'"
 )
+_LAMBDA_IN_MAIN = re.compile(r"attribute lookup <lambda> on __main__|not found as __main__\.<lambda>")
 _PICKLER = ("/multiprocessing/reduction.py",)
 _MODULE = "my_dataset"
 
@@ -34,9 +35,14 @@ def explain(failure: Failure, evidence: Evidence) -> Finding | None:
     if unpickling and (missing := _NOT_IN_MAIN.search(error.message)):
         name = missing[1] or missing[2]
         part = next((p for p in loader.parts if p.name == name), Part("", name, "class", in_cell=True))
-        in_cell = any(part.in_cell for part in loader.parts) or (evidence.cell and not loader.parts)
+        in_cell = any(part.in_cell for part in loader.parts) or (
+            (evidence.cell or "built-in" in error.message) and not loader.parts
+        )
         return (_cell_definition if in_cell else _unpicklable)(failure, loader, part, evidence)
-    pickling = loader.failed_to_start and error is loader.error and not error.kind.endswith("OSError")
+    pickling = (loader.failed_to_start and error is loader.error) or (failure.logged and not failure.lost)
+    pickling = pickling and not error.kind.endswith("OSError")
+    if pickling and failure.logged and _LAMBDA_IN_MAIN.search(error.message):
+        return _cell_definition(failure, loader, Part("transform", "<lambda>", "lambda", True), evidence)
     if pickling and any(frame.within(*_PICKLER) and frame.function == "dump" for frame in error.frames):
         blamed = loader.parts[0] if loader.parts and loader.parts[0].blamed else None
         if blamed and blamed.in_cell:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from nbguard.model.evidence import Evidence, Worker
+from nbguard.model.gpu import GpuState
 from nbguard.model.kernel import Verdict
 from nbguard.model.report import Finding, Health, LoaderStatus, Report, WorkerStatus
+from nbguard.model.units import duration
 
 _MOST_LOADERS = 6
 
@@ -58,5 +60,13 @@ def verdict(report: Report) -> Verdict:
         return "stuck"
     if codes:
         return "at-risk"
-    slow = any(finding.code in ("slow-loader", "kernel-frozen") for finding in report.findings)
+    slow = any(
+        finding.code in ("slow-loader", "kernel-frozen", "gpu-throttled") for finding in report.findings
+    )
     return "slow" if slow else "training"
+
+
+def gpu_note(gpu: GpuState) -> str:
+    if gpu.silent_for >= 5:
+        return f"The NVIDIA driver has not answered for {duration(gpu.silent_for)}."
+    return gpu.note

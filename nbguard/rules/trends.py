@@ -11,7 +11,7 @@ _FEWEST_BATCHES, _FEWEST_READINGS = 20, 5
 _PARTS = 4  # of the recent history; each must show growth
 # The share of the limit that must be in use: when this epoch is enough to reach the limit, and
 # when growth has merely gone on from one epoch to the next, or with no end in sight.
-_THRESHOLDS = {"descriptors": (0.3, 0.7), "shm": (0.4, 0.75), "memory": (0.6, 0.85)}
+_THRESHOLDS = {"descriptors": (0.3, 0.7), "shm": (0.4, 0.75), "memory": (0.6, 0.85), "gpu": (0.5, 0.75)}
 
 
 @dataclass(frozen=True)

@@ -30,6 +30,11 @@ def headline(error: Error) -> str:
     return error.text.strip().partition("\n")[0][:400]
 
 
+def who(worker: int | None) -> str:
+    """A log seldom gives a worker's number."""
+    return "A worker" if worker is None or worker < 0 else f"Worker {worker}"
+
+
 def loader_name(loader: Loader | None) -> str:
     return loader.name if loader and loader.name else "loader"
 

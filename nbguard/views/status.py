@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from nbguard.model.gpu import Gpu
 from nbguard.model.report import Health, Report, WorkerStatus
 from nbguard.model.units import counted, duration, size
 
 # Each state has its own shape, so that none depends on colour.
 DOTS: dict[Health, str] = {"busy": "●", "idle": "○", "stuck": "▲", "dead": "✕", "ended": "◌"}
 MARKS = {"error": "✕ Error", "warning": "▲ Warning", "note": "Note"}
-_MOST_DOTS = 32
+_MOST_DOTS, _MOST_GPUS = 32, 2
 
 
 def verdict(report: Report) -> str:
@@ -29,9 +30,21 @@ def figures(report: Report) -> list[str]:
             parts.append(f"{duration(1 / loader.rate)} a batch")
         if loader.rate or loader.wait_share:
             parts.append(f"{loader.wait_share:.0%} waiting for data")
+    parts += [
+        " ".join([f"GPU {gpu.index}", ", ".join(gpu_figures(gpu))]).strip()
+        for gpu in report.gpus[:_MOST_GPUS]
+    ]
     if report.noise:
         parts.append(f"{counted(report.noise, 'harmless message')} hidden")
     return parts
+
+
+def gpu_figures(gpu: Gpu) -> list[str]:
+    parts = ["lost"] if gpu.lost else []
+    parts += [] if gpu.utilisation is None else [f"{gpu.utilisation}% busy"]
+    if gpu.memory_used is not None and gpu.memory_total:
+        parts.append(f"{size(gpu.memory_used)} of {size(gpu.memory_total)}")
+    return parts + ([] if gpu.temperature is None else [f"{gpu.temperature} °C"])
 
 
 def workers(report: Report) -> tuple[WorkerStatus, ...]:

@@ -10,13 +10,13 @@ from dataclasses import replace
 import nbguard
 from nbguard import rules
 from nbguard.agent.facts import describe
+from nbguard.logs.fold import Folder
 from nbguard.logs.tracebacks import unwrap
-from nbguard.model.code import Error
 from nbguard.model.evidence import Evidence
 from nbguard.model.report import Finding, Report, State
 from nbguard.probes.sources import Sources
 from nbguard.rules import limits
-from nbguard.rules.status import loader_statuses
+from nbguard.rules.status import gpu_note, loader_statuses
 from nbguard.watch.clock import RunClock
 from nbguard.watch.collector import Collector
 from nbguard.watch.ledger import Ledger
@@ -30,7 +30,7 @@ class Assessor:
         self._collector, self._sources = collector, sources
 
     def assess(
-        self, state: State, error: BaseException | None, timeout: float | None, printed: list[Error]
+        self, state: State, error: BaseException | None, timeout: float | None, stderr: Folder
     ) -> Report:
         collector, sources, final = self._collector, self._sources, state != "running"
         self.reason_to_stop = None
@@ -40,9 +40,12 @@ class Assessor:
             elapsed=round(self.clock.elapsed, 2),
             timeout=timeout,
             error=sources.error(unwrap(describe(error))) if isinstance(error, Exception) else None,
-            printed=tuple(map(sources.error, printed)),
+            printed=tuple(map(sources.error, stderr.errors)),
         )
         evidence = collector.collect(now, known, final)
+        evidence = replace(evidence, gpu=replace(evidence.gpu, asserts=tuple(stderr.asserts)))
+        if isinstance(error, Exception):
+            evidence = collector.examine(evidence, error)
         current = rules.diagnose(evidence)
         if any(finding.code in limits.ADVICE for finding in current):
             host = collector.host().find_cause(now, collector.user_frames(error), final)
@@ -52,7 +55,8 @@ class Assessor:
         self.reason_to_stop = next((finding for finding in current if finding.stop), None)
         findings = self.ledger.update(current, now, collector.progress, finished=state == "finished")
         statuses = loader_statuses(evidence, findings)
-        return Report(findings, state, evidence.elapsed, statuses, environment=_environment())
+        report = Report(findings, state, evidence.elapsed, statuses, environment=_environment())
+        return replace(report, gpus=evidence.gpu.devices, gpu_note=gpu_note(evidence.gpu))
 
 
 def _environment() -> str:

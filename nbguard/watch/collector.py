@@ -10,17 +10,25 @@ from pathlib import Path
 from types import FrameType
 
 from nbguard.loader.tap import Tap
+from nbguard.model import signs
 from nbguard.model.evidence import Evidence, Host, Loader, Process
+from nbguard.model.gpu import GpuState
 from nbguard.probes.sources import origin_of
+from nbguard.record.notes import Notes
 from nbguard.rules import stalls, waits
+from nbguard.watch import aftermath
 from nbguard.watch.cell import CellObserver
+from nbguard.watch.gpu_waits import GpuWaitObserver
+from nbguard.watch.gpus import GpuObserver, cuda_in_use
 from nbguard.watch.loaders import LoaderObserver, Scene
 from nbguard.watch.resources import HostObserver
 from nbguard.watch.safety import Safety
 
 
 class Collector:
-    def __init__(self, tap: Tap, scene: Scene, safety: Safety, system_root: Path) -> None:
+    def __init__(
+        self, tap: Tap, scene: Scene, safety: Safety, system_root: Path, gpu_notes: Notes | None
+    ) -> None:
         self._tap, self._scene, self._safety = tap, scene, safety
         self.cell = CellObserver(scene)
         self._system_root = system_root
@@ -31,6 +39,8 @@ class Collector:
         self._spell = self._usual_block = 0.0
         self._progress_then = 0
         self.wants_stacks = False
+        self._gpus, self._gpu_waits, self._gpu = GpuObserver(gpu_notes), GpuWaitObserver(scene), GpuState()
+        self._allocator_at = 0.0
 
     @property
     def progress(self) -> int:
@@ -45,8 +55,9 @@ class Collector:
         else:
             self._safety.run("thread", lambda: self._observe_cell(now, loaders))
         if loaders or base.error or not final:
+            self._safety.run("GPU", lambda: self._observe_gpus(now, base, final))
             self._safety.run("host", lambda: self._observe_host(now, loaders, final))
-        evidence = replace(base, kernel=self._kernel, loaders=loaders, host=self._gauges)
+        evidence = replace(base, kernel=self._kernel, loaders=loaders, host=self._gauges, gpu=self._gpu)
         usual_block = self._time_blocks(evidence)
         return replace(evidence, usual_block=usual_block, thread_errors=tuple(self.cell.thread_errors))
 
@@ -66,6 +77,27 @@ class Collector:
         look = self.wants_stacks or any(observer.looking for observer in self.observers.values())
         self._kernel = Process(os.getpid())
         self._kernel = self.cell.observe(now, self.progress, workers, look)
+
+    def _observe_gpus(self, now: float, base: Evidence, final: bool) -> None:
+        if base.error and signs.CUDA.search(base.error.full_text):
+            self._gpus.await_reading()
+        self._gpu = gpu = self._gpus.observe()
+        if final:
+            self._gpu_waits.release()
+            return
+        self._gpu = replace(gpu, wait=self._gpu_waits.observe(now, self.progress, gpu))
+        if cuda_in_use() and now - self._allocator_at >= 1:
+            self._allocator_at, self._tap.errand = now, self._gpus.read_allocator
+        if self._gpus.allocator and len(gpu.devices) == 1:
+            self.host().add_gpu(now, self.progress, gpu.devices[0], *self._gpus.allocator)
+
+    def examine(self, evidence: Evidence, error: Exception) -> Evidence:
+        found = [evidence]
+        known = self._tap.tracks, self._scene.namespace, self.user_frames(error)
+        self._safety.run(
+            "culprit", lambda: found.append(aftermath.examine(evidence, error, *known)), once=True
+        )
+        return found[-1]
 
     def _observe_host(self, now: float, loaders: tuple[Loader, ...], final: bool) -> None:
         self._gauges = self.host().observe(now, loaders, self._kernel.rss, final)

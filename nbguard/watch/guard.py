@@ -19,6 +19,7 @@ from nbguard.model.report import Finding, Report, State
 from nbguard.probes.sources import Sources
 from nbguard.record import layout
 from nbguard.record.mailbox import Mailbox
+from nbguard.watch.aftermath import note_earlier_error
 from nbguard.watch.assessor import Assessor
 from nbguard.watch.collector import Collector
 from nbguard.watch.commands import STACKS_S, Commands, has_stacks
@@ -65,9 +66,17 @@ class Guard:
         self._commands: Commands | None = None
         self._stopper, self._watchdog = Stopper(), Watchdog(self._tick)
         scene = Scene(threading.get_ident(), setting.namespace, Sources(setting.cell_label))
-        wiring = Wiring(station.new_slot, station.relay.pipe if station.relay else None)
+        wiring = Wiring(
+            station.new_slot, station.relay.pipe if station.relay and station.relay.captures else None
+        )
         self._tap = Tap(wiring, self._safety.notify, self._recorder.pulse if self._recorder else None)
-        self._collector = Collector(self._tap, scene, self._safety, setting.system_root)
+        self._collector = Collector(
+            self._tap,
+            scene,
+            self._safety,
+            setting.system_root,
+            station.record.gpu if station.record else None,
+        )
         self._assessor = Assessor(self._collector, scene.sources, setting.cell)
         self._undo = contextlib.ExitStack()
         self._fired_at, self._fires = -_FIRE_EVERY_S, 0
@@ -90,6 +99,7 @@ class Guard:
             self._safety.notify(self._station.trouble)
         relay, cell = self._station.relay, self._collector.cell
         self._safety.run("record", self._begin_record, once=True)
+        self._safety.run("GPU", note_earlier_error, once=True)
         steps: list[tuple[str, Callable[[], object], Callable[[], object]]] = [
             ("stop", self._stopper.arm, self._stopper.disarm),
             *([("stderr", relay.begin, relay.end)] if relay else []),
@@ -187,7 +197,7 @@ class Guard:
             self._safety.run("stop", lambda: self._stop(finding, position))
 
     def _assess(self, state: State, error: BaseException | None) -> None:
-        self.report = self._assessor.assess(state, error, self.options.timeout, self._hidden.folder.errors)
+        self.report = self._assessor.assess(state, error, self.options.timeout, self._hidden.folder)
 
     def _publish(self) -> None:
         self.report = replace(self.report, notices=self._safety.notices, noise=self._hidden.folder.noise)
@@ -226,7 +236,7 @@ class Guard:
     def _offer_save(self, error: BaseException | None) -> None:
         frames = self._collector.user_frames(error) if error else []
         fix = save_fix(variables(self._setting.namespace, frames))
-        if fix and self._setting.cell and self.report.findings:
+        if fix and self._setting.cell and self.report.findings and not self.report.findings[0].restart:
             root, *rest = self.report.findings
             self.report = replace(self.report, findings=(replace(root, fixes=(*root.fixes, fix)), *rest))
 

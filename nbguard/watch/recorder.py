@@ -74,7 +74,13 @@ class Recorder:
             delivered = sum(loader.delivered for loader in evidence.loaders)
             workers = [w.process.rss for loader in evidence.loaders for w in loader.workers if not w.ended]
             rate, self._delivered = max(0, delivered - self._delivered) / seconds, delivered
-            self._timeline.append(Point(evidence.elapsed, round(rate, 2), evidence.kernel.rss + sum(workers)))
+            busy = [gpu.utilisation for gpu in evidence.gpu.devices if gpu.utilisation is not None]
+            used = [gpu.memory_used for gpu in evidence.gpu.devices if gpu.memory_used is not None]
+            rss, gpus = (
+                evidence.kernel.rss + sum(workers),
+                (max(busy, default=None), sum(used) if used else None),
+            )
+            self._timeline.append(Point(evidence.elapsed, round(rate, 2), rss, *gpus))
 
     def abandon(self) -> None:
         """In a forked child, whose crash is not the kernel's."""

@@ -11,6 +11,7 @@ from types import FrameType
 
 from nbguard.loader import variables
 from nbguard.model.evidence import Gauge, Host, Loader, Reading, Resource
+from nbguard.model.gpu import Gpu
 from nbguard.probes import host
 from nbguard.probes.memory import MemoryProbe
 from nbguard.watch.loaders import Scene
@@ -70,6 +71,12 @@ class HostObserver:
         kills = (self._memory.oom_kills() or 0) - self.kills_before if died else 0
         self._host = replace(self._host, gauges=tuple(self._gauges.values()), oom_kills=kills)
         return self._host
+
+    def add_gpu(self, now: float, batches: int, gpu: Gpu, allocated: int, reserved: int) -> None:
+        """torch's cache fills any GPU in time, so this gauges live tensors against what torch could get."""
+        if gpu.memory_total and gpu.memory_used is not None:
+            room = max(1, reserved + gpu.memory_total - gpu.memory_used)
+            self._read("gpu", f"GPU {gpu.index}", (allocated, room), now, batches)
 
     def _read(
         self, resource: Resource, scope: str, reading: tuple[int, int] | None, now: float, batches: int

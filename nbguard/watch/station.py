@@ -39,8 +39,7 @@ class Station:
             record = None
             try:
                 record = FlightRecord(root(), self.owner(system_root))
-                if self._terminal is not None:
-                    self.relay = StderrRelay(record.new_stderr(), self._terminal)
+                self.relay = StderrRelay(record.new_stderr(), self._terminal)
             except OSError as error:
                 self.trouble = f"nbguard cannot keep its flight record, so it will see less. ({error})"
                 if record:

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from nbguard.loader.member import Member
-from nbguard.loader.pool import Pool, as_samples
+from nbguard.loader.pool import Pool, index_below
 from nbguard.logs.last_words import fault_in
 from nbguard.logs.tracebacks import parse_dump
 from nbguard.model.code import Frames, Thread, worker_frames
@@ -60,7 +60,7 @@ class WorkerObserver:
             member.phase,
             words[word.SENT] if member.has_agent else None,
             samples,
-            _below(subsets, samples[0]) if subsets and len(samples) == 1 else None,
+            index_below(subsets, samples[0]) if subsets and len(samples) == 1 else None,
             member.held_locks,
             ended,
             self._describe_death(),
@@ -142,14 +142,3 @@ class WorkerObserver:
                 mid_message=bool(member.words[word.WRITING]),
             )
         return self._death
-
-
-def _below(subsets: list[Any], index: int) -> int | None:
-    for indices in subsets:
-        if type(indices).__module__.partition(".")[0] not in ("builtins", "numpy", "torch"):
-            return None
-        try:
-            (index,) = as_samples(indices[index])
-        except (LookupError, TypeError, ValueError):
-            return None
-    return index

@@ -35,7 +35,7 @@ def inspect(start_kernel):
             "kernel-frozen",
         ),
         (
-            "d = Rows(); d.x = bytes(10**7); list(DataLoader(d, num_workers=1, multiprocessing_context='spawn'))",
+            "list(DataLoader(Rows(at=bytes(10**7)), num_workers=1, multiprocessing_context='spawn'))",
             "cell-definition",
         ),
     ],

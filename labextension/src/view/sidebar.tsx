@@ -8,6 +8,7 @@ import { Monitor } from '../monitor';
 import { duration, rate, size } from '../words';
 import { Progress, Timeline } from './figures';
 import { Findings, VerdictMark } from './findings';
+import { Gpus } from './gpus';
 
 const STALE_S = 3;
 const ACTIONS = [
@@ -118,6 +119,7 @@ function Followed({ detail, ...props }: Props & { detail: Detail }): JSX.Element
             />
           </section>
         )}
+        {report && <Gpus report={report} points={points} />}
       </div>
       {detail.output && (
         <details>

@@ -1,0 +1,1 @@
+"""Timings, kept out of the tests. Run `python dev.py bench`."""

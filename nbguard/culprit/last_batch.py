@@ -1,0 +1,33 @@
+"""Whether the loop was holding a short final batch, the first of its kind, when the error came."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+
+from nbguard.agent.objects import is_a
+from nbguard.culprit.bounds import named_modules
+from nbguard.loader.pool import as_samples
+from nbguard.loader.track import Track
+from nbguard.loader.variables import Variable
+from nbguard.model.culprit import LastBatch
+
+
+def examine(track: Track, candidates: Callable[[], Iterable[Variable]]) -> LastBatch | None:
+    if (
+        track.exhausted
+        or track.error
+        or track.iterable
+        or not 1 < track.batch == track.total == track.delivered
+    ):
+        return None
+    *earlier, last = [as_samples(indices) for indices in track.recent.delivered(track.batch)] or [()]
+    sizes = {len(batch) for batch in earlier}
+    if len(sizes) != 1 or not 0 < len(last) < min(sizes):
+        return None
+    parallel = [
+        module
+        for _, module in named_modules(list(candidates())).values()
+        if is_a(module, "torch", "DataParallel")
+    ]
+    devices = max((len(vars(module).get("device_ids") or ()) for module in parallel), default=1)
+    return LastBatch(track.key, track.batch - 1, min(sizes), last, max(1, devices))

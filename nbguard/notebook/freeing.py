@@ -1,0 +1,23 @@
+"""`%nbguard free`, and the button that does the same."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+from nbguard.model.units import size
+from nbguard.watch import gpu_memory
+from nbguard.watch.aftermath import Context
+
+
+def free_gpu_memory(shell: Any) -> str:
+    """Gives a sentence on what was freed."""
+    if Context.killed_by:
+        return "The GPU context is dead, so only a restart of the kernel frees its memory."
+    result = shell.last_execution_result
+    freed, on_gpu = gpu_memory.free([getattr(sys, "last_value", None), result and result.error_in_exec])
+    if not freed:
+        return "Nothing was freed: no stored traceback holds a tensor. Your own variables hold the rest."
+    return (
+        f"Freed {size(freed)} of {'GPU' if on_gpu else 'main'} memory. %debug can no longer open that error."
+    )

@@ -1,0 +1,164 @@
+"""Read the GPUs through NVML. It creates no CUDA context.
+
+Any call may hang for good, so only a thread that nobody waits for may use this.
+Besides NVMLError, its binding raises plain exceptions of several kinds.
+"""
+
+from __future__ import annotations
+
+import platform
+import sys
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from nbguard.model.gpu import Gpu, GpuUser, Throttle
+
+_THROTTLES: dict[int, Throttle] = {
+    0x4: "power cap",
+    0x8: "hardware slowdown",
+    0x20: "heat",
+    0x40: "hardware heat",
+    0x80: "power brake",
+}
+_REFUSALS = {
+    "NVMLError_LibraryNotFound": "No NVIDIA driver was found, so nothing is known of any GPU.",
+    "NVMLError_DriverNotLoaded": "The NVIDIA driver is not running, so nothing is known of any GPU.",
+    "NVMLError_LibRmVersionMismatch": "The NVIDIA driver was updated, and needs a reboot before it answers.",
+}
+_LOST = ("NVMLError_GpuIsLost", "NVMLError_ResetRequired")
+_MOST_USERS, _MOST_EVENTS = 16, 64
+
+
+class NoNvml(Exception):
+    """Its message is a sentence for the user."""
+
+
+class Nvml:
+    def __init__(self) -> None:
+        try:
+            import pynvml
+
+            pynvml.nvmlInitWithFlags(0)
+            self._count = pynvml.nvmlDeviceGetCount()
+        except (ImportError, AttributeError):
+            raise NoNvml(
+                "The nvidia-ml-py package is missing or overwritten, so GPUs cannot be read."
+            ) from None
+        except Exception as error:
+            raise NoNvml(
+                _REFUSALS.get(type(error).__name__, f"The NVIDIA driver refuses: {error}.")
+            ) from None
+        if not self._count:
+            raise NoNvml("The NVIDIA driver sees no GPU.")
+        self._api = pynvml
+        self._lost = ""
+        self._handles: dict[int, Any] = {}
+        self._names: dict[int, tuple[str, str]] = {}
+        self._events = self._ask("nvmlEventSetCreate") if sys.platform == "linux" else None
+
+    def _ask(self, name: str, *arguments: Any) -> Any:
+        try:
+            return getattr(self._api, name)(*arguments)
+        except Exception as error:
+            if type(error).__name__ in _LOST:
+                self._lost = str(error)
+            return None
+
+    def _first(self, names: tuple[str, ...], *arguments: Any) -> Any:
+        return next((value for name in names if (value := self._ask(name, *arguments)) is not None), None)
+
+    def _handle(self, index: int) -> Any:
+        if index not in self._handles and (handle := self._ask("nvmlDeviceGetHandleByIndex", index)):
+            self._handles[index] = handle
+            self._names[index] = self._identify(handle)
+            xid = self._api.nvmlEventTypeXidCriticalError
+            if self._events and (self._ask("nvmlDeviceGetSupportedEventTypes", handle) or 0) & xid:
+                self._ask("nvmlDeviceRegisterEvents", handle, xid, self._events)
+        return self._handles.get(index)
+
+    def _identify(self, handle: Any) -> tuple[str, str]:
+        return str(self._ask("nvmlDeviceGetUUID", handle) or ""), str(
+            self._ask("nvmlDeviceGetName", handle) or ""
+        )
+
+    def read(self) -> Iterator[Gpu]:
+        """Each GPU, or each of its MIG instances. `ecc_errors` is the driver's running count."""
+        for index in range(self._count):
+            self._lost = ""
+            if (handle := self._handle(index)) is None:
+                yield Gpu(index, lost=self._lost)
+                continue
+            instances = self._instances(handle)
+            for instance in instances or [handle]:
+                uuid, name = self._identify(instance) if instances else self._names[index]
+                yield self._read(Gpu(index, uuid, name, mig=bool(instances)), handle, instance)
+
+    def _instances(self, handle: Any) -> list[Any]:
+        if not (self._ask("nvmlDeviceGetMigMode", handle) or [0])[0]:
+            return []
+        slots = range(self._ask("nvmlDeviceGetMaxMigDeviceCount", handle) or 0)
+        return [
+            each for slot in slots if (each := self._ask("nvmlDeviceGetMigDeviceHandleByIndex", handle, slot))
+        ]
+
+    def _read(self, gpu: Gpu, handle: Any, instance: Any) -> Gpu:
+        ask = self._ask
+        rates, memory = ask("nvmlDeviceGetUtilizationRates", handle), ask("nvmlDeviceGetMemoryInfo", instance)
+        memory = memory if memory and memory.total else None  # unified memory reads as 0
+        processes = ask("nvmlDeviceGetComputeRunningProcesses", instance) or []
+        users = sorted((GpuUser(p.pid, p.usedGpuMemory) for p in processes), key=lambda u: -(u.memory or 0))
+        reasons = ("nvmlDeviceGetCurrentClocksEventReasons", "nvmlDeviceGetCurrentClocksThrottleReasons")
+        bits = self._first(reasons, handle) or 0
+        power, limit = ask("nvmlDeviceGetPowerUsage", handle), ask("nvmlDeviceGetEnforcedPowerLimit", handle)
+        return replace(
+            gpu,
+            utilisation=None if rates is None else rates.gpu,
+            memory_used=None if memory is None else memory.used,
+            memory_total=None if memory is None else memory.total,
+            users=tuple(users[:_MOST_USERS]),
+            temperature=self._first(("nvmlDeviceGetTemperatureV", "nvmlDeviceGetTemperature"), handle, 0),
+            power=None if power is None else power / 1000,
+            power_limit=None if limit is None else limit / 1000,
+            throttles=tuple(name for bit, name in _THROTTLES.items() if bits & bit),
+            ecc_errors=ask(
+                "nvmlDeviceGetTotalEccErrors", handle, 1, 0
+            ),  # uncorrected, since the driver loaded
+            lost=self._lost,
+        )
+
+    def xids(self) -> list[tuple[int, int]]:
+        """Those since the last call, each after its GPU's index."""
+        found: list[tuple[int, int]] = []
+        while (
+            self._events
+            and len(found) < _MOST_EVENTS
+            and (event := self._ask("nvmlEventSetWait", self._events, 0))
+        ):
+            index = self._ask("nvmlDeviceGetIndex", event.device)
+            found += [(each, event.eventData) for each in self._handles if index in (None, each)] or [(-1, 0)]
+        return found
+
+
+def unknowns(gpu: Gpu, in_use: bool = True) -> str:
+    """What is missing from a reading, and the likely reason."""
+    readings = {
+        "utilisation": gpu.utilisation,
+        "memory": gpu.memory_used,
+        "this kernel's share of the memory": gpu.memory_ours if in_use else 0,
+        "temperature": gpu.temperature,
+        "power": gpu.power,
+    }
+    missing = [name for name, value in readings.items() if value is None]
+    if not missing or gpu.lost:
+        return ""
+    if gpu.mig:
+        place = " on a MIG instance"
+    elif sys.platform == "win32":
+        place = " under Windows' WDDM driver"
+    elif "microsoft" in platform.release().lower():
+        place = " under WSL2"
+    else:
+        hidden = in_use and gpu.memory_ours is None and not any(user.ours for user in gpu.users)
+        place = " (in a container, the driver may list the host's process ids)" * hidden
+    return f"Unknown{place}: {', '.join(missing)}."

@@ -1,0 +1,199 @@
+"""A value that its layer cannot take: index-out-of-range, label-out-of-range and bce-out-of-range."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from nbguard.model import signs
+from nbguard.model.code import own_frame
+from nbguard.model.culprit import Culprit, Kind
+from nbguard.model.evidence import Evidence, Loader
+from nbguard.model.report import Finding, Fix
+from nbguard.model.units import counted
+from nbguard.rules import context, wording
+from nbguard.rules.failures import Failure
+
+_CODES: dict[Kind, str] = {
+    "index": "index-out-of-range",
+    "label": "label-out-of-range",
+    "probability": "bce-out-of-range",
+}
+_GENERAL: dict[Kind, tuple[str, str]] = {
+    "index": (
+        "An index is outside an embedding, or another tensor",
+        "An embedding of N rows takes the ids 0 to N - 1.",
+    ),
+    "label": (
+        "A label is outside the model's classes",
+        "With N classes, the labels must run from 0 to N - 1.",
+    ),
+    "probability": (
+        "Binary cross-entropy got a value that is not between 0 and 1",
+        "BCELoss takes probabilities and targets from 0 to 1, and NaN is neither.",
+    ),
+}
+_LATE = " A GPU reports this late, so the traceback may point at an innocent line."
+
+
+def explain(failure: Failure, evidence: Evidence) -> Finding | None:
+    if failure.error is None or failure.printed or failure.lost or failure.dead or evidence.gpu.died_earlier:
+        return None
+    if failure.worker is not None and not failure.logged:
+        return None
+    on_gpu = context.is_dead(failure, evidence)
+    asserts = evidence.gpu.asserts if on_gpu else ()
+    culprit = evidence.culprit
+    kind = (
+        culprit.kind if culprit and culprit.samples else signs.data_fault("\n".join([*asserts, failure.text]))
+    )
+    if kind is None:
+        return None
+    culprit = culprit or Culprit(kind)
+    loader = next((each for each in evidence.loaders if each.key == culprit.loader), failure.loader)
+    title, explanation = _GENERAL[kind]
+    headline = wording.headline(failure.error)
+    lines = [*asserts[:1], *([] if asserts and "Assertion" in headline else [headline])]
+    if not on_gpu and (own := own_frame(failure.error.frames)):
+        lines.append(f"At {own.quoted}")
+    if culprit.samples:
+        title = ("" if culprit.certain else "Candidate: ") + _sentence(culprit, loader)
+    elif culprit.value and culprit.layer:
+        title = f"{culprit.layer} was given {culprit.value}{_but(culprit, 'it')}"
+    finding = failure.finding(
+        _CODES[kind],
+        title,
+        explanation + _LATE * on_gpu,
+        [*(_search_lines(culprit, loader) if evidence.culprit else []), *lines],
+        [*_fixes(culprit, loader), *([context.LAUNCH_BLOCKING] if on_gpu and not culprit.certain else [])],
+    )
+    return context.with_restart(replace(finding, samples=culprit.samples), failure, evidence)
+
+
+def _but(culprit: Culprit, subject: str) -> str:
+    if culprit.size is None:
+        return ", which is not between 0 and 1"
+    has = f"has {culprit.size} rows" if culprit.kind == "index" else f"scores {culprit.size} classes"
+    return f", but {subject} {has} (0 to {culprit.size - 1})"
+
+
+def _sentence(culprit: Culprit, loader: Loader | None) -> str:
+    where = (
+        "collate_fn adds"
+        if culprit.by_collate
+        else f"{wording.loader_name(loader)}.dataset[{culprit.samples[0]}] has"
+    )
+    noun = {"index": "token " if culprit.position else "id ", "label": "label ", "probability": ""}[
+        culprit.kind
+    ]
+    position = culprit.position[0] if len(culprit.position) == 1 else culprit.position
+    at = f" at position {position}" if culprit.position else ""
+    if culprit.kind == "probability":
+        effect = (
+            "which makes the model's output NaN"
+            if "input" in culprit.layer
+            else "but a target must be from 0 to 1"
+        )
+        return f"{where} {culprit.value}{at}, {effect}"
+    return f"{where} {noun}{culprit.value}{at}{_but(culprit, culprit.layer)}"
+
+
+def _search_lines(culprit: Culprit, loader: Loader | None) -> list[str]:
+    reader = f"the file reader ({culprit.reader})" if culprit.reader else "the file reader"
+    shared = [handle.path for handle in loader.handles] if loader else []
+    suspect = [f"The workers share {path}, so {reader} is implicated" for path in shared[:1]]
+    if not culprit.samples:
+        why = culprit.doubt or f"none of the last {culprit.examined} holds such a value"
+        lines = [f"The sample was not found: {why}"]
+        if culprit.repeatable is False:
+            lines.append("The samples read differently each time, so a random transform may have made it")
+        elif culprit.examined and not (culprit.doubt or shared):
+            lines.append("So the value is probably made after loading, by your loop or inside the model")
+        return lines + suspect
+    lines = [f"The value is in {culprit.part}"]
+    if culprit.inner_sample is not None and loader:
+        lines.append(f"That sample is item {culprit.inner_sample} of the whole {loader.dataset}")
+    if len(culprit.samples) > 1 and not culprit.by_collate:
+        lines.append(f"The same batch has {counted(len(culprit.samples) - 1, 'more such sample')}")
+    lines += ["None of them is 0, so they seem to be counted from 1"] * culprit.from_one
+    lines += [f"It is only a candidate: {culprit.doubt}"] * (not culprit.certain)
+    if culprit.repeatable and not shared:
+        lines.append(f"It reads the same each time, so it is in the data, and {reader} is not implicated")
+    return lines + suspect
+
+
+def _fixes(culprit: Culprit, loader: Loader | None) -> list[Fix]:
+    value, name = culprit.value, wording.loader_name(loader)
+    look = [
+        Fix("Look at the sample, and mend it or leave it out", f"{name}.dataset[{sample}]")
+        for sample in culprit.samples[:1]
+        if not culprit.by_collate
+    ]
+    if value in ("NaN", "inf", "-inf"):
+        clean = Fix(
+            "Replace missing values before training. A sigmoid does not cure NaN", "x = torch.nan_to_num(x)"
+        )
+        diverged = Fix(
+            "The training may have diverged: lower the learning rate, and look for log(0) or 0 / 0"
+        )
+        return [*look, clean] if culprit.samples else [diverged, clean]
+    if culprit.kind == "probability":
+        if "target" in culprit.layer:
+            return [
+                Fix("Make the targets 0 or 1", "targets = (targets > 0).float()  # from 0/255 or -1/1"),
+                *look,
+            ]
+        return [
+            Fix(
+                "Give the raw scores to a loss that applies the sigmoid itself",
+                "criterion = nn.BCEWithLogitsLoss()",
+            ),
+            *(
+                []
+                if value
+                else [Fix("If the model ends in a sigmoid already, look for NaN", "x.isnan().any()")]
+            ),
+        ]
+    if culprit.from_one:
+        return [
+            Fix(
+                f"Count from 0, in {wording.loading_method(loader)}",
+                f"{'label' if culprit.kind == 'label' else 'ids'} -= 1",
+            )
+        ]
+    number = int(value) if value.lstrip("-").isdecimal() else None
+    if culprit.kind == "label":
+        ignore = Fix(
+            f"If {value} means padding or no label, tell the loss",
+            f"nn.CrossEntropyLoss(ignore_index={value})",
+        )
+        wider = Fix(
+            "Give the last layer an output for every label",
+            f"nn.Linear(..., {number + 1 if number else 'int(labels.max()) + 1'})",
+        )
+        if number is not None and (number < 0 or number == 255):
+            return [ignore, *look]
+        return [
+            *look,
+            wider,
+            *(
+                []
+                if value
+                else [Fix("Check for labels that start at 1, or are -1", "print(labels.min(), labels.max())")]
+            ),
+        ]
+    if number is not None and number < 0:
+        return [
+            Fix(
+                "Ids cannot be negative: pad with a real row",
+                "nn.Embedding(..., padding_idx=0)  # and pad with 0",
+            ),
+            *look,
+        ]
+    rows = number + 1 if number else "int(ids.max()) + 1"
+    return [
+        Fix(
+            f"Give {culprit.layer or 'the embedding'} a row for every id in the whole dataset",
+            f"nn.Embedding({rows}, ...)  # at least",
+        ),
+        *look,
+    ]

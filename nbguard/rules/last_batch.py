@@ -1,0 +1,95 @@
+"""short-last-batch: full batches passed, and the short final one failed."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import replace
+
+from nbguard.model import signs
+from nbguard.model.code import Error, own_frame
+from nbguard.model.culprit import LastBatch
+from nbguard.model.evidence import Evidence
+from nbguard.model.report import Finding, Fix
+from nbguard.model.units import counted
+from nbguard.rules import context, wording
+from nbguard.rules.failures import Failure
+
+ONE_VALUE = re.compile(r"Expected more than 1 value per channel")
+_OF_SHAPES = re.compile(
+    r"\b(shapes?|sizes?|dim|dimensions?|batch|broadcast|0-d|0-dim|out of bounds|elements|Size)\b|batch_size"
+    r"|tuple index out of range|missing \d+ required positional"
+)
+DROP = Fix(
+    "Leave the short batch out. With shuffle=True, other samples are left out each epoch",
+    "DataLoader(..., drop_last=True)",
+)
+WHY = "The last batch of an epoch holds whatever samples are left over, so it can be smaller than the rest."
+
+
+def _could_come_of_size(error: Error) -> bool:
+    """Code that runs only at the end of an epoch fails on the last batch too, for reasons of its own."""
+    if signs.GPU_MEMORY.search(error.text):
+        return False
+    source = error.frames[-1].source if error.frames else ""
+    if error.kind == "AssertionError" or (
+        error.frames and error.frames[-1].origin == "user" and source.startswith("raise")
+    ):
+        return bool(signs.CUDA.search(error.text) or re.search(r"shape|size\(|len\(|batch_size", source))
+    kinds = ("RuntimeError", "ValueError", "IndexError", "TypeError")
+    return bool(
+        signs.CUDA.search(error.text)
+        or (error.kind in kinds and (_OF_SHAPES.search(error.message) or ONE_VALUE.search(error.message)))
+    )
+
+
+def shares(samples: int, devices: int) -> list[int]:
+    """As DataParallel splits a batch."""
+    each = -(-samples // devices)
+    return [min(each, samples - start) for start in range(0, samples, each)]
+
+
+def _better_size(total: int, short: LastBatch) -> int | None:
+    near = sorted(
+        range(max(2, short.batch_size // 2), short.batch_size * 2),
+        key=lambda size: abs(size - short.batch_size),
+    )
+    for size in near:
+        splits = [shares(count, short.devices) for count in (size, total % size or size)]
+        if all(len(split) == short.devices and min(split) > 1 for split in splits):
+            return size
+    return None
+
+
+def explain(failure: Failure, evidence: Evidence) -> Finding | None:
+    short, error = evidence.last_batch, failure.error
+    if short is None or error is None or error is not evidence.error or not _could_come_of_size(error):
+        return None
+    left = len(short.samples)
+    total, split = short.full_batches * short.batch_size + left, shares(left, short.devices)
+    lines = [
+        f"{total:,} samples = {short.full_batches:,} batches of {short.batch_size}, which passed, + "
+        f"{left} left over"
+    ]
+    if short.devices > 1:
+        lines.append(f"DataParallel splits that over {short.devices} GPUs as {' + '.join(map(str, split))}")
+    lines.append(wording.headline(error))
+    if not signs.CUDA.search(error.text) and (own := own_frame(error.frames)):
+        lines.append(f"At {own.quoted}")
+    keep = [
+        Fix(
+            "Or keep every sample: take the size from the batch, and name the dimension to squeeze",
+            "x.view(x.size(0), -1)  # not x.view(batch_size, -1)\nx.squeeze(1)  # not x.squeeze()",
+        )
+    ]
+    if (min(split) == 1 or len(split) < short.devices) and (size := _better_size(total, short)):
+        resize = Fix(
+            f"Or keep every sample, with a batch size that leaves {total % size or 'none'} over",
+            f"DataLoader(..., batch_size={size})",
+        )
+        keep = [resize] if ONE_VALUE.search(error.message) else [resize, *keep]
+    each = (
+        ", one on each GPU" if short.devices > 1 and set(split) == {1} and len(split) == short.devices else ""
+    )
+    title = f"The error came on the last batch, which has only {counted(left, 'sample')}{each}"
+    finding = failure.finding("short-last-batch", title, WHY, lines, [DROP, *keep])
+    return context.with_restart(replace(finding, samples=short.samples[:64]), failure, evidence)

@@ -1,0 +1,83 @@
+"""Time the cell's thread inside one CUDA synchronisation.
+
+Such a wait spins a core, and the GPU reads 100% whether it works or hangs, so neither is progress.
+Nor does finding the thread on the same line each time prove a hang: a loop may spend nearly all of
+its time there. The proof is the same frame of `synchronize`, or that no bytecode has run.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import itertools
+import linecache
+import re
+import sys
+import threading
+import traceback
+from types import FrameType
+
+from nbguard.agent.facts import frames_from
+from nbguard.model.gpu import GpuState, GpuWait
+from nbguard.watch.gpus import cuda_in_use
+from nbguard.watch.loaders import Scene
+
+_EXPLICIT = re.compile(r"cuda\.synchronize\(|_cuda_synchronize\(|accelerator\.synchronize\(")
+_IMPLICIT = re.compile(r"\.(item|cpu|tolist|numpy|cuda|to|synchronize|nonzero|backward)\(|run_backward\(")
+_AFTER_S = 2.0  # of one step, before a closer look
+
+_unmoved: set[bool] = set()  # the interpreter holds its address, so it lives for ever
+
+
+def _mark_main_thread() -> None:
+    """Have the interpreter empty `_unmoved` as soon as the main thread runs any bytecode."""
+    if not _unmoved:
+        _unmoved.add(True)
+        if ctypes.pythonapi.Py_AddPendingCall(ctypes.pythonapi.PySet_Clear, ctypes.py_object(_unmoved)):
+            _unmoved.clear()
+
+
+def _line(frame: FrameType) -> str:
+    return linecache.getline(frame.f_code.co_filename, frame.f_lineno or 0)
+
+
+class GpuWaitObserver:
+    def __init__(self, scene: Scene) -> None:
+        self._scene = scene
+        self._progress, self._progress_at, self._longest = 0, 0.0, 0.0
+        self._frame: FrameType | None = None  # held, so that its identity cannot be reused
+        self._since: float | None = None
+
+    def observe(self, now: float, progress: int, gpu: GpuState) -> GpuWait | None:
+        if progress != self._progress:
+            if self._progress:  # the time before the first batch is no step
+                self._longest = max(self._longest, now - self._progress_at)
+            self._progress, self._progress_at = progress, now
+        top = sys._current_frames().get(self._scene.thread) if now - self._progress_at >= _AFTER_S else None
+        waiting, same = self._waiting(top, gpu) if top and "torch" in sys.modules else (False, False)
+        if self._since is not None and not same:
+            self._longest, self._since = max(self._longest, now - self._since), None
+        if not waiting:
+            self._frame = None
+            return None
+        self._since = now if self._since is None else self._since
+        return GpuWait(now - self._since, self._longest, self._scene.sources.frames(frames_from(top)))
+
+    def _waiting(self, top: FrameType, gpu: GpuState) -> tuple[bool, bool]:
+        """Whether it is in a synchronisation, and whether that is the one that it was in before."""
+        stack = [frame for frame, _ in traceback.walk_stack(top)][:6]
+        calls = [inner for inner, outer in itertools.pairwise(stack) if _EXPLICIT.search(_line(outer))]
+        if calls:
+            before, self._frame = self._frame, calls[-1]
+            return True, before is calls[-1]
+        on_gpu = cuda_in_use() or bool(gpu.devices)
+        alone = [each for each in gpu.devices if each.users and all(user.ours for user in each.users)]
+        flat_out = any((each.utilisation or 0) >= 95 for each in alone)
+        likely = _EXPLICIT.search(_line(top)) or (on_gpu and (flat_out or _IMPLICIT.search(_line(top))))
+        if not likely or self._scene.thread != threading.main_thread().ident:
+            return False, False
+        same = bool(_unmoved)
+        _mark_main_thread()
+        return True, same
+
+    def release(self) -> None:
+        self._frame = None

@@ -1,0 +1,175 @@
+"""GPU readings and CUDA errors in a real kernel, with NVML scripted and the errors raised by the test."""
+
+import json
+
+import pytest
+
+from tests.kernel import environment, run_command
+from tests.nvml import GIB, StandIn
+
+pytestmark = pytest.mark.linux
+UNTIL_TOLD = "%%guarded_train\nwhile not os.path.exists('over'): time.sleep(0.05)\nos.remove('over')"
+ILLEGAL = "raise RuntimeError('CUDA error: an illegal memory access was encountered')"
+ON_GPU = """
+class OnGpu(torch.Tensor):
+    is_cuda = True
+def on_gpu(mebibytes):
+    return torch.empty(mebibytes * 2**18).as_subclass(OnGpu)
+"""
+
+
+@pytest.fixture
+def nvml(tmp_path):
+    return StandIn(tmp_path)
+
+
+@pytest.fixture
+def kernel(start_kernel, nvml):
+    return start_kernel(env=nvml.env)
+
+
+def watch(kernel, until):
+    cell = kernel.start(UNTIL_TOLD).wait(lambda cell: cell.cards and until(cell))
+    report, text = cell.report, cell.text
+    (kernel.folder / "over").touch()
+    assert cell.wait().status == "ok"
+    return report, text, cell.alarms
+
+
+def test_readings_and_how_they_degrade(kernel, nvml):
+    nvml.script(others=GIB, ecc=3, throttle=0x4, xid=31)
+    report, text, alarms = watch(kernel, lambda cell: cell.report["gpus"] and cell.report["elapsed"] > 5)
+    assert "GPU 1 87% busy, 5 GiB of 16 GiB, 64 °C" in text
+    assert ([gpu["memory_ours"] for gpu in report["gpus"]], alarms, report["findings"]) == (
+        [4 * GIB],
+        set(),
+        [],
+    )
+
+    nvml.script(unsupported=1)
+    report, _, _ = watch(kernel, lambda cell: cell.report["gpus"])
+    assert (
+        report["gpus"][0]["unknown"]
+        == "Unknown: utilisation, this kernel's share of the memory, temperature, power."
+    )
+
+    nvml.script(mig=1)
+    report, _, _ = watch(kernel, lambda cell: cell.report["gpus"])
+    assert report["gpus"][0]["unknown"] == "Unknown on a MIG instance: utilisation."
+
+    nvml.script(pid=4000002, throttle=0x40, xid=79)
+    report, _, alarms = watch(kernel, lambda cell: cell.report["elapsed"] > 5)
+    assert (report["gpu_note"], alarms) == ("This kernel is not using a GPU.", set())
+
+
+@pytest.mark.parametrize(
+    ("script", "code", "words"),
+    [
+        ({"throttle": 0x40, "heat": 96}, "gpu-throttled", "96 °C"),
+        ({"lost": 1}, "gpu-hardware", "no longer answers"),
+        ({"xid": 79}, "gpu-hardware", "fallen off the bus"),
+        ({"ecc": 2}, "gpu-hardware", "2 uncorrected ECC errors"),
+    ],
+)
+def test_trouble_that_begins_in_mid_run(kernel, nvml, script, code, words):
+    _, text, alarms = watch(
+        kernel, lambda cell: cell.report["gpus"] and (nvml.script(**script) or cell.alarms)
+    )
+
+    assert alarms == {code}
+    assert words in text
+
+
+def test_a_hung_driver_stalls_nothing_and_is_evidence(kernel, nvml):
+    nvml.script(hang=1)
+
+    cell = kernel.run(f"%%guarded_train\nos.write(2, b'heard'); time.sleep(5.5)\n{ILLEGAL}")
+
+    assert "heard" in cell.stderr
+    assert "The NVIDIA driver has not answered" in "".join(cell.finding["evidence"])
+
+
+@pytest.mark.parametrize(
+    ("xid", "code", "words"), [(31, "cuda-fault", "points to a program"), (48, "gpu-hardware", "double-bit")]
+)
+def test_an_xid_tells_whose_fault_it_is(kernel, nvml, xid, code, words):
+    cell = kernel.start(f"{UNTIL_TOLD}\n{ILLEGAL}").wait(lambda cell: cell.cards and cell.report["gpus"])
+    nvml.script(xid=xid)
+    (kernel.folder / "over").touch()
+
+    assert (cell.wait().finding["code"], cell.finding["restart"]) == (code, True)
+    assert words in cell.text
+
+
+def test_a_fault_and_the_dead_context_after_it(kernel):
+    first = kernel.run(f"%%guarded_train\nmodel = nn.Linear(2, 2)\n{ILLEGAL}")
+    kernel.run("1 / 0")
+    later = kernel.run(f"%%guarded_train\n{ILLEGAL}")
+
+    for words in ("Unlikely on GPU 1: heat, at 64 °C", "CUDA_LAUNCH_BLOCKING", "cannot be saved"):
+        assert words in first.text
+    assert "state_dict" not in first.text
+    assert "only because an earlier error" in later.finding["title"]
+
+
+def test_out_of_memory_names_the_holders_and_can_be_freed(kernel, nvml):
+    nvml.script(others=11 * GIB)
+    kernel.ok(ON_GPU)
+    cell = kernel.run("""
+        %%guarded_train
+        cache = [on_gpu(1) for _ in range(20)]
+        def step():
+            activations = on_gpu(64)
+            raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB.")
+        step()
+    """)
+
+    assert (cell.finding["code"], cell.finding["restart"]) == ("gpu-out-of-memory", False)
+    for words in ("process 4000001, holds 11 GiB", "cache holds 20 MiB", "holds at least 64 MiB"):
+        assert words in cell.text
+    assert "Freed 64 MiB" in kernel.ok("%nbguard free").stdout
+    assert "Nothing was freed" in kernel.ok("%nbguard free").stdout
+
+
+@pytest.mark.parametrize("wait", ["torch.cuda.synchronize()", "loss.item()"])
+def test_a_wait_that_spins_is_timed_and_a_loop_of_short_ones_is_not(kernel, nvml, wait):
+    """The threshold of a minute has its own test among the rules'."""
+    kernel.ok(f"""
+        import functools, types, nbguard.rules.gpu_state
+        nbguard.rules.gpu_state.STUCK_S = 3
+        spin = ctypes.CDLL({str(nvml.library)!r}).spin_while_scripted
+        def arrange(call):
+            global loss
+            loss = types.SimpleNamespace(item=call)
+            torch.cuda.synchronize = lambda: call()
+        arrange(functools.partial(ctypes.CDLL(None).usleep, 500_000))
+    """)
+    kernel.quiet(f"%%guarded_train\nfor _ in range(14): {wait}")
+    nvml.script(spin=1, busy=100)
+
+    cell = kernel.start(f"%%guarded_train\narrange(spin)\n{wait}").wait_for_alarm()
+    text = cell.text
+    nvml.script()
+
+    assert cell.wait().alarms == {"gpu-stuck"}
+    assert f"line 3: {wait}" in text
+    assert "reads 100% busy" in text
+
+
+@pytest.mark.parametrize(
+    ("script", "words"),
+    [
+        ({}, "Stand-in 16GB, 87% busy"),
+        ({"init": 9}, "not running"),
+        ({"init": 18}, "reboot"),
+        ({"count": 0}, "no GPU"),
+    ],
+)
+def test_doctor(nvml, tmp_path, script, words):
+    nvml.script(**script)
+
+    checks = json.loads(run_command("doctor", "--json", env=environment(tmp_path) | nvml.env).stdout)[
+        "checks"
+    ]
+
+    assert words in next(check["detail"] for check in checks if check["name"].startswith("GPU"))
