@@ -3,7 +3,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-NAMES = ("latency", "status", "explain")
+NAMES = ("latency", "status", "explain", "repair")
 
 for name in sys.argv[1:] or NAMES:
     if name not in NAMES:

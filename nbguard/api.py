@@ -21,6 +21,7 @@ class guard:
     """Watch the DataLoaders that run inside a `with` block, as `%%guarded_train` does for a cell.
 
     timeout: also stop after this many seconds of waiting for one batch, or of being blocked.
+    recover: replace a failed or stuck worker, and go on with the epoch.
     workers: iterate every DataLoader with this many workers.
     observe: report only; never stop or repair.
 
@@ -29,10 +30,15 @@ class guard:
     """
 
     def __init__(
-        self, *, timeout: float | None = None, workers: int | None = None, observe: bool | None = None
+        self,
+        *,
+        timeout: float | None = None,
+        recover: bool | None = None,
+        workers: int | None = None,
+        observe: bool | None = None,
     ) -> None:
         Options(timeout, workers)
-        given = {"timeout": timeout, "workers": workers, "observe": observe}
+        given = {"timeout": timeout, "workers": workers, "observe": observe, "recover": recover}
         self._given: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
         self._guard: Guard | None = None
         self._exit = contextlib.ExitStack()

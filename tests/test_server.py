@@ -8,7 +8,7 @@ import pytest
 from tests.kernel import eventually
 from tests.lab import Server
 
-ACTIONS = ("stop", "stacks", "inspect", "seen", "dismiss")
+ACTIONS = ("stop", "stacks", "recover", "inspect", "seen", "dismiss")
 READ_ONLY = """
 from jupyter_server.auth import Authorizer
 

@@ -18,6 +18,7 @@ export type Verdict =
 
 export interface Finding {
   code: string;
+  worker: number | null;
   severity: 'error' | 'warning' | 'note';
   title: string;
   explanation: string;
@@ -127,7 +128,10 @@ export class Api {
     return this.request([kernel]);
   }
 
-  command(status: Status, name: 'stop' | 'stacks' | 'seen' | 'dismiss'): Promise<Reply> {
+  command(
+    status: Status,
+    name: 'stop' | 'recover' | 'stacks' | 'seen' | 'dismiss',
+  ): Promise<Reply> {
     return this.request([status.kernel_id, name], { run: status.run });
   }
 

@@ -3,13 +3,14 @@ import { JupyterFrontEnd } from '@jupyterlab/application';
 import { Clipboard, Dialog, showDialog } from '@jupyterlab/apputils';
 import { KernelAPI } from '@jupyterlab/services';
 
-import { Detail, isRunning } from './api';
+import { alarms, Detail, isRunning } from './api';
 import { Cards } from './cards';
 import { Monitor, Outcome } from './monitor';
 
 export const COMMANDS = {
   open: 'nbguard:open',
   stop: 'nbguard:stop',
+  recover: 'nbguard:recover',
   stacks: 'nbguard:stacks',
   why: 'nbguard:why',
   goToCell: 'nbguard:go-to-cell',
@@ -59,6 +60,13 @@ export function addCommands(app: JupyterFrontEnd, monitor: Monitor, cards: Cards
     return done
       ? null
       : { message: acknowledged ? text : `${text} ${NO_ANSWER}`, offerRestart: !acknowledged };
+  });
+
+  const mendable = (status: Detail) =>
+    status.state === 'stuck' && alarms(status).some(finding => finding.worker !== null);
+  add(COMMANDS.recover, 'Recover', mendable, async status => {
+    begin(status, 'Asking the kernel to replace its workers…');
+    return { message: (await api.command(status, 'recover')).text };
   });
 
   add(COMMANDS.stacks, 'Show stacks', isRunning, async status => {

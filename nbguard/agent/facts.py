@@ -24,11 +24,16 @@ def frames_from(frame: FrameType | None) -> Frames:
 def python_threads() -> dict[int, Thread]:
     """Every Python thread of this process, by `threading.get_ident()`."""
     frames = sys._current_frames()
-    return {
-        thread.ident: Thread(thread.name, frames_from(frames[thread.ident]), native_id=thread.native_id or 0)
-        for thread in threading.enumerate()
-        if thread.ident is not None and thread.ident in frames
-    }
+    try:
+        return {
+            thread.ident: Thread(
+                thread.name, frames_from(frames[thread.ident]), native_id=thread.native_id or 0
+            )
+            for thread in threading.enumerate()
+            if thread.ident is not None and thread.ident in frames
+        }
+    finally:
+        frames.clear()  # it holds this very frame, a cycle that would keep every thread's locals alive
 
 
 def describe(error: BaseException, depth: int = 3) -> Error:

@@ -19,6 +19,8 @@ from nbguard.model import codec
 from nbguard.record import slot as word
 from nbguard.record.slot import Slot
 
+UNSENT = "nbguard_unsent"
+
 
 class SenderWatch:
     """Stands in for the pickler in `multiprocessing.queues`, in this worker only."""
@@ -49,6 +51,8 @@ class SenderWatch:
         except BaseException as error:
             # Printed with this frame in it, the error would look like nbguard's own.
             error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
+            if self._words[word.RECOVERS] and isinstance(error, Exception):
+                return self._pickler.dumps((task, _unsent(error, batch)), protocol)
             self._note_loss(error, batch)
             raise
         if not self._looked_for_cuda:
@@ -79,6 +83,16 @@ class SenderWatch:
                 part = _part_named(batch, facts.message) or _cuda_part(batch)
                 epoch = self._words[word.EPOCH]
                 self._slot.note("lost", task=task, epoch=epoch, error=codec.encode(facts), part=part)
+
+
+def _unsent(error: Exception, batch: Any) -> Any:
+    """In torch's own wrapper, so that with no guard there to see it, the loop raises the error."""
+    from torch._utils import ExceptionWrapper
+
+    wrapper: Any = ExceptionWrapper((RuntimeError, error, None), "while a worker sent its batch")  # type: ignore[no-untyped-call]
+    facts = describe(error, depth=0)
+    setattr(wrapper, UNSENT, (facts, _part_named(batch, facts.message) or _cuda_part(batch)))
+    return wrapper
 
 
 def _cuda_part(batch: Any) -> str:

@@ -22,7 +22,9 @@ from nbguard.record import slot as word
 from nbguard.record.slot import Slot
 
 # The worker loop's parameters that the agent relies on. The kernel checks for them first.
-PARAMETERS = frozenset({"index_queue", "data_queue", "collate_fn", "init_fn", "worker_id", "num_workers"})
+PARAMETERS = frozenset(
+    {"index_queue", "data_queue", "done_event", "collate_fn", "init_fn", "worker_id", "num_workers"}
+)
 
 
 class Agent:

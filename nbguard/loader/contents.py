@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 import linecache
 import re
 import types
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
-from nbguard.agent.objects import Node, attributes, functions_of, is_a, is_tensor, walk
+from nbguard.agent.objects import Node, attributes, functions_of, is_a, is_tensor, names_in, walk
 from nbguard.agent.sender import named
 from nbguard.model.code import Frame, Frames
 from nbguard.model.evidence import Part
@@ -48,6 +51,53 @@ def _nodes(state: dict[str, Any]) -> list[Node]:
     return list(walk([(name, state.get("_" + name)) for name in ("dataset", "collate_fn", "worker_init_fn")]))
 
 
+def _used_by(definitions: Iterable[Any]) -> Iterator[tuple[str, Any]]:
+    """What goes along with classes and functions that are sent by value."""
+    for each in definitions:
+        if isinstance(each, type):
+            yield from (
+                (f"{each.__name__}.{k}", v) for k, v in vars(each).items() if not k.startswith("_abc")
+            )
+            continue
+        yield from (
+            (name, each.__globals__[name]) for name in names_in(each.__code__) if name in each.__globals__
+        )
+        for name, cell in zip(each.__code__.co_freevars, each.__closure__ or (), strict=False):
+            with contextlib.suppress(ValueError):  # an empty cell
+                yield name, cell.cell_contents
+
+
+def unsendable_value(state: dict[str, Any], sent: Iterable[Any], value: Any) -> tuple[Part, ...]:
+    """The path to the very object that the pickler failed on."""
+    nodes = itertools.chain(_nodes(state), walk(_used_by(sent)))
+    found = (node.path for node in nodes if node.value is value)
+    name = f"{type(value).__module__}.{type(value).__name__}".removeprefix("builtins.").removeprefix(
+        "__main__."
+    )
+    return tuple(Part(path, name, "object", blamed=True) for path in itertools.islice(found, 1))
+
+
+def shipped_parts(sent: Iterable[Any]) -> tuple[Part, ...]:
+    """Those that the user would name: no methods, and nothing that a decorator made."""
+    parts = [
+        Part("", each.__name__, _kind(each), each.__module__ == "__main__", source=_source(each))
+        for each in sent
+        if each.__qualname__.rpartition("<locals>.")[2].count(".") == 0 and not each.__name__.startswith("_")
+        if isinstance(each, type) or each.__module__ == "__main__" or each.__name__ == "<lambda>"
+    ]
+    return tuple(dict.fromkeys(parts))[:_MOST_PARTS]
+
+
+def _kind(definition: Any) -> Literal["class", "function", "lambda"]:
+    return (
+        "class"
+        if isinstance(definition, type)
+        else "lambda"
+        if definition.__name__ == "<lambda>"
+        else "function"
+    )
+
+
 def unsendable_parts(state: dict[str, Any], message: str, from_cells: bool) -> tuple[Part, ...]:
     """What a pickling error's `message` names, and then whatever else was defined in a cell."""
     blamed: list[tuple[bool, Part]] = []
@@ -56,9 +106,7 @@ def unsendable_parts(state: dict[str, Any], message: str, from_cells: bool) -> t
         value = node.value
         definition = value if issubclass(type(value), (type, types.FunctionType)) else type(value)
         name, in_cell = definition.__qualname__, from_cells and definition.__module__ == "__main__"
-        kind: Any = (
-            "lambda" if name.endswith("<lambda>") else "class" if isinstance(definition, type) else "function"
-        )
+        kind = _kind(definition)
         if in_cell:
             defined.setdefault(name, Part(node.path, name, kind, in_cell=True, source=_source(definition)))
         if named(value, message) or named(definition, message):

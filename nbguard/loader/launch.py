@@ -19,6 +19,7 @@ from typing import Any
 from nbguard.agent import boot, worker
 from nbguard.loader.member import Member
 from nbguard.loader.pool import Pool
+from nbguard.record import slot as word
 from nbguard.record.slot import Slot
 
 
@@ -63,31 +64,38 @@ class _BootingName(str):
         return operator.getitem, (booted, "name")
 
 
-class _Context:
+class Context:
     def __init__(self, context: Any, pool: Pool, wiring: Wiring) -> None:
-        self._context, self._pool, self._wiring = context, pool, wiring
+        self.recipes: list[tuple[Callable[..., None], dict[str, Any]]] = []  # each worker's, to make it again
+        self._context, self._pool, self.wiring = context, pool, wiring
+        self.recovers = False
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._context, name)
 
     def Process(self, *, target: Callable[..., None], **options: Any) -> Any:
-        slot, method, pipe = self._wiring.new_slot(), self._pool.start_method, self._wiring.stderr_pipe
+        self.recipes.append((target, options))
+        slot, method, pipe = self.wiring.new_slot(), self._pool.start_method, self.wiring.stderr_pipe
         if slot:
             target = functools.partial(worker.run, slot.path, pipe is not None, method == "fork", target)
         process = self._context.Process(target=target, **options)
         if slot and method != "fork":
             process.name = name = _BootingName(process.name)
             name.slot_path, name.stderr_pipe, name.by_server = slot.path, pipe, method == "forkserver"
+        if slot:
+            slot.words[word.RECOVERS] = self.recovers
         self._pool.members.append(Member(len(self._pool.members), process, slot))
         return process
 
 
 class LoaderWithAgents:
-    def __init__(self, loader: Any, wiring: Wiring) -> None:
+    def __init__(self, loader: Any, wiring: Wiring, room: tuple[int, int] | None) -> None:
+        if room:
+            self.num_workers, self.prefetch_factor = room[0], max(1, room[1] // room[0])
         context = loader.multiprocessing_context or multiprocessing
         self._loader = loader
         self.pool = Pool(context.get_start_method())
-        self.multiprocessing_context = _Context(context, self.pool, wiring)
+        self.multiprocessing_context = Context(context, self.pool, wiring)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._loader, name)

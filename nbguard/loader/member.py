@@ -57,9 +57,10 @@ class Member:
 
     def refresh(self) -> None:
         with self._lock:
-            if self.process is not None and not self.gone and not self.dismissed:
+            if self.process is not None and not self.gone:
                 self._check_life()
-            if (slot := self._slot) is None:
+            # In a cycle, the collector removes the slot before torch's __del__ gets here.
+            if (slot := self._slot) is None or not self._remove.alive:
                 return
             self.words = list(slot.words)
             self.pid = self.pid or self.words[word.PID]
@@ -121,14 +122,20 @@ class Member:
             if self._slot:
                 self.asked = self._slot.words[word.STACKS_ASKED] = self.asked + 1
 
+    def set_recovers(self, on: bool) -> None:
+        with self._lock:
+            if self._slot:
+                self._slot.words[word.RECOVERS] = on
+
     def new_dump(self) -> str:
         with self._lock:
             return self._slot.new_faults() if self._slot else ""
 
     def dismiss(self) -> None:
         """It is about to be ended on purpose. A death before this moment still counts as one."""
-        self.refresh()
-        self.dismissed = not self.gone
+        with self._lock:
+            self.refresh()
+            self.dismissed = self.dismissed or not self.gone
 
     def release(self) -> None:
         with self._lock:

@@ -10,6 +10,7 @@ from types import FrameType
 from typing import Any
 
 from nbguard.loader.member import Member
+from nbguard.loader.shipping import Shipment
 from nbguard.model.evidence import LostBatch
 from nbguard.record import slot as word
 
@@ -72,6 +73,8 @@ class Pool:
         self.state: dict[str, Any] | None = None
         self.indices: dict[int, Any] = {}  # by task; torch does not keep them
         self.resuming = False
+        self.shipment: Shipment | None = None
+        self.rebuilt = False
         self._drained = self._settled = 0
         self._deduced: dict[int, int] = {}  # lost tasks that no agent reported, to their workers
 
@@ -86,6 +89,10 @@ class Pool:
         if len(self.indices) > len(pending) + 64:
             self.indices = {task: kept for task, kept in self.indices.items() if task in pending}
         self.indices[task] = indices
+
+    def renew(self) -> None:
+        """New workers are about to take over the same tasks."""
+        self.members, self._deduced, self.rebuilt = [], {}, True
 
     def forget_epoch(self) -> None:
         self.indices, self._deduced = {}, {}
@@ -113,7 +120,7 @@ class Pool:
             for (epoch, task), (error, part) in list(member.losses.items())
             if epoch == member.words[word.EPOCH] and not self.resuming
         }
-        if tasks is not None:
+        if tasks is not None and not self.rebuilt:  # else answers no longer come in the order of asking
             self._deduce(tasks, at_queue)
         deduced = {
             task: LostBatch(worker, task, self.samples(task)) for task, worker in self._deduced.items()

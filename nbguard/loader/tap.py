@@ -9,9 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
-import itertools
 import sys
-import weakref
 from collections.abc import Callable, Iterator
 from threading import get_ident
 from time import perf_counter
@@ -19,20 +17,19 @@ from types import ModuleType
 from typing import Any
 
 from nbguard.agent import worker
-from nbguard.agent.facts import frames_from
 from nbguard.loader import pool as pools
 from nbguard.loader import recent
 from nbguard.loader.importhook import WhenImported
 from nbguard.loader.launch import LoaderWithAgents, Wiring
 from nbguard.loader.override import WorkerOverride
 from nbguard.loader.pool import Pool
-from nbguard.loader.recent import Recent
+from nbguard.loader.repairs import Repairs
 from nbguard.loader.teardown import retire
 from nbguard.loader.track import Track
+from nbguard.loader.tracks import Tracks, find_pool
 from nbguard.record.layout import BATCH, EPOCH, TOTAL
 from nbguard.record.ring import WORDS
 
-_MOST_TRACKS = 24
 _BASE, _SINGLE, _MULTI = (
     "_BaseDataLoaderIter",
     "_SingleProcessDataLoaderIter",
@@ -42,19 +39,20 @@ _BASE, _SINGLE, _MULTI = (
 
 class Tap:
     def __init__(self, wiring: Wiring, notify: Callable[[str], None], pulse: memoryview | None) -> None:
-        self.tracks: list[Track] = []
+        self._tracks, self.repairs = Tracks(), Repairs(wiring)
         self.workers: int | None = None  # --workers
-        self.repairs = True  # not --observe
         self.stopping = False  # the exception now passing through a loader is the guard's own
         self.errand: Callable[[], None] | None = None  # for the looping thread, once, between two steps
         self._wiring, self._notify = wiring, notify
         self._pulse: Any = pulse or [0] * WORDS  # in the record, so that a crash leaves the exact batch
-        self._by_iterator: weakref.WeakKeyDictionary[Any, Track] = weakref.WeakKeyDictionary()
-        self._keys = itertools.count(1)
         self._override = WorkerOverride()
         self._patched: list[tuple[type, str, Any, Any]] = []
         self._hook: WhenImported | None = None
         self._open = self._agents = True
+
+    @property
+    def tracks(self) -> list[Track]:
+        return self._tracks.all
 
     def install(self) -> None:
         self._hook = WhenImported("torch.utils.data.dataloader", self._patch_all)
@@ -71,10 +69,8 @@ class Tap:
     def release(self) -> None:
         """Drop every reference to the user's objects."""
         self._override.close()
-        for track in self.tracks:
-            track.subsets, track.recent = [], Recent()
-            if track.pool:
-                track.pool.state = None
+        self.repairs.release()
+        self._tracks.release()
 
     def _patch_all(self, module: ModuleType) -> None:
         wrappers: list[tuple[str, str, Callable[[Any], Any]]] = [
@@ -84,6 +80,8 @@ class Tap:
             (_MULTI, "_shutdown_workers", self._wrap_shutdown),
             (_MULTI, "__init__", functools.partial(self._wrap_init, with_workers=True)),
             (_MULTI, "_reset", self._wrap_reset),
+            (_MULTI, "_get_data", self._wrap_get_data),
+            (_MULTI, "_try_put_index", self._wrap_put_index),
             (_BASE, "_next_index", self._wrap_next_index),
         ]
         for owner, name, wrap in wrappers:
@@ -118,7 +116,7 @@ class Tap:
         return __iter__
 
     def _wrap_next(self, stock: Any) -> Any:
-        find, pulse = self._by_iterator.get, self._pulse
+        find, pulse = self._tracks.by_iterator.get, self._pulse
 
         def __next__(iterator: Any) -> Any:  # runs for every batch, so `_waiting` is written out
             __tracebackhide__ = True
@@ -155,7 +153,7 @@ class Tap:
             track, handed = None, loader
             if self._open:
                 with self._careful():
-                    track = self._begin_epoch(loader, iterator)
+                    track = self._tracks.begin_epoch(loader, iterator)
                     track.pool = None
                     if with_workers and self._agents:
                         handed = self._with_agents(loader, iterator, track)
@@ -163,12 +161,14 @@ class Tap:
                 stock(iterator, loader, *args, **kwargs)
                 return
             track.starting = True
-            with self._waiting(track, iterator):
+            with self._waiting(track, iterator), self.repairs.starting(handed, track):
                 stock(iterator, handed, *args, **kwargs)
             track.starting = False
             with self._careful():
                 track.count_batches(iterator)
-                self._find_pool(track, iterator)
+                find_pool(track, iterator)
+                self.repairs.enlist(track, iterator, handed)
+                track.note_shipment()
 
         return __init__
 
@@ -176,7 +176,7 @@ class Tap:
         loop = sys.modules["torch.utils.data._utils.worker"]._worker_loop
         if missing := worker.PARAMETERS - _parameters(loop):
             raise LookupError(f"its worker loop has no {min(missing)}")
-        handed = LoaderWithAgents(loader, self._wiring)
+        handed = LoaderWithAgents(loader, self._wiring, track.room)
         track.pool = vars(iterator)[pools.ATTRIBUTE] = handed.pool
         handed.pool.state = vars(iterator)
         return handed
@@ -188,10 +188,15 @@ class Tap:
             if self._open and not first_iter:  # persistent workers begin another epoch
                 with self._careful():
                     # An interrupt in any earlier cell ends them, and torch does not notice.
-                    broken = self.repairs and iterator not in self._by_iterator and _is_broken(iterator)
+                    broken = (
+                        self.repairs.allowed
+                        and iterator not in self._tracks.by_iterator
+                        and _is_broken(iterator)
+                    )
                     if not broken:
-                        track = self._begin_epoch(loader, iterator)
-                        self._find_pool(track, iterator)
+                        track = self._tracks.begin_epoch(loader, iterator)
+                        find_pool(track, iterator)
+                        self.repairs.enlist(track, iterator)
             if broken:
                 retire(iterator)
                 iterator._reset(loader)
@@ -223,6 +228,26 @@ class Tap:
 
         return _next_index
 
+    def _wrap_get_data(self, stock: Any) -> Any:
+        find = self.repairs.menders.get
+
+        def _get_data(iterator: Any) -> Any:
+            __tracebackhide__ = True
+            mender = find(iterator)
+            return mender.get_data(stock, iterator) if mender else stock(iterator)
+
+        return _get_data
+
+    def _wrap_put_index(self, stock: Any) -> Any:
+        find = self.repairs.menders.get
+
+        def _try_put_index(iterator: Any) -> None:
+            __tracebackhide__ = True
+            if not ((mender := find(iterator)) and mender.holds_back()):
+                stock(iterator)
+
+        return _try_put_index
+
     def _wrap_shutdown(self, stock: Any) -> Any:
         def _shutdown_workers(iterator: Any) -> None:
             __tracebackhide__ = True
@@ -232,7 +257,8 @@ class Tap:
                 for member in members:
                     member.dismiss()
             try:
-                stock(iterator)
+                with self.repairs.shutting_down(iterator):
+                    stock(iterator)
             finally:
                 if pool:
                     pool.state = None
@@ -264,54 +290,15 @@ class Tap:
             if track.pool and (self.stopping or track.starting):
                 retire(iterator)
 
-    def _begin_epoch(self, loader: Any, iterator: Any) -> Track:
-        track = self._by_iterator.get(iterator)
-        track = track or next((t for t in self.tracks if t.loader() is loader and t.free), None)
-        if track is None:
-            # A loader that is made anew for each epoch is known by the line that iterates it.
-            stack = frames_from(sys._getframe(2))
-            same = (t for t in self.tracks if t.stack == stack and t.loader() is None and t.free)
-            track = next(same, None) or self._new_track(stack)
-        if (earlier := track.iterator()) is not None and earlier is not iterator:
-            self._by_iterator[earlier] = Track(0, ())  # it is exhausted; keep it off the card
-        for other in self.tracks:
-            if other.iterator() is None:  # its loop was left early
-                other.recent.source = None
-        track.next_epoch(loader, iterator)
-        self._by_iterator[iterator] = track
-        return track
-
-    def _new_track(self, stack: Any) -> Track:
-        track = Track(next(self._keys), stack)
-        tracks = [*self.tracks, track]
-        if len(tracks) > _MOST_TRACKS:
-            over = [t for t in tracks[:-1] if t.exhausted or t.iterator() is None]
-            for old in sorted(over, key=lambda t: not t.free)[:1]:
-                tracks.remove(old)
-        self.tracks = tracks
-        return track
-
     def _adopt(self, iterator: Any) -> Track:
-        """An iterator that began before this guard."""
-        track = self._by_iterator[iterator] = self._new_track(frames_from(sys._getframe(2)))
-        track.iterator, track.epoch = weakref.ref(iterator), 1
+        track = self._tracks.adopt(iterator)
         with self._careful():
             track.describe(iterator, iterator._dataset, prefix="_")
             track.batch = iterator._num_yielded
             track.count_batches(iterator)
-            self._find_pool(track, iterator)
+            find_pool(track, iterator)
+            self.repairs.enlist(track, iterator)
         return track
-
-    def _find_pool(self, track: Track, iterator: Any) -> None:
-        state = vars(iterator)
-        if not state.get("_workers") or state.get("_shutdown"):
-            return
-        if pools.ATTRIBUTE not in state:
-            state[pools.ATTRIBUTE] = Pool.from_outside(iterator)
-        track.pool = pool = state[pools.ATTRIBUTE]
-        pool.state = state
-        if missing := [name for name in pools.STATE if name not in state]:
-            raise LookupError(f"its iterator has no {missing[0]}")
 
 
 def _end_wait(track: Track) -> None:

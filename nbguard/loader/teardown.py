@@ -7,6 +7,7 @@ hold, so it is not used here.
 from __future__ import annotations
 
 import contextlib
+import glob
 import os
 import signal
 import sys
@@ -33,7 +34,7 @@ def _pooled(tracks: Iterable[Track]) -> list[tuple[Any, Pool]]:
     return [(iterator, pool) for iterator, pool in live if iterator is not None and pool and pool.state]
 
 
-def _await(members: list[Member], enough: Callable[[Iterable[bool]], bool]) -> bool:
+def await_gone(members: list[Member], enough: Callable[[Iterable[bool]], bool]) -> bool:
     deadline = time.monotonic() + _GRACE_S
     while True:
         for member in members:
@@ -47,7 +48,7 @@ def await_deaths(tracks: Iterable[Track]) -> None:
     """A dying worker's sockets close, and so fail the loop, a moment before its exit can be seen."""
     for track in tracks:
         if track.pool and track.error and track.error.kind in _SIGNS_OF_DEATH:
-            _await(track.pool.members, any)
+            await_gone(track.pool.members, any)
 
 
 def retire_all(tracks: Iterable[Track]) -> None:
@@ -58,41 +59,60 @@ def retire_all(tracks: Iterable[Track]) -> None:
 def retire_interrupted(tracks: Iterable[Track]) -> None:
     """On POSIX an interrupt ends the workers too, which leaves a persistent loader broken."""
     for iterator, pool in _pooled(tracks):
-        if sys.platform != "win32" and _await(pool.members, any):
+        if sys.platform != "win32" and await_gone(pool.members, any):
             retire(iterator)
 
 
 def retire(iterator: Any) -> None:
     state = vars(iterator)
-    if state.get("_reset") is _start_afresh:
+    if state.get("_next_data") is _refuse:
         return
     pool: Pool = state.get(ATTRIBUTE) or Pool.from_outside(iterator)
-    state.update(_shutdown=True, _next_data=_refuse, _reset=_start_afresh)
+    state.update(_shutdown=True, _next_data=_refuse, _reset=start_afresh)
     if state.get("_worker_pids_set"):  # or torch's SIGCHLD handler would report these deaths
         state["_worker_pids_set"] = False
         sys.modules["torch.utils.data._utils.signal_handling"]._remove_worker_pids(id(iterator))
     if "_pin_memory_thread_done_event" in state:
         state["_pin_memory_thread_done_event"].set()
-    for member in pool.members:
-        member.dismiss()
-        _kill(member)
-    for member in pool.members:
-        _reap(member)
-        member.release()
+    kill(pool.members)
+    bury(pool.members)
     for queue in state.get("_index_queues", ()):
         queue.cancel_join_thread()
         queue.close()
     pool.state = None
     # A traceback may keep the iterator for a long time; it need not keep pipes and batches too.
+    state.pop("_nbguard_recipe", None)
     state.update(_workers=[], _index_queues=[], _task_info={})
 
 
+def kill(members: list[Member]) -> None:
+    for member in members:
+        member.dismiss()
+        _kill(member)
+
+
+def bury(members: list[Member]) -> None:
+    for member in members:
+        _reap(member)
+        member.release()
+        _remove_leftovers(member.pid)
+
+
+def _remove_leftovers(pid: int) -> None:
+    """torch makes a shared-memory file and unlinks it at once. A worker can be killed in between."""
+    sharing = sys.modules["torch.multiprocessing"].get_sharing_strategy()
+    if pid and sys.platform == "linux" and sharing == "file_descriptor":
+        for path in glob.glob(f"/dev/shm/torch_{pid}_*"):
+            with contextlib.suppress(OSError):
+                os.unlink(path)
+
+
 def _kill(member: Member) -> None:
-    if member.gone or member.process is None:
+    if member.gone or (process := member.process) is None:
         return
     with contextlib.suppress(OSError):
-        if member.process._popen is not None:
-            member.process.kill()
+        if process._popen is not None:
+            process.kill()
         elif member.pid:  # start() never returned, so only the agent has told us who it is
             os.kill(member.pid, getattr(signal, "SIGKILL", signal.SIGTERM))
 
@@ -111,6 +131,6 @@ def _refuse() -> None:
     )
 
 
-def _start_afresh(loader: Any, first_iter: bool = False) -> None:
+def start_afresh(loader: Any, first_iter: bool = False) -> None:
     """What `iter(loader)` calls on a retired persistent iterator, in a guarded cell or not."""
     loader._iterator = loader._get_iterator()

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
-import sys
 import time
 import weakref
 from typing import Any
@@ -12,6 +12,7 @@ from nbguard.agent.facts import describe
 from nbguard.loader import contents, recent
 from nbguard.loader.pool import Pool
 from nbguard.loader.recent import Recent
+from nbguard.loader.shipping import in_a_notebook
 from nbguard.model.code import Error, Frames
 from nbguard.model.evidence import Handle, LostBatch, Part
 
@@ -41,7 +42,13 @@ class Track:
         self.past_handles: list[Handle] = []
         self.parts: tuple[Part, ...] = ()
         self.cuda_lines: Frames = ()
-        self.spawned_from_cell = False
+        self.shipped: tuple[Part, ...] = ()
+        self.unsent: collections.deque[LostBatch] = (
+            collections.deque()
+        )  # loaded in the kernel; not yet reported
+        self.mendings = 0
+        self.tainted: set[int] = set()  # samples that crashed or hung a worker
+        self.room: tuple[int, int] | None = None  # workers and batches on order, once memory has run short
         self.recent = Recent()
 
     def describe(self, source: Any, dataset: Any, prefix: str = "") -> None:
@@ -76,13 +83,15 @@ class Track:
         self.loader, self.iterator = weakref.ref(loader), weakref.ref(iterator)
         self.epoch, self.batch, self.exhausted = self.epoch + 1, 0, False
         self.last_seen = time.perf_counter()
-        main = sys.modules.get("__main__")
-        self.spawned_from_cell = not (getattr(main, "__file__", None) or getattr(main, "__spec__", None))
         self.describe(loader, loader.dataset)
 
     def count_batches(self, iterator: Any) -> None:
         with contextlib.suppress(Exception):
             self.total = contents.batches_per_epoch(iterator) or self.total
+
+    def note_shipment(self) -> None:
+        if self.pool and self.pool.shipment and not self.shipped:
+            self.shipped = contents.shipped_parts(self.pool.shipment.sent.values())
 
     def fail(self, error: Exception) -> None:
         self.error = describe(error)
@@ -101,7 +110,9 @@ class Track:
         if pool.start_method != "fork" and (
             self.starting or any(m.phase == "starting" for m in pool.members)
         ):
-            self.parts = contents.unsendable_parts(state, text, self.spawned_from_cell)
+            shipment = pool.shipment
+            exact = shipment and contents.unsendable_value(state, shipment.sent.values(), shipment.in_hand)
+            self.parts = exact or contents.unsendable_parts(state, text, in_a_notebook() and not shipment)
         if "cuda" in text.lower() or any(member.sends_cuda for member in pool.members):
             self.cuda_lines = contents.lines_that_use_cuda(state)
 

@@ -54,6 +54,7 @@ class Worker:
     held_at_fork: tuple[str, ...] = ()  # locks that were already taken when it began
     ended: bool = False
     death: Death | None = None  # it ended before torch asked it to
+    task_for: float = 0  # since it last began or sent a batch
 
 
 @dataclass(frozen=True)
@@ -125,6 +126,7 @@ class Loader:
     error: Error | None = None  # what iterating it raised
     failed_to_start: bool = False
     parts: tuple[Part, ...] = ()
+    shipped: tuple[Part, ...] = ()  # sent to the workers by value
     sends_cuda: bool = False
     cuda_lines: Frames = ()
 

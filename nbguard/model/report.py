@@ -38,7 +38,8 @@ class Finding:
     samples: tuple[int, ...] = ()
     loader: int | None = None  # its key
     worker: int | None = None
-    stop: Literal["", "cannot-finish", "timeout"] = ""  # why the cell should end
+    stop: Literal["", "cannot-finish", "timeout", "cannot-recover"] = ""  # why the cell should end
+    repaired: bool = False  # its evidence lists what was done
     restart: bool = False  # the kernel's CUDA context is dead
 
     @property

@@ -21,6 +21,7 @@ class NbGuard(Configurable):
     ).tag(config=True)
     # Not "observe", which is a method of every Configurable.
     observe_only = traitlets.Bool(False, help="Report only: never stop or repair.").tag(config=True)
+    recover = traitlets.Bool(False, help="Replace a failed or stuck worker, and go on.").tag(config=True)
     auto = traitlets.Bool(False, help="Guard every cell, as `%nbguard auto` does.").tag(config=True)
     system_root = traitlets.Unicode(
         "/", help="The folder that holds proc and sys, where the cgroup's memory limit is read."
@@ -38,6 +39,7 @@ class NbGuard(Configurable):
         defaults: dict[str, Any] = {
             "timeout": self.timeout,
             "workers": self.workers,
-            "observe": self.observe_only,
+            "observe": self.observe_only and not given.get("recover"),
+            "recover": self.recover,
         }
         return Options(**defaults | {name: value for name, value in given.items() if value is not None})

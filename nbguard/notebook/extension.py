@@ -115,9 +115,10 @@ class Extension:
     def guarded_train(self, line: str, cell: str) -> None:
         """Watch this cell's DataLoaders, and say why if it hangs.
 
-        %%guarded_train [--timeout SECONDS] [--workers N] [--observe]
+        %%guarded_train [--timeout SECONDS] [--recover] [--workers N] [--observe]
 
         --timeout S   Also end the cell after S seconds of waiting for one batch, or of being blocked.
+        --recover     Replace a failed or stuck worker, and go on with the epoch.
         --workers N   Iterate every DataLoader with N workers, in this cell only.
         --observe     Report only: never stop or repair.
         """
@@ -128,7 +129,7 @@ class Extension:
     def nbguard(self, line: str) -> None:
         """Guard every cell, show the last report, check the set-up, or free GPU memory after an error.
 
-        %nbguard auto [--timeout SECONDS] [--workers N] [--observe]
+        %nbguard auto [--timeout SECONDS] [--recover] [--workers N] [--observe]
         %nbguard off
         %nbguard report
         %nbguard doctor

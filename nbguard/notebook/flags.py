@@ -9,7 +9,7 @@ from IPython.core.error import UsageError
 
 from nbguard.watch.options import Options
 
-SYNOPSIS = "[--timeout SECONDS] [--workers N] [--observe]"
+SYNOPSIS = "[--timeout SECONDS] [--recover] [--workers N] [--observe]"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -23,9 +23,12 @@ def parse(line: str, magic: str) -> dict[str, Any]:
     parser.add_argument("--timeout", type=float)
     parser.add_argument("--workers", type=int)
     parser.add_argument("--observe", action=argparse.BooleanOptionalAction)
+    parser.add_argument("--recover", action=argparse.BooleanOptionalAction)
     # Web pages and word processors turn two hyphens into a dash.
     words = line.partition("#")[0].replace("\N{EN DASH}", "--").replace("\N{EM DASH}", "--").split()
     given = vars(parser.parse_args(words))
+    if given["observe"] and given["recover"]:
+        parser.error("--observe never repairs, so it cannot go with --recover")
     try:
         Options(given["timeout"], given["workers"])
     except ValueError as error:

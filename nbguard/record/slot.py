@@ -1,6 +1,6 @@
 """A worker's page of the record: counters that it updates as it works, and notes in JSON.
 
-The kernel creates the file and afterwards writes one word of it, `STACKS_ASKED`.
+The kernel creates the file and afterwards writes two words of it, `STACKS_ASKED` and `RECOVERS`.
 """
 
 from __future__ import annotations
@@ -24,6 +24,7 @@ EPOCH = 7  # how many times a persistent worker has been resumed, as its sender 
 AGENT_THREAD = 8  # the native id of the thread that answers for stacks
 STACK_SIGNAL = 9  # the signal that makes it dump its stacks; 0 when there is none
 STACKS_ASKED = 10
+RECOVERS = 11  # 1: tell the kernel of a batch that cannot be sent, so that it loads that batch itself
 
 PHASES: tuple[Phase, ...] = ("starting", "init", "idle", "loading", "collating", "done", "interrupted")
 STARTING, INIT, IDLE, LOADING, COLLATING, DONE, INTERRUPTED = range(len(PHASES))

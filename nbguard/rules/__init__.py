@@ -84,6 +84,7 @@ WATCHERS: tuple[Callable[[Evidence], Iterable[Finding]], ...] = (
     handles.watch,
     limits.watch,
     cuda.watch,
+    startup.watch,
     gpu_state.watch,
     gpu_memory.watch,
 )

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import re
 import textwrap
+from collections.abc import Iterator
+from dataclasses import replace
 
 from nbguard.model.code import Error
 from nbguard.model.evidence import Evidence, Loader, Part
@@ -93,40 +95,54 @@ def _missing_main_guard(failure: Failure, error: Error, evidence: Evidence) -> F
     )
 
 
-def _cell_definition(failure: Failure, loader: Loader, part: Part, evidence: Evidence) -> Finding:
-    parts = list(dict.fromkeys([part, *(other for other in loader.parts if other.in_cell)]))
-    names = [other.name for other in parts if other.name.isidentifier()]
-    what = f"the lambda at {part.path}" if part.kind == "lambda" else f"{part.kind} {part.name}"
+def _move_to_a_file(parts: list[Part]) -> list[Fix]:
+    names = [part.name for part in parts if part.name.isidentifier()]
     steps = [
         f"%%writefile {_MODULE}.py",
         "import torch",
         "from torch.utils.data import Dataset, IterableDataset",
+        "# Add the other imports and constants that this code uses.",
     ]
-    steps += ["# Add the other imports and constants that this code uses."]
-    fixes = []
-    for other in parts:
-        if other.kind == "lambda":
-            name = re.findall(r"[A-Za-z_]\w*", "transform " + other.path.replace("dataset", ""))[-1]
+    for part in parts:
+        if part.kind == "lambda":
+            name = re.findall(r"[A-Za-z_]\w*", "transform " + part.path.replace("dataset", ""))[-1]
             names.append(name)
-            steps += [
-                "",
-                f"def {name}(x):  # pass this as {other.path}",
-                "    return ...  # the lambda's body",
-            ]
+            steps += ["", f"def {name}(x):  # in place of {part.path or 'the lambda'}", "    return ..."]
         else:
-            steps += ["", other.source or f"# {other.kind} {other.name} goes here, at the top level"]
-    module = "\n".join(steps)
-    complete = all(other.source for other in parts)
-    fixes.append(
+            steps += ["", part.source or f"# {part.kind} {part.name} goes here, at the top level"]
+    module, listed = "\n".join(steps), ", ".join(dict.fromkeys(names))
+    complete = all(part.source for part in parts)
+    return [
+        Fix(f"Move {listed or parts[0].name} to a file, with a cell like this", module, module * complete),
         Fix(
-            f"Move {', '.join(names) or part.name} to a file, with a cell like this",
-            module,
-            module * complete,
+            "Then import from that file, and make the dataset and the loader again",
+            f"from {_MODULE} import {listed}",
+        ),
+    ]
+
+
+def watch(evidence: Evidence) -> Iterator[Finding]:
+    if parts := list(dict.fromkeys(part for loader in evidence.loaders for part in loader.shipped)):
+        names = ", ".join("a lambda" if part.kind == "lambda" else part.name for part in parts)
+        move, load = _move_to_a_file(parts)
+        summary = "To run without nbguard, define such things in a .py file and import them"
+        yield Finding(
+            "cell-definition",
+            "note",
+            f"Sent {names} to the workers",
+            (),
+            (replace(move, summary=summary), load),
         )
-    )
-    if names:
-        statement = f"from {_MODULE} import {', '.join(dict.fromkeys(names))}"
-        fixes.append(Fix("Then import from that file, and make the dataset and the loader again", statement))
+
+
+def _cell_definition(failure: Failure, loader: Loader, part: Part, evidence: Evidence) -> Finding:
+    parts = list(dict.fromkeys([part, *(other for other in loader.parts if other.in_cell)]))
+    what = f"the lambda at {part.path}" if part.kind == "lambda" else f"{part.kind} {part.name}"
+    fixes = _move_to_a_file(parts)
+    if not loader.shipped:
+        fixes.append(
+            Fix("Or let nbguard send it to the workers, which it does without --observe", "%%guarded_train")
+        )
     return failure.finding(
         "cell-definition",
         f"Workers cannot load {what}, because it is defined in a notebook cell",

@@ -114,7 +114,11 @@ def load(server: Any) -> None:
     }
     base = url_path_join(server.web_app.settings["base_url"], "nbguard", "kernels")
     kernel = base + r"/([\w-]{1,100})"
-    routes = [(base, Kernels), (kernel, Kernel), (kernel + "/(stop|stacks|inspect|seen|dismiss)", Action)]
+    routes = [
+        (base, Kernels),
+        (kernel, Kernel),
+        (kernel + "/(stop|stacks|recover|inspect|seen|dismiss)", Action),
+    ]
     server.web_app.add_handlers(".*$", [(pattern, handler, shared) for pattern, handler in routes])
 
     def scan() -> None:

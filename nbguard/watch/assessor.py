@@ -20,14 +20,15 @@ from nbguard.rules.status import gpu_note, loader_statuses
 from nbguard.watch.clock import RunClock
 from nbguard.watch.collector import Collector
 from nbguard.watch.ledger import Ledger
+from nbguard.watch.recovery import Recoverer
 
 
 class Assessor:
-    def __init__(self, collector: Collector, sources: Sources, cell: str) -> None:
+    def __init__(self, collector: Collector, recoverer: Recoverer, sources: Sources, cell: str) -> None:
         self.clock, self.ledger = RunClock(), Ledger()
         self.evidence = Evidence(cell=cell, cores=os.cpu_count() or 1)
         self.reason_to_stop: Finding | None = None
-        self._collector, self._sources = collector, sources
+        self._collector, self._recoverer, self._sources = collector, recoverer, sources
 
     def assess(
         self, state: State, error: BaseException | None, timeout: float | None, stderr: Folder
@@ -42,6 +43,7 @@ class Assessor:
             error=sources.error(unwrap(describe(error))) if isinstance(error, Exception) else None,
             printed=tuple(map(sources.error, stderr.errors)),
         )
+        self._recoverer.before_looking()
         evidence = collector.collect(now, known, final)
         evidence = replace(evidence, gpu=replace(evidence.gpu, asserts=tuple(stderr.asserts)))
         if isinstance(error, Exception):
@@ -52,8 +54,10 @@ class Assessor:
             evidence = replace(evidence, host=host)
             current = rules.diagnose(evidence)
         self.evidence = evidence
+        current = self._recoverer.consider(current, evidence, final)
         self.reason_to_stop = next((finding for finding in current if finding.stop), None)
         findings = self.ledger.update(current, now, collector.progress, finished=state == "finished")
+        findings = self._recoverer.with_notes(findings)
         statuses = loader_statuses(evidence, findings)
         report = Report(findings, state, evidence.elapsed, statuses, environment=_environment())
         return replace(report, gpus=evidence.gpu.devices, gpu_note=gpu_note(evidence.gpu))

@@ -37,7 +37,7 @@ class Collector:
         self._loaders: dict[int, Loader] = {}
         self._kernel, self._gauges = Process(os.getpid()), Host()
         self._spell = self._usual_block = 0.0
-        self._progress_then = 0
+        self._progress_then = self._mendings = 0
         self.wants_stacks = False
         self._gpus, self._gpu_waits, self._gpu = GpuObserver(gpu_notes), GpuWaitObserver(scene), GpuState()
         self._allocator_at = 0.0
@@ -118,6 +118,8 @@ class Collector:
             and waits.is_blocked(worker.process, stalls.neighbours(worker, loader, evidence))
         ]
         spell = max(spells, default=0.0)
+        if (mendings := sum(track.mendings for track in self._tap.tracks)) != self._mendings:
+            self._mendings, self._spell = mendings, 0.0
         if spell < self._spell and self.progress != self._progress_then:
             self._usual_block = max(self._usual_block, self._spell)
         if spell or self.progress != self._progress_then:

@@ -27,6 +27,7 @@ from nbguard.watch.hidden import HiddenOutput
 from nbguard.watch.loaders import Scene
 from nbguard.watch.options import Options
 from nbguard.watch.recorder import Recorder
+from nbguard.watch.recovery import Recoverer
 from nbguard.watch.safety import Safety
 from nbguard.watch.saving import save_fix
 from nbguard.watch.setting import Setting, Surface
@@ -77,7 +78,8 @@ class Guard:
             setting.system_root,
             station.record.gpu if station.record else None,
         )
-        self._assessor = Assessor(self._collector, scene.sources, setting.cell)
+        self._recoverer = Recoverer(self._tap)
+        self._assessor = Assessor(self._collector, self._recoverer, scene.sources, setting.cell)
         self._undo = contextlib.ExitStack()
         self._fired_at, self._fires = -_FIRE_EVERY_S, 0
         self._stopped = self._asked_to_stop = self._asked_for_stacks = False
@@ -90,7 +92,9 @@ class Guard:
     @options.setter
     def options(self, options: Options) -> None:
         self._options = options
-        self._tap.workers, self._tap.repairs = options.workers, not options.observe
+        self._tap.workers, self._tap.repairs.allowed = options.workers, not options.observe
+        self._recoverer.enabled = options.recover and not options.observe
+        self._tap.repairs.set_recovering(self._recoverer.enabled)
 
     def start(self) -> None:
         global _active
@@ -120,7 +124,9 @@ class Guard:
         if self._recorder and self._station.record:
             self._recorder.begin(self._setting.cells, oom_kills)
             mailbox = Mailbox(self._station.record.folder, self._recorder.run)
-            self._commands = Commands(mailbox, {"stop": self._stop_on_request})
+            self._commands = Commands(
+                mailbox, {"stop": self._stop_on_request, "recover": self._recover_on_request}
+            )
 
     def _start_watchdog(self) -> None:
         thread = self._watchdog.start()
@@ -162,7 +168,7 @@ class Guard:
                 run("teardown", lambda: teardown.retire_all(self._tap.tracks))
         elif interrupted and not self.options.observe:
             run("teardown", lambda: teardown.retire_interrupted(self._tap.tracks))
-        self._tap.release()
+        run("release", self._tap.release)
         self.report = replace(self.report, state=state)
         self._publish()
         return self.report
@@ -213,6 +219,12 @@ class Guard:
     def _stop_on_request(self) -> tuple[bool, str]:
         self._asked_to_stop = True
         return True, "Stopping the cell. Your variables are kept."
+
+    def _recover_on_request(self) -> tuple[bool, str]:
+        if not any(finding.loader in self._tap.repairs.by_track for finding in self.report.alarms):
+            return False, "Only the workers of a map-style dataset that began under a guard can be replaced."
+        self.options = replace(self.options, recover=True, observe=False)
+        return True, "Recovery is on for the rest of this cell."
 
     def _stop(self, finding: Finding | None, position: object) -> None:
         """With no `position`, the user asked for it, and it happens wherever the cell is."""

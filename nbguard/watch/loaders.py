@@ -42,6 +42,7 @@ class LoaderObserver:
         self.workers: list[WorkerObserver] = []
         self._serial, self._since, self._usual = -1, 0.0, 0.0
         self._wait: Wait | None = None
+        self._mendings = 0
         self._last_workers: tuple[Worker, ...] = ()
         self._progress: collections.deque[tuple[float, int]] = collections.deque()
         self._looked_inside: object = None
@@ -50,7 +51,7 @@ class LoaderObserver:
     def observe(self, now: float, timeout: float | None, final: bool, stacks: bool) -> Loader:
         """`stacks`: somebody has asked for every worker's, wait or no wait."""
         track, pool = self.track, self.track.pool
-        if pool is not self._pool or (pool and len(pool.members) != len(self.workers)):
+        if pool is not self._pool or (pool and pool.members != [each.member for each in self.workers]):
             known = {id(observer.member): observer for observer in self.workers}
             members = list(pool.members) if pool else []
             self.workers = [
@@ -99,6 +100,7 @@ class LoaderObserver:
             error=self._resolved(track.error),
             failed_to_start=track.starting,
             parts=track.parts,
+            shipped=track.shipped,
             sends_cuda=any(member.sends_cuda for member in members),
             cuda_lines=self._scene.sources.frames(track.cuda_lines),
         )
@@ -106,6 +108,8 @@ class LoaderObserver:
     def _observe_wait(self, now: float) -> Wait | None:
         track = self.track
         serial, waiter = track.waits, track.waiter
+        if track.mendings != self._mendings:  # a wait that had to be ended is not a usual one
+            self._mendings, self._wait = track.mendings, None
         if serial != self._serial or not waiter:
             self._usual = max(self._usual, self._wait.seconds if self._wait else 0)
             self._serial, self._since = serial if waiter else -1, now

@@ -13,6 +13,7 @@ class Options:
     timeout: float | None = None
     workers: int | None = None
     observe: bool = False
+    recover: bool = False
 
     def __post_init__(self) -> None:
         timeout, workers = self.timeout, self.workers

@@ -37,6 +37,7 @@ class WorkerObserver:
         self._details: tuple[tuple[Thread, ...], tuple[Process, ...]] = (), ()
         self._details_at = -1.0
         self._death: Death | None = None
+        self._task: tuple[object, float] | None = None
 
     def observe(self, now: float, subsets: list[Any], awaited: bool, look: bool, urgent: bool) -> Worker:
         """`look` gathers stacks. `urgent` says that a report is due, so intrusive ways are allowed."""
@@ -64,7 +65,15 @@ class WorkerObserver:
             member.held_locks,
             ended,
             self._describe_death(),
+            self._time_task(now),
         )
+
+    def _time_task(self, now: float) -> float:
+        words = self.member.words
+        task = words[word.TASK], words[word.SENT], min(words[word.PHASE], word.IDLE)
+        if self._task is None or task != self._task[0]:
+            self._task = task, now
+        return now - self._task[1]
 
     def _sample(self, now: float, watchful: bool) -> None:
         words = self.member.words

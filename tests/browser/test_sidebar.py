@@ -84,6 +84,24 @@ def test_a_stuck_worker_is_stopped_from_the_keyboard(open_tab, app):
     expect(verdict(sidebar)).to_contain_text("Not guarded")
 
 
+def test_recover_from_the_sidebar(open_tab):
+    tab = open_tab("""
+        %%guarded_train
+        def fetch():
+            if not os.path.exists("tried"):
+                open("tried", "w").close()
+                queue.Queue().get()
+            return 21
+        print("samples:", sum(map(len, DataLoader(Rows(fetch), batch_size=4, num_workers=2))))
+    """)
+    output = tab.run(1)
+
+    tab.open_sidebar().get_by_role("button", name="Recover").click()
+
+    expect(output).to_contain_text("samples: 64")
+    expect(output).to_contain_text("Replaced the workers")
+
+
 def test_a_frozen_kernel_is_reported_and_its_restart_is_no_crash(open_tab):
     tab = open_tab(FROZEN, "%load_ext nbguard\n'loaded'")
     output, sidebar = tab.run(1), tab.open_sidebar()

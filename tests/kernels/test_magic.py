@@ -54,6 +54,7 @@ def test_a_syntax_error_leaves_no_guard_running(kernel):
         ("--timeout nan", "above 0"),
         ("--workers -1", "from 0 to"),
         ("--workers two", "'two'"),
+        ("--observe --recover", "cannot go with"),
     ],
 )
 def test_a_wrong_flag_runs_nothing(kernel, flags, words):

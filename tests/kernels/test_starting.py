@@ -7,16 +7,18 @@ SPAWN = 'num_workers=1, multiprocessing_context="spawn"'
 
 @pytest.mark.parametrize("payload", [0, 10_000_000], ids=["start returns", "start never returns"])
 def test_a_class_from_a_cell(kernel, payload):
-    cell = kernel.run(f"""
-        %%guarded_train
+    cell = kernel.start(f"""
+        %%guarded_train --observe
         class Photos(Dataset):
             def __init__(self): self.pixels = bytes({payload})
             def __len__(self): return 4
             def __getitem__(self, i): return i
         for batch in DataLoader(Photos(), {SPAWN}): pass
-    """)
+    """).wait_for_alarm()
+    if payload:
+        kernel.manager.interrupt_kernel()
 
-    assert (cell.status, cell.finding["code"]) == ("error", "cell-definition")
+    assert (cell.wait().status, cell.finding["code"]) == ("error", "cell-definition")
     assert "class Photos" in cell.finding["title"]
     assert "cannot help in a cell" in cell.text
     kernel.ok(cell.finding["fixes"][0]["cell"])
@@ -26,7 +28,9 @@ def test_a_class_from_a_cell(kernel, payload):
 
 
 def test_a_lambda_from_a_cell(kernel):
-    cell = kernel.run(f"%%guarded_train\nlist(DataLoader(range(4), collate_fn=lambda rows: rows, {SPAWN}))")
+    cell = kernel.run(
+        f"%%guarded_train --observe\nlist(DataLoader(range(4), collate_fn=lambda rows: rows, {SPAWN}))"
+    )
 
     assert cell.finding["code"] == "cell-definition"
     assert "lambda at collate_fn" in cell.finding["title"]
@@ -60,3 +64,15 @@ def test_a_script_with_and_without_its_main_guard(kernel, guarded):
 
     assert cell.alarms == (set() if guarded else {"missing-main-guard"})
     assert guarded or ("train.py" in cell.finding["title"] and '__name__ == "__main__"' in cell.text)
+
+
+def test_a_large_dataset_that_its_worker_cannot_unpickle_is_stopped(kernel):
+    cell = kernel.run(f"""
+        %%guarded_train
+        class Fragile:
+            def __reduce__(self): return int, ("not a number",)
+        list(DataLoader([Fragile(), bytes(10**7)], {SPAWN}))
+    """)
+
+    assert cell.error.startswith("TrainingStopped")
+    assert cell.finding["code"] == "unpicklable-dataset"

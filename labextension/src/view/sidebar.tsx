@@ -13,6 +13,7 @@ import { Gpus } from './gpus';
 const STALE_S = 3;
 const ACTIONS = [
   COMMANDS.stop,
+  COMMANDS.recover,
   COMMANDS.stacks,
   COMMANDS.why,
   COMMANDS.goToCell,

@@ -1,0 +1,38 @@
+"""Classes and functions that came to a worker by value, and how they go back.
+
+The kernel gives each a number. When the worker pickles one, as the class of something in a batch,
+it sends only that number, so the kernel gets its own class and not a copy. That holds even for a
+class that has been redefined since, or was defined inside a function.
+"""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from collections.abc import Callable
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
+
+originals: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # in the kernel
+_copies: dict[int, tuple[int, Any]] = {}  # in a worker, by id
+
+
+def arrive(number: int, name: str, make: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+    """In the worker. With a `name`, it is also put in `__main__`, for the dataset's own pickles."""
+    copy = make(*arguments)
+    _copies[id(copy)] = number, copy
+    if name:
+        setattr(sys.modules["__main__"], name, copy)
+    setattr(ForkingPickler, "reducer_override", staticmethod(_send_back))  # noqa: B010
+    return copy
+
+
+def _send_back(value: Any) -> Any:
+    known = _copies.get(id(value))
+    return (original, (known[0],)) if known else NotImplemented
+
+
+def original(number: int) -> Any:
+    """In the kernel, or in a process that a worker has forked."""
+    copies = (copy for each, copy in _copies.values() if each == number)
+    return next(copies, None) or originals[number]
