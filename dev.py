@@ -2,6 +2,7 @@
 
     python dev.py demo             open the tour in JupyterLab
     python dev.py test [options]   run the tests; the options go to pytest
+    python dev.py frameworks       run the tests with Lightning, transformers and others
     python dev.py lint             check style, types and the direction of imports
     python dev.py bench [names]    run the benchmarks (Linux)
 
@@ -49,6 +50,14 @@ def test(*options: str) -> None:
     run("python", "-m", "pytest", "--numprocesses=2", "--dist=loadfile", *options)
 
 
+def frameworks(*options: str) -> None:
+    run("python", "-m", "pip", "install", "--quiet", "--editable", ".[dev,frameworks]")
+    run(
+        "python", "-m", "pip", "install", "--quiet", "--no-deps", "fastai"
+    )  # its torchvision would replace torch
+    test("-m", "frameworks", *options)
+
+
 def lint(*options: str) -> None:
     run("ruff", "check", *options)
     run("ruff", "format", "--check")
@@ -61,7 +70,7 @@ def bench(*names: str) -> None:
 
 
 def main(command: str = "", *options: str) -> None:
-    action = {"demo": demo, "test": test, "lint": lint, "bench": bench}.get(command)
+    action = {"demo": demo, "test": test, "frameworks": frameworks, "lint": lint, "bench": bench}.get(command)
     if action is None:
         sys.exit(__doc__)
     if sys.version_info < (3, 10):  # noqa: UP036

@@ -140,7 +140,15 @@ def eventually(condition, limit=30):
 
 class Kernel:
     def __init__(
-        self, folder, *options, python=sys.executable, launcher=(), prelude=PRELUDE, load=True, env=None
+        self,
+        folder,
+        *options,
+        python=sys.executable,
+        launcher=(),
+        prelude=PRELUDE,
+        load=True,
+        env=None,
+        console=False,
     ):
         self.folder = folder
         self.env = environment(folder) | (env or {})
@@ -155,7 +163,8 @@ class Kernel:
             *options,
         ]
         terminal = self._terminal = (folder / "terminal.log").open("ab")
-        self.manager.start_kernel(cwd=str(folder), env=self.env, stdout=terminal, stderr=terminal)
+        streams = {} if console else {"stdout": terminal, "stderr": terminal}
+        self.manager.start_kernel(cwd=str(folder), env=self.env, **streams)
         self.client = self.manager.client()
         self.client.start_channels()
         try:

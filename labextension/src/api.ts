@@ -67,6 +67,7 @@ export interface Gpu {
 }
 
 export interface Report {
+  ranks: { name: string; pid: number; doing: string; loaders: Loader[] }[];
   gpus: Gpu[];
   gpu_note: string;
   state: string;

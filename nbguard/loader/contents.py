@@ -38,6 +38,8 @@ def batches_per_epoch(iterator: Any) -> int | None:
     batches = iterator._index_sampler
     samples = batches.sampler if is_a(batches, "torch", "BatchSampler") else batches
     if iterator._dataset_kind:  # iterable: its length is known if the user has already asked for it
+        if type(iterator._dataset).__name__ == "_FakeLoader":
+            return len(iterator._dataset.d)
         length, size = iterator._IterableDataset_len_called, getattr(batches, "batch_size", 1)
         return int(length // size if iterator._drop_last else -(-length // size)) if length else None
     stock = all(

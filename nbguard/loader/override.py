@@ -38,5 +38,13 @@ class WorkerOverride:
                 self._persistent[loader] = state["_iterator"]
             state.update(before)
 
+    def without_workers(self, loader: Any, iterator_class: Callable[[Any], Any]) -> Any:
+        before = loader.num_workers, loader.timeout
+        loader.num_workers = loader.timeout = 0
+        try:
+            return iterator_class(loader)
+        finally:
+            loader.num_workers, loader.timeout = before
+
     def close(self) -> None:
         self._persistent.clear()  # torch ends an iterator's workers when the last reference goes

@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
+from nbguard.agent.objects import is_a
 from nbguard.loader import pool as pools
 from nbguard.loader import rebuilding, teardown
 from nbguard.loader.launch import LoaderWithAgents, Wiring
@@ -23,6 +24,7 @@ class Repairs:
         self._wiring = wiring
         self.menders: weakref.WeakKeyDictionary[Any, Mender] = weakref.WeakKeyDictionary()
         self.by_track: dict[int, Mender] = {}
+        self.mended: set[int] = set()  # tracks that have had a mender
 
     def set_recovering(self, on: bool) -> None:
         if on != self._recovers:
@@ -31,7 +33,7 @@ class Repairs:
                 mender.take_charge(on)
 
     @contextlib.contextmanager
-    def starting(self, handed: Any, track: Track) -> Iterator[None]:
+    def starting(self, handed: Any, track: Track, iterator: Any) -> Iterator[None]:
         __tracebackhide__ = True
         with contextlib.ExitStack() as stack:
             if isinstance(handed, LoaderWithAgents):
@@ -39,7 +41,7 @@ class Repairs:
                 if self.allowed and pool.start_method != "fork" and in_a_notebook():
                     pool.shipment = Shipment()
                     stack.enter_context(pool.shipment.open())
-                if self._recovers and not track.iterable:
+                if self._recovers and _mendable(track, iterator):
                     handed.multiprocessing_context.recovers = True
                     stack.enter_context(_workers_hidden_from_torch())
             yield
@@ -51,12 +53,16 @@ class Repairs:
         if iterator in self.menders:
             self.menders[iterator].next_epoch()
         elif (
-            track.pool and not track.iterable and rebuilding.ATTRIBUTE in state and not state.get("_shutdown")
+            track.pool
+            and _mendable(track, iterator)
+            and rebuilding.ATTRIBUTE in state
+            and not state.get("_shutdown")
         ):
             state[rebuilding.ATTRIBUTE].context.wiring = self._wiring
             mender = self.menders[iterator] = self.by_track[track.key] = Mender(
                 track, track.pool, state, id(iterator)
             )
+            self.mended.add(track.key)
             if self._recovers:
                 mender.take_charge(True)
 
@@ -79,6 +85,11 @@ class Repairs:
                 mender.hand_back(iterator)
         self.menders.clear()
         self.by_track.clear()
+
+
+def _mendable(track: Track, iterator: Any) -> bool:
+    """torchdata's workers have a state of their own, which new ones would lack."""
+    return not track.iterable and is_a(iterator, "torch", "_MultiProcessingDataLoaderIter")
 
 
 @contextlib.contextmanager

@@ -46,8 +46,8 @@ class Tap:
         self._wiring, self._notify = wiring, notify
         self._pulse: Any = pulse or [0] * WORDS  # in the record, so that a crash leaves the exact batch
         self._override = WorkerOverride()
-        self._patched: list[tuple[type, str, Any, Any]] = []
-        self._hook: WhenImported | None = None
+        self._patched: list[tuple[Any, str, Any, Any]] = []
+        self._hooks: list[WhenImported] = []
         self._open = self._agents = True
 
     @property
@@ -55,12 +55,17 @@ class Tap:
         return self._tracks.all
 
     def install(self) -> None:
-        self._hook = WhenImported("torch.utils.data.dataloader", self._patch_all)
+        patchers = {
+            "torch.utils.data.dataloader": self._patch_torch,
+            "torchdata.stateful_dataloader.stateful_dataloader": self._patch_torchdata,
+            "fastai.data.load": self._patch_fastai,
+        }
+        self._hooks = [WhenImported(name, patch) for name, patch in patchers.items()]
 
     def remove(self) -> None:
         self._open = False  # a wrapper that someone has wrapped in turn stays, and does nothing
-        if self._hook:
-            self._hook.cancel()
+        for hook in self._hooks:
+            hook.cancel()
         while self._patched:
             cls, name, stock, ours = self._patched.pop()
             if vars(cls).get(name) is ours:
@@ -72,7 +77,7 @@ class Tap:
         self.repairs.release()
         self._tracks.release()
 
-    def _patch_all(self, module: ModuleType) -> None:
+    def _patch_torch(self, module: ModuleType) -> None:
         wrappers: list[tuple[str, str, Callable[[Any], Any]]] = [
             ("DataLoader", "__iter__", self._wrap_iter),
             (_BASE, "__next__", self._wrap_next),
@@ -84,6 +89,34 @@ class Tap:
             (_MULTI, "_try_put_index", self._wrap_put_index),
             (_BASE, "_next_index", self._wrap_next_index),
         ]
+        self._patch(module, wrappers)
+
+    def _patch_torchdata(self, module: ModuleType) -> None:
+        """Its iterators are copies of torch's, with the same books."""
+        single, multi = "_Stateful" + _SINGLE[1:], "_Stateful" + _MULTI[1:]
+        wrappers: list[tuple[str, str, Callable[[Any], Any]]] = [
+            ("StatefulDataLoader", "__iter__", self._wrap_iter),
+            (single, "__init__", self._wrap_init),
+            (multi, "_shutdown_workers", self._wrap_shutdown),
+            (multi, "__init__", functools.partial(self._wrap_init, with_workers=True)),
+            (multi, "_reset", self._wrap_reset),
+        ]
+        self._patch(module, wrappers)
+
+    def _patch_fastai(self, module: ModuleType) -> None:
+        """It makes torch's iterators itself, so `--workers 0` has to meet it there."""
+        with self._careful():
+            multi, single = stock = module._loaders
+            ours = (
+                lambda fake: (
+                    self._override.without_workers(fake, single) if self.workers == 0 else multi(fake)
+                ),
+                single,
+            )
+            vars(module)["_loaders"] = ours
+            self._patched.append((module, "_loaders", stock, ours))
+
+    def _patch(self, module: ModuleType, wrappers: list[tuple[str, str, Callable[[Any], Any]]]) -> None:
         for owner, name, wrap in wrappers:
             with self._careful():
                 cls = getattr(module, owner)
@@ -161,7 +194,7 @@ class Tap:
                 stock(iterator, loader, *args, **kwargs)
                 return
             track.starting = True
-            with self._waiting(track, iterator), self.repairs.starting(handed, track):
+            with self._waiting(track, iterator), self.repairs.starting(handed, track, iterator):
                 stock(iterator, handed, *args, **kwargs)
             track.starting = False
             with self._careful():
@@ -173,7 +206,8 @@ class Tap:
         return __init__
 
     def _with_agents(self, loader: Any, iterator: Any, track: Track) -> Any:
-        loop = sys.modules["torch.utils.data._utils.worker"]._worker_loop
+        home = vars(sys.modules[type(iterator).__module__])
+        loop = home.get("_worker_loop") or sys.modules["torch.utils.data._utils.worker"]._worker_loop
         if missing := worker.PARAMETERS - _parameters(loop):
             raise LookupError(f"its worker loop has no {min(missing)}")
         handed = LoaderWithAgents(loader, self._wiring, track.room)
@@ -182,7 +216,7 @@ class Tap:
         return handed
 
     def _wrap_reset(self, stock: Any) -> Any:
-        def _reset(iterator: Any, loader: Any, first_iter: bool = False) -> None:
+        def _reset(iterator: Any, loader: Any, first_iter: bool = False, **more: Any) -> None:
             __tracebackhide__ = True
             track, broken = None, False
             if self._open and not first_iter:  # persistent workers begin another epoch
@@ -201,12 +235,12 @@ class Tap:
                 retire(iterator)
                 iterator._reset(loader)
             elif track is None or track.pool is None:
-                stock(iterator, loader, first_iter)
+                stock(iterator, loader, first_iter, **more)
             else:
                 track.pool.forget_epoch()
                 track.pool.resuming = True
                 with self._waiting(track, iterator):
-                    stock(iterator, loader, first_iter)
+                    stock(iterator, loader, first_iter, **more)
                 for member in track.pool.members:
                     member.forget_earlier_epochs()
                 track.pool.resuming = False

@@ -9,6 +9,7 @@ import weakref
 from typing import Any
 
 from nbguard.agent.facts import describe
+from nbguard.agent.objects import attributes
 from nbguard.loader import contents, recent
 from nbguard.loader.pool import Pool
 from nbguard.loader.recent import Recent
@@ -54,6 +55,8 @@ class Track:
     def describe(self, source: Any, dataset: Any, prefix: str = "") -> None:
         """`source` is a loader, or with `prefix="_"` an iterator."""
         inner, self.subsets = contents.subset_chain(dataset)
+        if type(inner).__name__ == "_FakeLoader":  # fastai's, around the real one
+            inner = attributes(attributes(inner).get("d")).get("dataset", inner)
         self.dataset = type(inner).__name__
         self.iterable = bool(source._dataset_kind)
         self.num_workers = getattr(source, prefix + "num_workers")

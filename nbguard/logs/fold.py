@@ -55,6 +55,7 @@ class Folder:
         self.noise = 0
         self.errors: list[Error] = []  # the first few distinct tracebacks
         self.asserts: list[str] = []  # and device-side asserts
+        self.tail = ""  # unfolded
         self._partial = ""
         self._mid_line = False  # the start of the current line has been shown
         self._traceback: list[str] = []
@@ -68,7 +69,7 @@ class Folder:
         """The part of `text` to show now. Call it with "" as time passes, to release what is held."""
         shown = []
         if text:
-            self._heard = now
+            self._heard, self.tail = now, (self.tail + text)[-_LONGEST:]
             *lines, self._partial = (self._partial + text.replace("\0", "")).replace("\r\n", "\n").split("\n")
             shown += [self._line(line + "\n", now) for line in lines]
         if now - self._heard >= _HOLD_S or "\r" in self._partial[:-1] or len(self._partial) > _LONGEST:

@@ -12,6 +12,8 @@ from typing import Literal
 from nbguard.model.code import Error, Frame, Frames, Thread
 from nbguard.model.culprit import Culprit, LastBatch
 from nbguard.model.gpu import GpuState
+from nbguard.model.ranks import Place
+from nbguard.model.report import Report
 
 # done: told to stop. interrupted: left by itself, as on SIGINT. unknown: it has no agent.
 Phase = Literal["starting", "init", "idle", "loading", "collating", "done", "interrupted", "unknown"]
@@ -192,6 +194,30 @@ class Freeze:
 
 
 @dataclass(frozen=True)
+class Rank:
+    """Such a process as its parent's guard sees it: through the record that its own guard keeps."""
+
+    pid: int
+    evidence: Evidence
+    report: Report
+    at: float = 0  # Unix time of its last sign of life
+    alive: bool = True
+    death: Death | None = None  # it is gone, and its guard did not see it go
+
+    @property
+    def place(self) -> Place:
+        return self.evidence.place or Place()
+
+    @property
+    def name(self) -> str:
+        return (
+            self.place.program or f"Process {self.pid}"
+            if self.place.rank is None
+            else f"Rank {self.place.rank}"
+        )
+
+
+@dataclass(frozen=True)
 class Evidence:
     elapsed: float = 0
     timeout: float | None = None
@@ -211,3 +237,6 @@ class Evidence:
     culprit: Culprit | None = None
     last_batch: LastBatch | None = None
     logged: tuple[Error, ...] = ()  # what a pasted log tells of, beyond its loader's failures
+    place: Place | None = None
+    ranks: tuple[Rank, ...] = ()
+    last_words: tuple[str, ...] = ()  # of stderr, which ranks share with the kernel

@@ -73,6 +73,14 @@ class LoaderStatus:
 
 
 @dataclass(frozen=True)
+class RankStatus:
+    name: str
+    pid: int
+    doing: str
+    loaders: tuple[LoaderStatus, ...] = ()
+
+
+@dataclass(frozen=True)
 class Report:
     findings: tuple[Finding, ...] = ()  # the root cause is first
     state: State = "running"
@@ -81,6 +89,7 @@ class Report:
     notices: tuple[str, ...] = ()  # about nbguard itself, such as a probe that is off
     noise: int = 0  # harmless stderr messages that were folded away
     environment: str = ""
+    ranks: tuple[RankStatus, ...] = ()
     gpus: tuple[Gpu, ...] = ()
     gpu_note: str = ""  # why there are none, or why their figures are old
 
@@ -89,9 +98,13 @@ class Report:
         return tuple(finding for finding in self.findings if finding.alarm)
 
     @property
+    def trains(self) -> bool:
+        return bool(self.loaders or self.ranks)
+
+    @property
     def gist(self) -> object:
         """Changes when there is news, as opposed to figures that have moved on."""
-        return self.state, self.notices, bool(self.loaders), [(f.code, f.severity) for f in self.findings]
+        return self.state, self.notices, self.trains, [(f.code, f.severity) for f in self.findings]
 
     def to_json(self) -> dict[str, Any]:
         return {"schema": SCHEMA, **codec.encode(self)}

@@ -32,7 +32,7 @@ class Card:
         self._cleared = self.shown
 
     def show(self, report: Report) -> None:
-        if not (self.shown or self.always or report.loaders or report.findings):
+        if not (self.shown or self.always or report.trains or report.findings):
             return
         gist = report.gist
         every = _ALARMED_EVERY_S if report.alarms else _HEALTHY_EVERY_S

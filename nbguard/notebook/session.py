@@ -67,7 +67,7 @@ class Session:
                 self._cells.label,
                 functools.partial(self._cells.unsaved, cell),
                 lambda: bool(self.shell.exit_now),
-                Path(self.config.system_root),
+                system_root=Path(self.config.system_root),
             )
             with _interrupts_held(deliver=True):
                 guard = self._guard = Guard(options, setting, self.station, self._surface)
@@ -91,7 +91,8 @@ class Session:
             report = guard.finish(error)
         if surface.shown:
             self.last = report
-        if report.alarms and self.in_kernel:
+        # nbclient and papermill take no input, and nothing will be there to answer a button.
+        if report.alarms and self.in_kernel and getattr(self.shell.kernel, "_allow_stdin", True):
             self.show_panel(report)
 
     def show_panel(self, report: Report) -> None:

@@ -11,6 +11,7 @@ import tempfile
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from jupyter_core.paths import jupyter_runtime_dir
 
@@ -50,15 +51,18 @@ def make_root(root: Path) -> None:
 class FlightRecord:
     """Its methods raise OSError when the disk refuses."""
 
-    def __init__(self, root: Path, owner: Owner) -> None:
+    def __init__(self, root: Path, owner: Owner, small: bool = False) -> None:
+        """`small` is for a rank, which has no cells to keep."""
         make_root(root)
         self.folder = Path(tempfile.mkdtemp(prefix=f"{owner.pid}-", dir=root)).absolute()
         self._slots = itertools.count()
         self._saved: dict[str, int] = {}  # a cell's file, to the journal's cursor at its note
         try:
             (self.folder / layout.MAILBOX).mkdir(mode=0o700)
-            self.journal = Notes(self._allocate(layout.JOURNAL))
-            self.gpu = Notes(self._allocate(layout.GPU, layout.GPU_CAPACITY), writable=False)
+            self.journal = Notes(self._allocate(layout.JOURNAL, 4096 if small else layout.RING_CAPACITY))
+            self.gpu = Notes(
+                self._allocate(layout.GPU, 4096 if small else layout.GPU_CAPACITY), writable=False
+            )
             flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
             self.faults = os.open(self.folder / layout.FAULTS, flags, 0o600)
             write_whole(
@@ -85,7 +89,7 @@ class FlightRecord:
         """False also for one that the ring will soon overwrite."""
         return file in self._saved and self.journal.written - self._saved[file] < layout.RING_CAPACITY // 2
 
-    def begin_run(self, cells: Iterable[Cell], cell_id: str, began: float) -> int:
+    def begin_run(self, cells: Iterable[Cell], cell_id: str, began: float, options: dict[str, Any]) -> int:
         """`cells` has the most important first. Nothing here needs room on the disk."""
         journal, start = self.journal, self.journal.written
         for cell in cells:
@@ -94,7 +98,7 @@ class FlightRecord:
             self._saved[cell.file] = journal.written
             journal.note("cell", file=cell.file, label=cell.label, source=cell.source[:_LONGEST_CELL])
         run = journal.words[layout.RUN] + 1
-        journal.note("run", run=run, cell_id=cell_id, began=began)
+        journal.note("run", run=run, cell_id=cell_id, began=began, options=options)
         os.ftruncate(self.faults, 0)
         for index in (layout.EPOCH, layout.BATCH, layout.TOTAL, layout.INTERRUPTED_AT):
             journal.words[index] = 0

@@ -11,6 +11,7 @@ FAULTS = "kernel.faults"  # faulthandler's
 END = "end.json"  # the companion's account of the kernel's death
 SEEN = "seen"  # exists once the death has been shown, or is known to have been asked for
 MAILBOX = "mailbox"
+RANKS = "ranks"  # holds a record for each process that the running cell has started
 
 RING_CAPACITY = 1024 * 1024
 GPU_CAPACITY = 128 * 1024

@@ -125,6 +125,12 @@ class Record:
         return codec.decode(Run, next((note for note in reversed(self._notes) if note["kind"] == "run"), {}))
 
     @property
+    def options(self) -> dict[str, Any]:
+        return dict(
+            next((note.get("options", {}) for note in reversed(self._notes) if note["kind"] == "run"), {})
+        )
+
+    @property
     def cells(self) -> list[Cell]:
         return [codec.decode(Cell, note) for note in self._notes if note["kind"] == "cell"]
 

@@ -19,6 +19,7 @@ from nbguard.rules import (
     libraries,
     limits,
     logged,
+    ranks,
     sending,
     stalls,
     startup,
@@ -101,6 +102,7 @@ def diagnose(evidence: Evidence) -> tuple[Finding, ...]:
     if evidence.freeze:
         return (kernel.frozen(evidence.freeze, evidence),)
     explained = root_failures(evidence, EXPLAINERS, rank)
+    explained += ranks.diagnose(evidence, EXPLAINERS)
     failed = {finding.loader for finding in explained if finding.severity == "error"}
     watched = [
         finding
@@ -108,6 +110,8 @@ def diagnose(evidence: Evidence) -> tuple[Finding, ...]:
         for finding in watch(evidence)
         if not (failed and finding.code in stalls.CODES and finding.loader in {None, *failed})
     ]
+    if any(finding.code == "rank-stuck" for finding in explained):
+        watched = [finding for finding in watched if finding.code != "cell-stuck"]
     findings: dict[str, Finding] = {}
     for finding in sorted([*explained, *watched], key=lambda finding: (rank(finding), not finding.stop)):
         findings.setdefault(finding.code, finding)

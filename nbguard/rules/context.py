@@ -27,7 +27,7 @@ def is_dead(failure: Failure, evidence: Evidence) -> bool:
 
 
 def with_restart(finding: Finding, failure: Failure, evidence: Evidence) -> Finding:
-    if evidence.ending or (failure.worker is not None and not failure.logged):
+    if evidence.ending or failure.of_a_rank or (failure.worker is not None and not failure.logged):
         return finding  # the process whose context it was has gone
     if not is_dead(failure, evidence):
         return finding

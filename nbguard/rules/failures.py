@@ -11,6 +11,7 @@ from nbguard.model.report import Finding, Fix, Severity
 from nbguard.model.units import counted
 from nbguard.rules import waits
 
+_FROM_LAUNCHERS = ("ProcessRaisedException", "ProcessExitedException", "ChildFailedError")
 _SETTLE_S = 0.5  # for torch to raise by itself, before we call a wait hopeless
 
 
@@ -25,6 +26,7 @@ class Failure:
     lost: LostBatch | None = None
     dead: Worker | None = None
     printed: bool = False  # known only from stderr, where anyone may print anything
+    of_a_rank: bool = False  # so the CUDA context that it ended was not the kernel's
     logged: bool = False  # from a log that the user has asked about
 
     @property
@@ -112,7 +114,12 @@ def _gather(evidence: Evidence) -> Iterator[list[Failure]]:
             failures.append(Failure(loader, loader.error))
         yield failures
     error = evidence.error
-    if error and all(not loader.error or loader.error.text != error.text for loader in evidence.loaders):
+    # What a launcher raises only repeats a rank's failure.
+    if (
+        error
+        and not (evidence.ranks and error.kind in _FROM_LAUNCHERS)
+        and all(not loader.error or loader.error.text != error.text for loader in evidence.loaders)
+    ):
         yield [Failure(evidence.loaders[0] if evidence.loaders else None, error)]
     yield [Failure(None, printed, printed=True) for printed in evidence.printed]
 

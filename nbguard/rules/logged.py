@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from nbguard.model.evidence import Evidence, Handle
 from nbguard.model.report import Finding, Fix, Severity
-from nbguard.rules import deaths, gpu_state, handles, last_batch, limits, wording
+from nbguard.rules import deaths, gpu_state, handles, last_batch, limits, ranks, wording
 from nbguard.rules.failures import Failure
 
 _GUARD = Fix("Run it again in a guarded cell, which names the line and the sample", "%%guarded_train")
@@ -57,8 +57,8 @@ _SIGNS = (
         r"Watchdog caught collective operation timeout|Timed out waiting \d+ms for (?:recv|send) operation",
         "rank-stuck",
         "A rank waited in a collective that another rank never joined",
-        "Every rank must make the same collective calls in the same order.",
-        (Fix("Give every rank the same number of batches", "DistributedSampler(dataset, drop_last=True)"),),
+        ranks.SAME_CALLS,
+        (ranks.SAME_BATCHES,),
     ),
     _Sign(
         r"[Pp]rocess ?\d+ ?terminated with|ChildFailedError",

@@ -31,6 +31,14 @@ def explain(failure: Failure, evidence: Evidence) -> Finding | None:
         return _unread(failure, loader, evidence) if loader and evidence.glimpse and failure.dead else None
     if _BOOTSTRAPPING.search(error.message):
         return _missing_main_guard(failure, error, evidence)
+    launcher_failed = evidence.error is not None and evidence.error.kind == "ProcessExitedException"
+    if (
+        failure.printed
+        and launcher_failed
+        and evidence.cell
+        and (missing := _NOT_IN_MAIN.search(error.message))
+    ):
+        return _cell_function(failure, missing[1] or missing[2])
     if loader is None or loader.start_method == "fork" or error.kind in ("BrokenPipeError", "EOFError"):
         return None
     unpickling = failure.dead is not None and failure.dead.phase == "starting"
@@ -54,6 +62,19 @@ def explain(failure: Failure, evidence: Evidence) -> Finding | None:
         imports_torch = error.kind in ("OSError", "ImportError") and "DLL" in error.message.upper()
         return None if imports_torch else _unpicklable(failure, loader, None, evidence)
     return None
+
+
+def _cell_function(failure: Failure, name: str) -> Finding:
+    fixes = [Fix(f"Move {name} to a .py file, and import it")]
+    fixes.append(
+        Fix(
+            "Or fork the ranks: on Linux, and before CUDA is used",
+            f'start_processes({name}, ..., start_method="fork")',
+        )
+    )
+    why = 'A spawned rank knows only what it can import. `if __name__ == "__main__":` cannot help in a cell.'
+    title = f"The ranks cannot load {name}, because it is defined in a notebook cell"
+    return failure.finding("cell-definition", title, why, [], fixes)
 
 
 def _unread(failure: Failure, loader: Loader, evidence: Evidence) -> Finding:

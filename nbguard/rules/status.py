@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from nbguard.model.evidence import Evidence, Worker
+from nbguard.model.evidence import Evidence, Rank, Worker
 from nbguard.model.gpu import GpuState
 from nbguard.model.kernel import Verdict
-from nbguard.model.report import Finding, Health, LoaderStatus, Report, WorkerStatus
+from nbguard.model.report import Finding, Health, LoaderStatus, RankStatus, Report, WorkerStatus
 from nbguard.model.units import duration
 
 _MOST_LOADERS = 6
@@ -70,3 +70,16 @@ def gpu_note(gpu: GpuState) -> str:
     if gpu.silent_for >= 5:
         return f"The NVIDIA driver has not answered for {duration(gpu.silent_for)}."
     return gpu.note
+
+
+def rank_statuses(evidence: Evidence) -> tuple[RankStatus, ...]:
+    return tuple(
+        RankStatus(rank.name, rank.pid, _doing(rank), rank.report.loaders[:1]) for rank in evidence.ranks
+    )
+
+
+def _doing(rank: Rank) -> str:
+    if rank.death:
+        return "gone"
+    collective = rank.place.collective
+    return f"in {collective.name}" if collective and collective.seconds >= 2 else rank.report.state

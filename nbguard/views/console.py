@@ -22,7 +22,7 @@ class Console:
         fresh = [block for key, block in blocks.items() if key not in self._printed]
         fresh += [notice for notice in report.notices if notice not in self._printed]
         self._printed.update(blocks, report.notices)
-        if final and (self.always or report.loaders or report.findings):
+        if final and (self.always or report.trains or report.findings):
             fresh.append(text.status_line(report))
         if fresh and sys.stderr is not None:
             self.shown = True

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from nbguard.model.gpu import Gpu
-from nbguard.model.report import Health, Report, WorkerStatus
+from nbguard.model.report import Health, LoaderStatus, Report, WorkerStatus
 from nbguard.model.units import counted, duration, size
 
 # Each state has its own shape, so that none depends on colour.
 DOTS: dict[Health, str] = {"busy": "●", "idle": "○", "stuck": "▲", "dead": "✕", "ended": "◌"}
 MARKS = {"error": "✕ Error", "warning": "▲ Warning", "note": "Note"}
-_MOST_DOTS, _MOST_GPUS = 32, 2
+_MOST_DOTS, _MOST_GPUS, _MOST_RANKS = 32, 2, 16
 
 
 def verdict(report: Report) -> str:
@@ -21,15 +21,7 @@ def verdict(report: Report) -> str:
 def figures(report: Report) -> list[str]:
     parts = [duration(report.elapsed)] if report.elapsed else []
     for loader in report.loaders[:1]:
-        named = [loader.name or loader.dataset] if len(report.loaders) > 1 else []
-        of = f" of {loader.total:,}" if loader.total is not None else ""
-        parts += [*named, f"epoch {loader.epoch}", f"batch {loader.batch:,}{of}"]
-        if loader.rate >= 0.5:
-            parts.append(f"{loader.rate:,.{0 if loader.rate >= 100 else 1}f} batches/s")
-        elif loader.rate:
-            parts.append(f"{duration(1 / loader.rate)} a batch")
-        if loader.rate or loader.wait_share:
-            parts.append(f"{loader.wait_share:.0%} waiting for data")
+        parts += [*([loader.name or loader.dataset] if len(report.loaders) > 1 else []), *_progress(loader)]
     parts += [
         " ".join([f"GPU {gpu.index}", ", ".join(gpu_figures(gpu))]).strip()
         for gpu in report.gpus[:_MOST_GPUS]
@@ -37,6 +29,30 @@ def figures(report: Report) -> list[str]:
     if report.noise:
         parts.append(f"{counted(report.noise, 'harmless message')} hidden")
     return parts
+
+
+def _progress(loader: LoaderStatus) -> list[str]:
+    of = f" of {loader.total:,}" if loader.total is not None else ""
+    parts = [f"epoch {loader.epoch}", f"batch {loader.batch:,}{of}"]
+    if loader.rate >= 0.5:
+        parts.append(f"{loader.rate:,.{0 if loader.rate >= 100 else 1}f} batches/s")
+    elif loader.rate:
+        parts.append(f"{duration(1 / loader.rate)} a batch")
+    return parts + ([f"{loader.wait_share:.0%} waiting for data"] if loader.rate or loader.wait_share else [])
+
+
+def rank_lines(report: Report) -> list[str]:
+    lines = []
+    for rank in report.ranks[:_MOST_RANKS]:
+        parts = [
+            f"{rank.name}: {rank.doing}",
+            *(part for loader in rank.loaders for part in _progress(loader)),
+        ]
+        dots = "".join(
+            DOTS[worker.health] for loader in rank.loaders for worker in loader.workers[:_MOST_DOTS]
+        )
+        lines.append(" · ".join([*parts, *([f"workers {dots}"] if dots else [])]))
+    return lines
 
 
 def gpu_figures(gpu: Gpu) -> list[str]:

@@ -42,7 +42,11 @@ def finding_text(finding: Finding) -> str:
 
 def render(report: Report) -> str:
     return "\n\n".join(
-        [status_line(report), *map(finding_text, report.findings), *map(printable, report.notices)]
+        [
+            printable("\n  ".join([status_line(report), *status.rank_lines(report)])),
+            *map(finding_text, report.findings),
+            *map(printable, report.notices),
+        ]
     )
 
 

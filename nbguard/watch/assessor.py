@@ -11,12 +11,13 @@ import nbguard
 from nbguard import rules
 from nbguard.agent.facts import describe
 from nbguard.logs.fold import Folder
+from nbguard.logs.last_words import last_words
 from nbguard.logs.tracebacks import unwrap
 from nbguard.model.evidence import Evidence
 from nbguard.model.report import Finding, Report, State
 from nbguard.probes.sources import Sources
 from nbguard.rules import limits
-from nbguard.rules.status import gpu_note, loader_statuses
+from nbguard.rules.status import gpu_note, loader_statuses, rank_statuses
 from nbguard.watch.clock import RunClock
 from nbguard.watch.collector import Collector
 from nbguard.watch.ledger import Ledger
@@ -46,6 +47,8 @@ class Assessor:
         self._recoverer.before_looking()
         evidence = collector.collect(now, known, final)
         evidence = replace(evidence, gpu=replace(evidence.gpu, asserts=tuple(stderr.asserts)))
+        if any(rank.death for rank in evidence.ranks):
+            evidence = replace(evidence, last_words=last_words(stderr.tail))
         if isinstance(error, Exception):
             evidence = collector.examine(evidence, error)
         current = rules.diagnose(evidence)
@@ -60,7 +63,9 @@ class Assessor:
         findings = self._recoverer.with_notes(findings)
         statuses = loader_statuses(evidence, findings)
         report = Report(findings, state, evidence.elapsed, statuses, environment=_environment())
-        return replace(report, gpus=evidence.gpu.devices, gpu_note=gpu_note(evidence.gpu))
+        return replace(
+            report, gpus=evidence.gpu.devices, gpu_note=gpu_note(evidence.gpu), ranks=rank_statuses(evidence)
+        )
 
 
 def _environment() -> str:

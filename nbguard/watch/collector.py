@@ -6,7 +6,6 @@ import os
 import sys
 import traceback
 from dataclasses import replace
-from pathlib import Path
 from types import FrameType
 
 from nbguard.loader.tap import Tap
@@ -14,24 +13,30 @@ from nbguard.model import signs
 from nbguard.model.evidence import Evidence, Host, Loader, Process
 from nbguard.model.gpu import GpuState
 from nbguard.probes.sources import origin_of
-from nbguard.record.notes import Notes
+from nbguard.record import layout
+from nbguard.record.flight import FlightRecord
 from nbguard.rules import stalls, waits
 from nbguard.watch import aftermath
 from nbguard.watch.cell import CellObserver
+from nbguard.watch.collectives import PlaceObserver
 from nbguard.watch.gpu_waits import GpuWaitObserver
 from nbguard.watch.gpus import GpuObserver, cuda_in_use
 from nbguard.watch.loaders import LoaderObserver, Scene
+from nbguard.watch.ranks import RankObserver
 from nbguard.watch.resources import HostObserver
 from nbguard.watch.safety import Safety
+from nbguard.watch.setting import Setting
 
 
 class Collector:
     def __init__(
-        self, tap: Tap, scene: Scene, safety: Safety, system_root: Path, gpu_notes: Notes | None
+        self, tap: Tap, scene: Scene, safety: Safety, setting: Setting, record: FlightRecord | None
     ) -> None:
         self._tap, self._scene, self._safety = tap, scene, safety
         self.cell = CellObserver(scene)
-        self._system_root = system_root
+        self._system_root = setting.system_root
+        self.ranks = RankObserver(record.folder / layout.RANKS if record else None, scene.sources)
+        self._place = None if setting.program is None else PlaceObserver(scene, setting.program)
         self._host: HostObserver | None = None
         self.observers: dict[int, LoaderObserver] = {}
         self._loaders: dict[int, Loader] = {}
@@ -39,7 +44,11 @@ class Collector:
         self._spell = self._usual_block = 0.0
         self._progress_then = self._mendings = 0
         self.wants_stacks = False
-        self._gpus, self._gpu_waits, self._gpu = GpuObserver(gpu_notes), GpuWaitObserver(scene), GpuState()
+        self._gpus, self._gpu_waits, self._gpu = (
+            GpuObserver(record.gpu if record else None),
+            GpuWaitObserver(scene),
+            GpuState(),
+        )
         self._allocator_at = 0.0
 
     @property
@@ -58,8 +67,19 @@ class Collector:
             self._safety.run("GPU", lambda: self._observe_gpus(now, base, final))
             self._safety.run("host", lambda: self._observe_host(now, loaders, final))
         evidence = replace(base, kernel=self._kernel, loaders=loaders, host=self._gauges, gpu=self._gpu)
+        evidence = self._with_ranks(now, evidence, final)
         usual_block = self._time_blocks(evidence)
         return replace(evidence, usual_block=usual_block, thread_errors=tuple(self.cell.thread_errors))
+
+    def _with_ranks(self, now: float, evidence: Evidence, final: bool) -> Evidence:
+        found = [evidence]
+
+        def observe() -> None:
+            place = self._place.observe(now, evidence, final) if self._place else None
+            found.append(replace(evidence, ranks=self.ranks.observe(now, final), place=place))
+
+        self._safety.run("rank", observe)
+        return found[-1]
 
     def _observe_loaders(self, now: float, timeout: float | None, final: bool) -> None:
         tracks = [track for track in self._tap.tracks if track.epoch]

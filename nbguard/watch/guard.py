@@ -19,6 +19,7 @@ from nbguard.model.report import Finding, Report, State
 from nbguard.probes.sources import Sources
 from nbguard.record import layout
 from nbguard.record.mailbox import Mailbox
+from nbguard.watch import lineage
 from nbguard.watch.aftermath import note_earlier_error
 from nbguard.watch.assessor import Assessor
 from nbguard.watch.collector import Collector
@@ -71,13 +72,7 @@ class Guard:
             station.new_slot, station.relay.pipe if station.relay and station.relay.captures else None
         )
         self._tap = Tap(wiring, self._safety.notify, self._recorder.pulse if self._recorder else None)
-        self._collector = Collector(
-            self._tap,
-            scene,
-            self._safety,
-            setting.system_root,
-            station.record.gpu if station.record else None,
-        )
+        self._collector = Collector(self._tap, scene, self._safety, setting, station.record)
         self._recoverer = Recoverer(self._tap)
         self._assessor = Assessor(self._collector, self._recoverer, scene.sources, setting.cell)
         self._undo = contextlib.ExitStack()
@@ -122,7 +117,9 @@ class Guard:
     def _begin_record(self) -> None:
         oom_kills = self._collector.host().kills_before
         if self._recorder and self._station.record:
-            self._recorder.begin(self._setting.cells, oom_kills)
+            self._recorder.begin(self._setting.cells, oom_kills, vars(self.options))
+            if self._setting.program is None:
+                self._undo.callback(lineage.announce(str(self._station.record.folder)))
             mailbox = Mailbox(self._station.record.folder, self._recorder.run)
             self._commands = Commands(
                 mailbox, {"stop": self._stop_on_request, "recover": self._recover_on_request}
@@ -144,6 +141,8 @@ class Guard:
         self._collector.cell.unhook_threads()
         if self._recorder:
             self._recorder.abandon()
+        lineage.cell_label = self._setting.cell_label
+        lineage.await_training()
 
     def finish(self, error: BaseException | None) -> Report:
         global _active
@@ -154,6 +153,7 @@ class Guard:
         self._undo.close()
         run = functools.partial(self._safety.run, once=True)
         if self._recorder:
+            self._recorder.beat(leaving=False)
             run("record clean-up", self._recorder.end)
         interrupted = isinstance(error, KeyboardInterrupt)
         state: State = "interrupted" if interrupted else "failed" if error else "finished"
@@ -168,6 +168,8 @@ class Guard:
                 run("teardown", lambda: teardown.retire_all(self._tap.tracks))
         elif interrupted and not self.options.observe:
             run("teardown", lambda: teardown.retire_interrupted(self._tap.tracks))
+        if self._stopped:
+            run("teardown", self._collector.ranks.end_all)
         run("release", self._tap.release)
         self.report = replace(self.report, state=state)
         self._publish()

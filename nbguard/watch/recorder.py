@@ -7,6 +7,7 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from types import FrameType
 from typing import Any
 
@@ -32,10 +33,15 @@ class Recorder:
         self._delivered = 0
         self._former_handler: Any = None
 
-    def begin(self, cells: Callable[[Callable[[str], bool]], Iterable[Cell]], oom_kills: int) -> None:
+    def begin(
+        self,
+        cells: Callable[[Callable[[str], bool]], Iterable[Cell]],
+        oom_kills: int,
+        options: dict[str, Any],
+    ) -> None:
         """Before the cell runs, since it can freeze or die before the first tick."""
         self.pulse[layout.OOM_KILLS] = oom_kills
-        self.run = self._record.begin_run(cells(self._record.has_cell), self._cell_id, time.time())
+        self.run = self._record.begin_run(cells(self._record.has_cell), self._cell_id, time.time(), options)
         self._faults.arm()
         self.pulse[layout.STACK_SIGNAL] = self._faults.signal
 
@@ -60,18 +66,24 @@ class Recorder:
         self.pulse[layout.LEAVING] = leaving
 
     def write(self, report: Report, evidence: Evidence) -> None:
-        if not (self._written or report.state == "running" or report.loaders or report.findings):
+        if not (
+            self._written or report.state == "running" or report.trains or report.findings or evidence.place
+        ):
             return  # a quick cell with nothing to tell is not worth a write
         at, gist = self._written or (0.0, None)
         if report.gist != gist or report.elapsed - at >= _EVERY_S:
             self._written = report.elapsed, report.gist
             self._extend_timeline(evidence)
-            self._record.write(self._cell_id, report, evidence, tuple(self._timeline))
+            self._record.write(self._cell_id, report, replace(evidence, ranks=()), tuple(self._timeline))
 
     def _extend_timeline(self, evidence: Evidence) -> None:
         seconds = evidence.elapsed - (self._timeline[-1].at if self._timeline else 0)
         if seconds >= _EVERY_S / 2:
-            delivered = sum(loader.delivered for loader in evidence.loaders)
+            loaders = [
+                *evidence.loaders,
+                *(each for rank in evidence.ranks for each in rank.evidence.loaders),
+            ]
+            delivered = sum(loader.delivered for loader in loaders)
             workers = [w.process.rss for loader in evidence.loaders for w in loader.workers if not w.ended]
             rate, self._delivered = max(0, delivered - self._delivered) / seconds, delivered
             busy = [gpu.utilisation for gpu in evidence.gpu.devices if gpu.utilisation is not None]

@@ -49,7 +49,7 @@ class Recoverer:
                 why = recovery.NOT_RESUMABLE
                 dead = [f for f in findings if f.loader == loader.key and f.code in recovery.TAINTING]
                 findings = tuple(recovery.given_up(f, why) if f in dead else f for f in findings)
-            elif own and (mender or loader.iterable or track.exhausted or final):
+            elif own and (mender or loader.iterable or track.key in self._tap.repairs.mended):
                 kept = [] if final else self._act(own[0], loader, track, mender, evidence)
                 harmless = (
                     not final

@@ -28,4 +28,5 @@ class Setting:
     # The cells that a stack could point into, but for the files that the argument says are saved.
     cells: Callable[[Callable[[str], bool]], Iterable[Cell]] = field(default=lambda saved: ())
     leaving: Callable[[], bool] = field(default=lambda: False)
+    program: str | None = None  # set in a process that another guard's cell has started
     system_root: Path = Path("/")

@@ -18,8 +18,14 @@ from nbguard.record.slot import Slot
 
 
 class Station:
-    def __init__(self, terminal: int | None = None, notebook: str = "", kernel_id: str = "") -> None:
-        """`terminal` is the descriptor that the user's terminal is on, or None to leave stderr alone."""
+    def __init__(
+        self, terminal: int | None = None, notebook: str = "", kernel_id: str = "", within: Path | None = None
+    ) -> None:
+        """`terminal` is the descriptor that the user's terminal is on, or None to leave stderr alone.
+
+        `within` is a folder of another process's record. That process has the companion, and tidies up.
+        """
+        self._within = within
         self._terminal, self._notebook, self._kernel_id = terminal, notebook, kernel_id
         self._pid = os.getpid()
         self.record: FlightRecord | None = None
@@ -32,6 +38,9 @@ class Station:
     def open(self, system_root: Path) -> None:
         """Does nothing while the record that it made is there."""
         if self.record and (self.record.folder / layout.OWNER).exists():
+            return
+        if self._within:
+            self.record = FlightRecord(self._within, self.owner(), small=True)
             return
         self.close()
         self.trouble = ""

@@ -109,6 +109,16 @@ function Followed({ detail, ...props }: Props & { detail: Detail }): JSX.Element
         {report?.loaders.map(loader => (
           <Progress key={loader.key} loader={loader} />
         ))}
+        {report?.ranks.map(rank => (
+          <section key={rank.pid}>
+            <h3>
+              {rank.name}: {rank.doing}
+            </h3>
+            {rank.loaders.map(loader => (
+              <Progress key={loader.key} loader={loader} />
+            ))}
+          </section>
+        ))}
         {points.length > 1 && (
           <section>
             <Timeline label="Throughput" points={points} pick={point => point.rate} format={rate} />

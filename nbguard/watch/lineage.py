@@ -1,0 +1,85 @@
+"""How a guard reaches the Python processes that its cell starts.
+
+An environment variable names the kernel's record, and a `sitecustomize` or a fork hook calls
+`await_training` in the child. That only lays traps: most children are pip, a pool or a DataLoader's
+worker, and nothing more happens in them. One that joins a process group or iterates a DataLoader gets
+a guard of its own. Every child imports this module, so it imports little.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import sys
+from collections.abc import Callable
+from types import ModuleType
+
+from nbguard.loader.importhook import WhenImported
+
+VARIABLE = "NBGUARD_RECORD"
+_SITE = os.path.join(os.path.dirname(os.path.abspath(__file__)), "site")
+
+_undo: list[Callable[[], object]] = []
+cell_label: Callable[[str], str] | None = None  # a forked child runs the kernel's cells
+
+
+def announce(record: str) -> Callable[[], None]:
+    """Gives the function that takes it back, whatever the cell has done to PYTHONPATH meanwhile."""
+    before = {name: os.environ.get(name) for name in (VARIABLE, "PYTHONPATH")}
+    path = os.pathsep.join(filter(None, [_SITE, before["PYTHONPATH"]]))
+    os.environ.update({VARIABLE: record, "PYTHONPATH": path})
+
+    def withdraw() -> None:
+        if (now := os.environ.get("PYTHONPATH")) != path:
+            before["PYTHONPATH"] = now and os.pathsep.join(
+                part for part in now.split(os.pathsep) if part != _SITE
+            )
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+
+    return withdraw
+
+
+def await_training() -> None:
+    if _undo or VARIABLE not in os.environ:
+        return
+    hooks = [
+        WhenImported("torch.utils.data.dataloader", lambda module: _trap(module.DataLoader, "__iter__")),
+        WhenImported(
+            "torch.distributed.distributed_c10d", lambda module: _trap(module, "_new_process_group_helper")
+        ),
+    ]
+    _undo.extend(hook.cancel for hook in hooks)
+
+
+def _trap(owner: type | ModuleType, name: str) -> None:
+    if (stock := vars(owner).get(name)) is None:
+        return
+
+    @functools.wraps(stock)
+    def sprung(*args: object, **kwargs: object) -> object:
+        __tracebackhide__ = True
+        if not _undo:  # somebody has wrapped this in turn
+            return stock(*args, **kwargs)
+        in_place = vars(owner)[name] is sprung
+        while _undo:
+            _undo.pop()()
+        with contextlib.suppress(Exception):
+            processes = sys.modules.get("multiprocessing")
+            if not (processes and processes.current_process().daemon):
+                from nbguard.watch.child import guard_this_process
+
+                guard_this_process(os.environ[VARIABLE], cell_label)
+        return (vars(owner)[name] if in_place else stock)(*args, **kwargs)
+
+    setattr(owner, name, sprung)
+
+    def remove() -> None:
+        if vars(owner)[name] is sprung:
+            setattr(owner, name, stock)
+
+    _undo.append(remove)

@@ -1,0 +1,153 @@
+"""Several processes, with gloo on loopback."""
+
+import os
+
+import pytest
+
+pytestmark = pytest.mark.linux
+JOB = """
+import ctypes, os, signal, sys, threading, time, torch, torch.distributed as dist
+from torch.utils.data import DataLoader
+
+def spin_in_collectives():
+    # As NCCL's waits do.
+    def wait(work):
+        while not work.is_completed(): pass
+    dist.Work.wait = wait
+
+def collate(rows):
+    return threading.Lock() if os.environ.get("LOSE") and rows == [5] else torch.tensor(rows)
+
+def work(rank, act="pass", first="pass"):
+    dist.init_process_group("gloo", rank=rank, world_size=2, init_method=os.environ.get("STORE", "env://"))
+    exec(first)
+    for step, batch in enumerate(DataLoader(range(8), num_workers=1, collate_fn=collate, multiprocessing_context="fork")):
+        time.sleep(0.1)
+        if rank == 1 and step == 4:
+            exec(act, globals())
+        dist.all_reduce(batch)
+    dist.destroy_process_group()
+
+def nap():
+    threading.Event().wait()
+
+if __name__ == "__main__":
+    work(int(os.environ["RANK"]), *sys.argv[1:])
+"""
+
+
+@pytest.fixture
+def launch(kernel):
+    kernel.write("job.py", JOB)
+
+    def start(*arguments, method="fork", flags=""):
+        kernel.ok(f"""
+            import job
+            os.environ.update(GLOO_SOCKET_IFNAME="lo", STORE="file://{kernel.folder}/{os.urandom(4).hex()}")
+        """)
+        if method == "torchrun":
+            kernel.ok("del os.environ['STORE']")
+            words = " ".join(f'"{argument}"' for argument in arguments)
+            endpoint = "--rdzv_backend=c10d --rdzv_endpoint=127.0.0.1:0 --local_addr=127.0.0.1"
+            line = (
+                f"!{{sys.executable}} -m torch.distributed.run {endpoint} --nproc_per_node=2 job.py {words}"
+            )
+        else:
+            line = (
+                f"torch.multiprocessing.start_processes(job.work, {arguments!r}, 2, start_method={method!r})"
+            )
+        return kernel.start(f"%%guarded_train {flags}\n{line}")
+
+    return start
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn", "torchrun"])
+def test_each_rank_shows_with_its_workers(kernel, launch, method):
+    environment = kernel.ok("os.getenv('PYTHONPATH'), os.getenv('NBGUARD_RECORD')").result
+
+    cell = launch(method=method).wait()
+
+    assert (cell.status, cell.alarms) == ("ok", set())
+    ranks = [
+        (r["name"], r["loaders"][0]["batch"], len(r["loaders"][0]["workers"])) for r in cell.report["ranks"]
+    ]
+    assert ranks == [("Rank 0", 8, 1), ("Rank 1", 8, 1)]
+    assert kernel.ok("os.getenv('PYTHONPATH'), os.getenv('NBGUARD_RECORD')").result == environment
+
+
+@pytest.mark.parametrize(
+    ("act", "first", "words"),
+    [
+        ("nap()", "pass", "Rank 1 is blocked, at job.py"),
+        ("nap()", "spin_in_collectives()", "Rank 1 is blocked, at job.py"),
+        ("dist.recv(torch.ones(1), 0)", "pass", "is in "),
+    ],
+    ids=["asleep", "spinning", "another collective"],
+)
+def test_a_rank_that_never_comes(kernel, launch, act, first, words):
+    cell = launch(act, first, flags="--timeout 7" * ("recv" in act)).wait_for_alarm()
+    text = cell.text
+    if "recv" not in act:
+        kernel.manager.interrupt_kernel()
+
+    assert "rank-stuck" in cell.wait().alarms
+    assert words in text
+    assert "dist.all_reduce(batch)" in text
+    kernel.ok("for child in multiprocessing.active_children(): child.kill(); child.join()")
+
+
+def test_a_rank_that_validates_is_healthy(launch):
+    cell = launch("time.sleep(12)").wait()
+
+    assert (cell.status, cell.alarms) == ("ok", set())
+    assert any("Rank 0: in all_reduce" in card["text/plain"] for card in cell.cards)
+
+
+LAST_WORDS = "os.write(2, b'  what():  CUDA error: unspecified launch failure'); os.abort()"
+
+
+@pytest.mark.parametrize(
+    ("act", "method", "code", "words"),
+    [
+        ("1 / 0", "fork", "rank-crashed", "Rank 1 failed with ZeroDivisionError"),
+        ("1 / 0", "torchrun", "rank-crashed", "Rank 1 failed with ZeroDivisionError"),
+        ("ctypes.string_at(0)", "spawn", "rank-crashed", "Rank 1 died with SIGSEGV"),
+        ("os.kill(os.getpid(), 9)", "fork", "rank-crashed", "Rank 1 died"),
+        (LAST_WORDS, "fork", "cuda-fault", "Rank 1 died with SIGABRT"),
+        ("sys.exit(0)", "fork", "rank-stuck", "Rank 1 had finished while rank 0"),
+    ],
+)
+def test_the_first_failure_and_not_its_echoes(launch, act, method, code, words):
+    cell = launch(act, method=method).wait()
+
+    assert [finding["code"] for finding in cell.findings if finding["severity"] != "note"] == [code]
+    assert words in cell.finding["title"]
+    assert not cell.finding["restart"]
+
+
+def test_a_ranks_lost_batch_is_the_root_cause(launch):
+    cell = launch("pass", "os.environ['LOSE'] = 'x' * rank").wait()
+
+    assert (cell.status, cell.finding["code"]) == ("error", "batch-lost")
+    assert cell.finding["title"].startswith("Rank 1: Worker 0")
+
+
+def test_a_plain_script_and_the_users_own_sitecustomize(kernel):
+    kernel.write("sitecustomize.py", "print('my own')")
+    kernel.write(
+        "plain.py", "import job\nlist(job.DataLoader(range(8), num_workers=1, collate_fn=job.collate))"
+    )
+    kernel.write("job.py", JOB)
+    kernel.ok("former = os.getenv('PYTHONPATH', ''); os.environ['PYTHONPATH'] = f'{os.getcwd()}:{former}'")
+
+    cell = kernel.run("%%guarded_train\n!LOSE=1 {sys.executable} plain.py")
+    kernel.ok("os.environ['PYTHONPATH'] = former; os.remove('sitecustomize.py')")
+
+    assert "my own" in cell.stdout
+    assert cell.finding["title"].startswith("plain.py: Worker 0 could not send")
+
+
+def test_spawning_a_function_from_a_cell(kernel):
+    cell = kernel.run("%%guarded_train\ndef run(rank): pass\ntorch.multiprocessing.spawn(run)")
+
+    assert (cell.status, cell.finding["code"]) == ("error", "cell-definition")

@@ -1,0 +1,121 @@
+"""What a Windows user meets first. `tools/wine.sh` runs these on Linux, with Windows Python."""
+
+import contextlib
+import ctypes
+import sys
+
+import pytest
+
+from tests.kernel import Kernel, eventually
+
+pytestmark = [pytest.mark.skipif(sys.platform != "win32", reason="for Windows"), pytest.mark.timeout(400)]
+CRASH = "__import__('faulthandler')._read_null()"
+
+
+def loop(act, flags="", workers=1):
+    return (
+        f"%%guarded_train {flags}\nsum(map(len, DataLoader(Rows({act}), 4, num_workers={workers}, "
+        "collate_fn=list)))"
+    )
+
+
+@pytest.fixture(scope="module")
+def kernel(tmp_path_factory):
+    with contextlib.closing(Kernel(tmp_path_factory.mktemp("kernel"), console=True)) as started:
+        yield started
+
+
+def on_the_console():
+    with open("CONOUT$", "r+b", 0) as console:
+        handle, text = (
+            __import__("msvcrt").get_osfhandle(console.fileno()),
+            ctypes.create_unicode_buffer(10**6),
+        )
+        read = ctypes.c_ulong()
+        ctypes.windll.kernel32.ReadConsoleOutputCharacterW(
+            ctypes.c_void_p(handle), text, 10**6 - 1, 0, ctypes.byref(read)
+        )
+        return text.value
+
+
+def test_a_healthy_run_with_definitions_from_a_cell(kernel):
+    cell = kernel.quiet(loop("lambda: 21", workers=2))
+
+    assert (cell.result, cell.finding["code"]) == ("64", "cell-definition")
+    assert [worker["delivered"] for worker in cell.report["loaders"][0]["workers"]] == [8, 8]
+
+
+def test_a_lost_batch_reaches_the_cell_and_the_console(kernel):
+    cell = kernel.run(loop("lambda: threading.RLock()"))
+
+    assert cell.error.startswith("TrainingStopped")
+    assert (cell.finding["code"], cell.finding["samples"]) == ("batch-lost", [20, 21, 22, 23])
+    assert cell.stderr.count("cannot pickle '_thread.RLock'") == 1
+    if sys.__stderr__.isatty():
+        eventually(lambda: "cannot pickle '_thread.RLock'" in on_the_console())
+    kernel.ok("print('the console still works', file=sys.__stderr__, flush=True)")
+
+
+def test_a_large_dataset_from_a_cell_is_sent(kernel):
+    assert kernel.quiet(loop("at=bytes(10**7)")).result == "64"
+
+
+def test_a_start_that_never_returns_is_ended(kernel):
+    kernel.ok("class Fragile:\n    def __reduce__(self): return int, ('x',)")
+
+    cell = kernel.run(loop("Fragile(), bytes(10**7)"))
+
+    assert (cell.error[:15], cell.finding["code"]) == ("TrainingStopped", "unpicklable-dataset")
+
+
+def test_a_stuck_workers_line_and_the_timeout(kernel):
+    cell = kernel.run(loop("lambda: threading.Event().wait()", "--timeout 25"))
+
+    assert cell.error.startswith("TrainingStopped")
+    assert (cell.finding["code"], cell.finding["samples"]) == ("worker-stuck", [21])
+    assert "threading.Event().wait()" in cell.text
+    assert "is stuck" in cell.finding["title"]
+
+
+def test_a_blocked_cell_and_the_timeout(kernel):
+    assert kernel.run("%%guarded_train --timeout 3\nqueue.Queue().get()").finding["code"] == "cell-stuck"
+
+
+def test_a_workers_crash(kernel):
+    cell = kernel.run(loop(f"lambda: {CRASH}"))
+
+    assert cell.finding["title"] == "Worker 0 crashed with STATUS_ACCESS_VIOLATION on sample 21"
+    assert "_read_null()" in cell.text
+
+
+@pytest.mark.parametrize("act", [CRASH, "threading.Event().wait()"])
+def test_recovery(kernel, act):
+    kernel.ok(f"""
+        open("once", "w").close()
+        def flaky():
+            if os.path.exists("once"):
+                os.remove("once")
+                {act}
+    """)
+
+    cell = kernel.quiet(loop("flaky", "--recover"))
+
+    assert cell.result == "64"
+    assert "Replaced the workers" in cell.text
+
+
+def test_the_search_for_a_bad_sample(kernel):
+    cell = kernel.run(
+        "%%guarded_train\nmodel = nn.Embedding(64, 2)\nfor x in DataLoader(Rows(lambda: 99), 4): model(x)"
+    )
+
+    assert (cell.finding["code"], cell.finding["samples"]) == ("index-out-of-range", [21])
+
+
+def test_the_kernels_crash(kernel):
+    assert kernel.run(f"%%guarded_train\nos.write(2, b'last words')\n{CRASH}").status == "died"
+
+    told = kernel.restart(now=True)
+
+    assert told.finding["code"] == "kernel-crashed"
+    assert all(words in told.text for words in ("STATUS_ACCESS_VIOLATION", "_read_null()", "last words"))

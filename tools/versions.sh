@@ -1,0 +1,35 @@
+#!/usr/bin/env bash
+# Run the kernel tests on the oldest and newest versions that nbguard supports. Needs micromamba.
+# Usage: tools/versions.sh [oldest|middle|newest]... [-- pytest options]
+set -euo pipefail
+cd "$(dirname "$0")/.."
+home=${NBGUARD_ENVIRONMENTS:-$PWD/.environments}
+
+# What conda-forge supplies, and after the bar what pip does.
+declare -A stacks=(
+  [oldest]="python=3.10 pytorch-cpu=2.0 numpy<2 mkl<2024.1 | ipykernel==6.29.* ipython==8.12.* ipywidgets==8.0.* jupyter-server==2.4.* psutil==5.9.* cloudpickle==3.0.* jinja2==3.0.* traitlets==5.9.* nvidia-ml-py==12.535.* py-spy==0.4.0 setuptools<70"
+  [middle]="python=3.12 pytorch-cpu=2.6 numpy | ipykernel==6.29.* ipython==9.*"
+  [newest]="python=3.14 pytorch-cpu numpy | ipykernel>=7 ipython>=9"
+)
+
+names=()
+while [ $# -gt 0 ] && [ "$1" != -- ]; do names+=("$1"); shift; done
+[ $# -gt 0 ] && shift
+[ ${#names[@]} -gt 0 ] || names=(oldest middle newest)
+[ $# -gt 0 ] || set -- tests/kernels tests/test_script.py
+
+status=0
+for name in "${names[@]}"; do
+  python=$home/$name/bin/python
+  if [ ! -e "$home/$name/ready" ]; then
+    read -ra conda <<<"${stacks[$name]%|*}"
+    read -ra pip <<<"${stacks[$name]#*|}"
+    micromamba create -q -y --override-channels -c conda-forge -p "$home/$name" pip "${conda[@]}"
+    "$python" -m pip install -q -e . pytest pytest-timeout pytest-xdist h5py lmdb "${pip[@]}"
+    touch "$home/$name/ready"
+  fi
+  "$python" -c "import sys, torch, ipykernel, IPython
+print('Python', sys.version.split()[0], *(f'{m.__name__} {m.__version__}' for m in (torch, ipykernel, IPython)))"
+  "$python" -m pytest -q --numprocesses=2 --dist=loadfile "$@" || status=1
+done
+exit $status
