@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import functools
 import io
 import json
 import sys
@@ -15,7 +16,7 @@ import psutil
 import nbguard
 from nbguard.model import codec
 from nbguard.model.report import SCHEMA, Report
-from nbguard.outside import doctor, explaining, inspection
+from nbguard.outside import doctor, explaining, inspection, startup
 from nbguard.outside.lookout import Lookout
 from nbguard.probes import pyspy
 from nbguard.record import flight, layout, reading
@@ -113,6 +114,19 @@ def examine(options: argparse.Namespace) -> Answer:
     return {"schema": SCHEMA, "checks": codec.encode(results)}, checks.render(results)
 
 
+def switch(on: bool, options: argparse.Namespace) -> Answer:
+    try:
+        file = startup.switch(on)
+    except OSError as error:
+        raise Refusal(f"{error.filename} cannot be changed: {error.strerror}.") from None
+    words = (
+        f"New kernels will guard every cell. See {file}"
+        if on
+        else "New kernels will not guard cells by themselves."
+    )
+    return {"schema": SCHEMA, "enabled": on, "file": str(file)}, words
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="nbguard", description="Says why a training kernel hangs or died.")
     parser.add_argument("--version", action="version", version=nbguard.__version__)
@@ -140,6 +154,8 @@ def _parser() -> argparse.ArgumentParser:
         "explain", explain, "diagnose a log, a pasted traceback or a saved notebook", reports=True
     ).add_argument("file", metavar="FILE", help="or - for standard input")
     add("doctor", examine, "check the set-up, and say what mends it")
+    add("enable", functools.partial(switch, True), "guard every cell of your future kernels")
+    add("disable", functools.partial(switch, False), "undo enable")
     return parser
 
 

@@ -37,7 +37,7 @@ class Cell:
 
     def __init__(self, kernel, source):
         self.kernel = kernel
-        self.messages, self.cards = [], []
+        self.messages, self.cards, self.replies = [], [], True
         self.stdout = self.stderr = self.error = ""
         self.traceback = self.result = self.status = None
         self.id = kernel.client.execute(
@@ -99,6 +99,9 @@ class Cell:
         elif kind == "error":
             self.error, self.traceback = f"{content['ename']}: {content['evalue']}", content["traceback"]
         elif kind == "status" and content["execution_state"] == "idle" and self.status is None:
+            if not self.replies:
+                self.status = "idle"
+                return
             while (reply := self.kernel.client.get_shell_msg(timeout=30))["parent_header"][
                 "msg_id"
             ] != self.id:

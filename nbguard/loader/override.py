@@ -12,6 +12,7 @@ _ITERABLE = 1  # torch's _DatasetKind.Iterable
 class WorkerOverride:
     def __init__(self) -> None:
         self._persistent: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+        self._held: weakref.WeakKeyDictionary[Any, dict[str, Any]] = weakref.WeakKeyDictionary()
 
     def iterate(self, loader: Any, workers: int, stock_iter: Callable[[Any], Any]) -> Any:
         if loader._dataset_kind == _ITERABLE:  # an extra worker would repeat every sample
@@ -31,6 +32,9 @@ class WorkerOverride:
         state = vars(loader)
         before = {name: state[name] for name in changes}
         state.update(changes)
+        if "next_iter_state" in state:  # torchdata's state_dict() asks the iterator that the loader holds
+            self._held.setdefault(loader, before)
+            return stock_iter(loader)
         try:
             return stock_iter(loader)
         finally:
@@ -47,4 +51,7 @@ class WorkerOverride:
             loader.num_workers, loader.timeout = before
 
     def close(self) -> None:
+        for loader, before in list(self._held.items()):
+            vars(loader).update(before)
+        self._held.clear()
         self._persistent.clear()  # torch ends an iterator's workers when the last reference goes

@@ -27,6 +27,7 @@ class Extension:
     def __init__(self, shell: Any) -> None:
         self.shell, self.session = shell, Session(shell)
         self._auto_flags: dict[str, Any] = {}
+        self._told = False
         self._cells: dict[int, list[Any]] = {}  # those running, by thread; %%capture and %run nest them
         self._owner: tuple[int, int] | None = None  # the thread and depth of the guarded cell
         self._transformer = transform.make_transformer(shell.input_transformer_manager.transform_cell)
@@ -85,6 +86,7 @@ class Extension:
     def _before_cell(self, info: Any) -> None:
         self._running.append(info)
         note_earlier_error()
+        self.tell_of_last_kernel()
         if self.session.config.auto and guards.active() is None:
             self._begin(self._auto_flags, always=False)
 
@@ -165,9 +167,12 @@ class Extension:
         self.shell.display_pub.publish(bundle(report), transient={"display_id": uuid.uuid4().hex})
 
     def tell_of_last_kernel(self) -> None:
-        if self.session.in_kernel and (report := untold_death(self.session.station.owner())):
-            self.session.last = report
-            self._publish(report)
+        """Loaded at start-up, there is no cell to tell yet, so it waits for the first."""
+        if self.session.in_kernel and not self._told and getattr(self.shell, "parent_header", None):
+            self._told = True
+            if report := untold_death(self.session.station.owner()):
+                self.session.last = report
+                self._publish(report)
 
 
 def current() -> Extension | None:

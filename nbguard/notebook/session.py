@@ -78,7 +78,7 @@ class Session:
         if always and self._surface and guard is self._guard:
             self._surface.always = True
             sys.stdout.flush()
-            self._surface.show(guard.report)
+            guard.publish()
         return guard
 
     def end(self, error: BaseException | None) -> None:

@@ -76,6 +76,7 @@ class Guard:
         self._recoverer = Recoverer(self._tap)
         self._assessor = Assessor(self._collector, self._recoverer, scene.sources, setting.cell)
         self._undo = contextlib.ExitStack()
+        self._at: object = None  # where the cell was when the latest evidence was gathered
         self._fired_at, self._fires = -_FIRE_EVERY_S, 0
         self._stopped = self._asked_to_stop = self._asked_for_stacks = False
         self.options = options
@@ -152,8 +153,8 @@ class Guard:
         self._stopper.cancel()
         self._undo.close()
         run = functools.partial(self._safety.run, once=True)
+        run("heartbeat", self._beat)
         if self._recorder:
-            self._recorder.beat(leaving=False)
             run("record clean-up", self._recorder.end)
         interrupted = isinstance(error, KeyboardInterrupt)
         state: State = "interrupted" if interrupted else "failed" if error else "finished"
@@ -172,7 +173,7 @@ class Guard:
             run("teardown", self._collector.ranks.end_all)
         run("release", self._tap.release)
         self.report = replace(self.report, state=state)
-        self._publish()
+        self.publish()
         return self.report
 
     def stacks(self) -> Evidence:
@@ -190,24 +191,28 @@ class Guard:
 
     def _tick(self) -> None:
         commands = self._commands
-        if self._recorder:
-            self._recorder.beat(self._setting.leaving())
+        self._safety.run("heartbeat", self._beat)
         self._safety.run("stderr", self._hidden.pass_on)
-        position = self._position()
+        self._at = object()
+        self._safety.run("position", lambda: setattr(self, "_at", self._position()))
         self._collector.wants_stacks = self._asked_for_stacks or bool(commands and commands.wants_stacks)
         self._safety.run("rules", lambda: self._assess("running", None))
-        self._publish()
+        self.publish()
         if commands:
             self._safety.run("mailbox", lambda: commands.serve(self._assessor.evidence))
         if self._asked_to_stop:
             self._safety.run("stop", lambda: self._stop(next(iter(self.report.alarms), None), None))
         elif (finding := self._assessor.reason_to_stop) and not self.options.observe:
-            self._safety.run("stop", lambda: self._stop(finding, position))
+            self._safety.run("stop", lambda: self._stop(finding, self._at))
+
+    def _beat(self) -> None:
+        if self._recorder:
+            self._recorder.beat(self._setting.leaving())
 
     def _assess(self, state: State, error: BaseException | None) -> None:
         self.report = self._assessor.assess(state, error, self.options.timeout, self._hidden.folder)
 
-    def _publish(self) -> None:
+    def publish(self) -> None:
         self.report = replace(self.report, notices=self._safety.notices, noise=self._hidden.folder.noise)
         self._safety.run("display", lambda: self._surface.show(self.report))
         if recorder := self._recorder:

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import collections
+import os
 import signal
+import sys
 import threading
 import time
+import traceback
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from types import FrameType
@@ -26,7 +29,7 @@ class Recorder:
     def __init__(self, record: FlightRecord, cell_id: str) -> None:
         self._record, self._cell_id = record, cell_id
         self.pulse = record.journal.words
-        self.run = 0
+        self.run, self._pid = 0, os.getpid()
         self._faults = FaultLog(record.faults)
         self._written: tuple[float, object] | None = None
         self._timeline: collections.deque[Point] = collections.deque(maxlen=_POINTS)
@@ -55,7 +58,11 @@ class Recorder:
     def _on_interrupt(self, number: int, frame: FrameType | None) -> None:
         __tracebackhide__ = True
         self.pulse[layout.INTERRUPTED_AT] = int(time.time() * 1000)
-        self._former_handler(number, frame)
+        if sys.platform != "win32" and os.getpid() == self._pid and _in_a_fork_hook(frame):
+            # Python discards what a fork hook raises, and ours are among them. Try again in a moment.
+            threading.Timer(0.02, signal.pthread_kill, (threading.get_ident(), number)).start()
+        else:
+            self._former_handler(number, frame)
 
     def unstamp_interrupts(self) -> None:
         if signal.getsignal(signal.SIGINT) == self._on_interrupt:
@@ -102,3 +109,11 @@ class Recorder:
     def end(self) -> None:
         self.pulse[layout.STACK_SIGNAL] = self.pulse[layout.RUNNING] = 0
         self._faults.disarm()
+
+
+def _in_a_fork_hook(frame: FrameType | None) -> bool:
+    callers = traceback.walk_stack(frame.f_back) if frame and frame.f_back else ()
+    return any(
+        each.f_globals.get("__name__") == "multiprocessing.popen_fork" and each.f_code.co_name == "_launch"
+        for each, _ in callers
+    )

@@ -1,0 +1,146 @@
+"""Abuse. NBGUARD_STORM=full gives the long form."""
+
+import os
+import random
+import shutil
+import time
+
+import psutil
+import pytest
+
+FULL = os.getenv("NBGUARD_STORM") == "full"
+pytestmark = [pytest.mark.linux, pytest.mark.timeout(1500 if FULL else 180)]
+
+SETUP = """
+import gc, psutil
+def train(act=None, pause=0):
+    torch.manual_seed(0)
+    net = nn.Linear(1, 1)
+    optimizer = torch.optim.SGD(net.parameters(), 1e-4)
+    for x in DataLoader(Rows(act and (lambda: act() and 0 or 21), size=32), 4, shuffle=True, num_workers=2):
+        optimizer.zero_grad(); net(x[:, None].float()).square().mean().backward(); optimizer.step()
+        time.sleep(pause)
+    return net.weight.item()
+def state():
+    loaders = torch.utils.data.dataloader
+    classes = DataLoader, loaders._BaseDataLoaderIter, loaders._MultiProcessingDataLoaderIter
+    caught = [line for line in open("/proc/self/status") if line.startswith("SigCgt")]
+    return (os.fstat(2).st_ino, [str(signal.getsignal(n)) for n in signal.valid_signals()], caught,
+            [id(value) for cls in classes for value in vars(cls).values()], id(threading.excepthook),
+            os.getenv("PYTHONPATH"), len(sys.meta_path), [t for t in threading.enumerate() if "watchdog" in t.name])
+"""
+PROBES = [
+    "watch.loaders.LoaderObserver.observe",
+    "watch.cell.CellObserver.observe",
+    "watch.cell.CellObserver.position",
+    "watch.resources.HostObserver.observe",
+    "watch.gpus.GpuObserver.observe",
+    "watch.ranks.RankObserver.observe",
+    "watch.commands.Commands.serve",
+    "watch.recorder.Recorder.write",
+    "watch.recorder.Recorder.beat",
+    "probes.stderr.StderrRelay.read",
+    "rules.diagnose",
+    "notebook.card.Card.show",
+    "loader.tracks.Tracks.begin_epoch",
+    "loader.member.Member.refresh",
+    "loader.repairs.Repairs.enlist",
+    "agent.sender.SenderWatch.__init__",
+    "agent.inheritance.Inheritance.__init__",
+    "agent.stacks.StackService.__init__",
+]
+
+
+@pytest.fixture
+def storm(start_kernel):
+    """Afterwards the training gives what it gave, and the kernel is as it was."""
+    kernel = start_kernel()
+    kernel.ok(SETUP)
+    kernel.expected = kernel.ok("train()").result
+    before = kernel.ok("state()").result
+    yield kernel
+    assert kernel.ok("%%guarded_train\ntrain()").result == kernel.expected
+    assert kernel.ok("state()").result == before
+
+
+def test_cell_after_cell(storm):
+    usage = "gc.collect(); me = psutil.Process(); me.num_fds(), me.num_threads(), me.memory_info().rss >> 20"
+    readings = []
+    for count in (20, 1000 if FULL else 100):
+        for number in range(count):
+            storm.quiet("%%guarded_train\n" + ("train();" if number % 10 == 0 else "pass"))
+        readings.append(storm.ok(f"time.sleep(0.3); {usage}").result.strip("()").split(","))
+
+    (fds, threads, memory), after = ([int(value) for value in each] for each in readings)
+    assert after[0] <= fds
+    assert after[1] <= threads
+    assert after[2] - memory < 20
+
+
+def test_interrupts_at_random_moments(storm):
+    dice = random.Random(0)
+    for _ in range(200 if FULL else 30):
+        cell = storm.start("%%guarded_train\n" + dice.choice(["pass", "train()"]))
+        cell.wait(lambda cell: any(message["msg_type"] == "execute_input" for message in cell.messages))
+        time.sleep(dice.choice([0.003, 0.1]) * dice.random())
+        storm.manager.interrupt_kernel()
+        cell.replies = False  # ipykernel sends none when the interrupt lands in its own code
+        cell.wait()
+
+        assert not cell.alarms, cell.text
+        assert cell.result in (None, storm.expected)
+
+
+def test_a_flood_of_broken_text_with_the_gil_held(storm):
+    size = 10**8 if FULL else 10**7
+    flood = f"lambda: ctypes.PyDLL(None).write(2, b'\\xff\\xfe bad\\n' * {size // 7}, {size // 7 * 7})"
+
+    cell = storm.quiet(f"%%guarded_train\ntrain({flood})")
+
+    assert cell.result == storm.expected
+    assert len(cell.stderr) < 100_000
+
+
+@pytest.mark.parametrize("blow", ["deleted", "full", "companion"])
+def test_a_blow_in_mid_run(storm, blow):
+    storm.quiet("%%guarded_train\npass")
+    (companion,) = psutil.Process(storm.pid).children()
+    cell = storm.start("%%guarded_train\n[train(pause=0.1) for _ in range(3)][-1]")
+    cell.wait(lambda cell: cell.cards and cell.report["loaders"])
+    if blow == "companion":
+        companion.kill()
+    elif blow == "deleted":
+        shutil.rmtree(storm.records[0].parent, ignore_errors=True)
+    else:
+        (storm.records[0] / "state.json.new").symlink_to("/dev/full")
+
+    assert (cell.wait().result, cell.alarms) == (storm.expected, set())
+
+
+def test_a_fault_in_each_probe(storm):
+    for probe in PROBES:
+        storm.ok(
+            f"from unittest import mock; fault = mock.patch('nbguard.{probe}', side_effect=KeyError); fault.start();"
+        )
+        cell = storm.run("%%guarded_train\ntrain(pause=0.1)")
+        storm.ok("fault.stop()")
+
+        assert (probe, cell.result, cell.alarms, cell.stderr) == (probe, storm.expected, set(), "")
+
+
+def test_forks_while_the_watchdog_runs(storm):
+    cell = storm.start(f"""
+        %%guarded_train
+        import linecache, logging, json, traceback
+        def child():
+            os.write(2, b""), logging.getLogger("x").info("x"), traceback.format_stack(), psutil.Process().threads()
+            __import__("colorsys"), threading.Thread(target=int).start()
+        codes = set()
+        for _ in DataLoader(range({3000 if FULL else 200})):
+            if not (pid := os.fork()):
+                signal.alarm(20), child(), os._exit(0)
+            codes.add(os.waitpid(pid, 0)[1])
+        codes
+    """)
+
+    assert (cell.wait(limit=1400).result, cell.alarms) == ("{0}", set())
