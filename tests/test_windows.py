@@ -26,16 +26,10 @@ def kernel(tmp_path_factory):
 
 
 def on_the_console():
-    with open("CONOUT$", "r+b", 0) as console:
-        handle, text = (
-            __import__("msvcrt").get_osfhandle(console.fileno()),
-            ctypes.create_unicode_buffer(10**6),
-        )
-        read = ctypes.c_ulong()
-        ctypes.windll.kernel32.ReadConsoleOutputCharacterW(
-            ctypes.c_void_p(handle), text, 10**6 - 1, 0, ctypes.byref(read)
-        )
-        return text.value
+    handle = ctypes.c_void_p(__import__("msvcrt").get_osfhandle(sys.__stderr__.fileno()))
+    text, read = ctypes.create_unicode_buffer(200_000), ctypes.c_ulong()
+    ctypes.windll.kernel32.ReadConsoleOutputCharacterW(handle, text, len(text) - 1, 0, ctypes.byref(read))
+    return text.value
 
 
 def test_a_healthy_run_with_definitions_from_a_cell(kernel):

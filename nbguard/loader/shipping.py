@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import io
+import marshal
 import sys
 import threading
 import types
@@ -79,6 +80,8 @@ class Shipment:
             # cloudpickle would turn an open text file into a copy of its contents.
             if cloud is None or kind is io.TextIOWrapper or kind in vars(ForkingPickler)["_extra_reducers"]:
                 return NotImplemented
+            if kind is types.CodeType:  # cloudpickle may drop the file name, which leads to the user's line
+                return marshal.loads, (marshal.dumps(value),)
             by_kind = cloud.dispatch_table.get(kind)
             return by_kind(value) if by_kind else NotImplemented
 

@@ -13,6 +13,7 @@ _FUTEX_PRIVATE = 128
 _SERVICE_NAMES = ("ZMQbg", "cuda", "jemalloc", "nbguard")
 _SERVICE_FILES = (
     "/ipykernel/",
+    "/tornado/platform/asyncio.py",  # its selector thread, on Windows
     "/IPython/core/history.py",
     "/multiprocessing/resource_sharer.py",
     "/torch/utils/data/_utils/pin_memory.py",

@@ -75,6 +75,17 @@ def test_an_exception_from_a_cell_keeps_its_class(kernel):
     assert cell.stdout == "caught\n"
 
 
+def test_a_crash_in_a_sent_definition_shows_its_line(kernel):
+    cell = kernel.run("""
+        %%guarded_train
+        def decode():
+            os.abort()
+        list(DataLoader(Rows(decode, 0), num_workers=1, multiprocessing_context="spawn"))
+    """)
+
+    assert "line 3, in decode: os.abort()" in cell.text
+
+
 def test_a_loader_that_needs_nothing_takes_torchs_own_path(start_kernel):
     kernel = start_kernel()
 
