@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import compileall
 import contextlib
 import json
 import statistics
@@ -12,6 +13,7 @@ from typing import Any
 
 import psutil
 
+import nbguard
 from benchmarks.figures import show
 from tests.kernel import Kernel
 
@@ -117,6 +119,7 @@ def loading(folder: Path) -> None:
 
 
 def run(folder: Path) -> None:
+    compileall.compile_dir(Path(nbguard.__file__).parent, quiet=1)  # as an install does
     loading(folder)
     with contextlib.closing(Kernel(folder)) as kernel:
         kernel.ok(SETUP)

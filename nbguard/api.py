@@ -10,7 +10,7 @@ from typing import Any
 
 from nbguard.views import text
 from nbguard.views.console import Console
-from nbguard.watch import guard as guards
+from nbguard.watch import current as process
 from nbguard.watch.guard import Guard
 from nbguard.watch.options import Options
 from nbguard.watch.setting import Setting
@@ -59,7 +59,7 @@ class guard:
 
     def __enter__(self) -> guard:
         shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
-        if outer := guards.active():
+        if outer := process.guard:
             self._guard = outer
             self._exit.callback(setattr, outer, "options", outer.options)
             outer.options = replace(outer.options, **self._given)

@@ -19,7 +19,8 @@ from nbguard.model.report import SCHEMA, Report
 from nbguard.outside import doctor, explaining, inspection, startup
 from nbguard.outside.lookout import Lookout
 from nbguard.probes import pyspy
-from nbguard.record import flight, layout, reading
+from nbguard.record import layout, reading
+from nbguard.record.place import default_root
 from nbguard.views import checks, markdown, text
 
 _RECENT_S = 24 * 3600  # how long `status` goes on listing a death
@@ -47,7 +48,7 @@ def _other_kernels(known: set[int]) -> list[int]:
 
 
 def status(options: argparse.Namespace) -> Answer:
-    surveyed = Lookout().survey(reading.folders(flight.default_root()))
+    surveyed = Lookout().survey(reading.folders(default_root()))
     kernels = [each for each in surveyed if each.state != "died" or each.age < _RECENT_S]
     lines = [checks.kernel(each) for each in kernels] or ["No kernel has run a guarded cell."]
     if not options.json and (others := _other_kernels({each.pid for each in kernels})):
@@ -56,7 +57,7 @@ def status(options: argparse.Namespace) -> Answer:
 
 
 def report(options: argparse.Namespace) -> Answer:
-    which, folders = options.which, reading.folders(flight.default_root())
+    which, folders = options.which, reading.folders(default_root())
     if which.isdecimal():
         folders = [folder for folder in folders if folder.name.startswith(f"{which}-")]
     elif which:

@@ -13,15 +13,14 @@ import sys
 from collections.abc import Callable, Iterator
 from threading import get_ident
 from time import perf_counter
-from types import ModuleType
 from typing import Any
 
 from nbguard.agent import worker
 from nbguard.loader import pool as pools
 from nbguard.loader import recent
-from nbguard.loader.importhook import WhenImported
 from nbguard.loader.launch import LoaderWithAgents, Wiring
 from nbguard.loader.override import WorkerOverride
+from nbguard.loader.patches import Patches
 from nbguard.loader.pool import Pool
 from nbguard.loader.repairs import Repairs
 from nbguard.loader.teardown import retire
@@ -29,12 +28,6 @@ from nbguard.loader.track import Track
 from nbguard.loader.tracks import Tracks, find_pool
 from nbguard.record.layout import BATCH, EPOCH, TOTAL
 from nbguard.record.ring import WORDS
-
-_BASE, _SINGLE, _MULTI = (
-    "_BaseDataLoaderIter",
-    "_SingleProcessDataLoaderIter",
-    "_MultiProcessingDataLoaderIter",
-)
 
 
 class Tap:
@@ -46,8 +39,21 @@ class Tap:
         self._wiring, self._notify = wiring, notify
         self._pulse: Any = pulse or [0] * WORDS  # in the record, so that a crash leaves the exact batch
         self._override = WorkerOverride()
-        self._patched: list[tuple[Any, str, Any, Any]] = []
-        self._hooks: list[WhenImported] = []
+        self._patches = Patches(
+            {
+                "iter": self._wrap_iter,
+                "next": self._wrap_next,
+                "init": self._wrap_init,
+                "init_workers": functools.partial(self._wrap_init, with_workers=True),
+                "reset": self._wrap_reset,
+                "next_index": self._wrap_next_index,
+                "get_data": self._wrap_get_data,
+                "put_index": self._wrap_put_index,
+                "shutdown": self._wrap_shutdown,
+                "fastai": self._wrap_fastai,
+            },
+            self._careful,
+        )
         self._open = self._agents = True
 
     @property
@@ -55,75 +61,17 @@ class Tap:
         return self._tracks.all
 
     def install(self) -> None:
-        patchers = {
-            "torch.utils.data.dataloader": self._patch_torch,
-            "torchdata.stateful_dataloader.stateful_dataloader": self._patch_torchdata,
-            "fastai.data.load": self._patch_fastai,
-        }
-        self._hooks = [WhenImported(name, patch) for name, patch in patchers.items()]
+        self._patches.install()
 
     def remove(self) -> None:
         self._open = False  # a wrapper that someone has wrapped in turn stays, and does nothing
-        for hook in self._hooks:
-            hook.cancel()
-        while self._patched:
-            cls, name, stock, ours = self._patched.pop()
-            if vars(cls).get(name) is ours:
-                setattr(cls, name, stock)
+        self._patches.remove()
 
     def release(self) -> None:
         """Drop every reference to the user's objects."""
         self._override.close()
         self.repairs.release()
         self._tracks.release()
-
-    def _patch_torch(self, module: ModuleType) -> None:
-        wrappers: list[tuple[str, str, Callable[[Any], Any]]] = [
-            ("DataLoader", "__iter__", self._wrap_iter),
-            (_BASE, "__next__", self._wrap_next),
-            (_SINGLE, "__init__", self._wrap_init),
-            (_MULTI, "_shutdown_workers", self._wrap_shutdown),
-            (_MULTI, "__init__", functools.partial(self._wrap_init, with_workers=True)),
-            (_MULTI, "_reset", self._wrap_reset),
-            (_MULTI, "_get_data", self._wrap_get_data),
-            (_MULTI, "_try_put_index", self._wrap_put_index),
-            (_BASE, "_next_index", self._wrap_next_index),
-        ]
-        self._patch(module, wrappers)
-
-    def _patch_torchdata(self, module: ModuleType) -> None:
-        """Its iterators are copies of torch's, with the same books."""
-        single, multi = "_Stateful" + _SINGLE[1:], "_Stateful" + _MULTI[1:]
-        wrappers: list[tuple[str, str, Callable[[Any], Any]]] = [
-            ("StatefulDataLoader", "__iter__", self._wrap_iter),
-            (single, "__init__", self._wrap_init),
-            (multi, "_shutdown_workers", self._wrap_shutdown),
-            (multi, "__init__", functools.partial(self._wrap_init, with_workers=True)),
-            (multi, "_reset", self._wrap_reset),
-        ]
-        self._patch(module, wrappers)
-
-    def _patch_fastai(self, module: ModuleType) -> None:
-        """It makes torch's iterators itself, so `--workers 0` has to meet it there."""
-        with self._careful():
-            multi, single = stock = module._loaders
-            ours = (
-                lambda fake: (
-                    self._override.without_workers(fake, single) if self.workers == 0 else multi(fake)
-                ),
-                single,
-            )
-            vars(module)["_loaders"] = ours
-            self._patched.append((module, "_loaders", stock, ours))
-
-    def _patch(self, module: ModuleType, wrappers: list[tuple[str, str, Callable[[Any], Any]]]) -> None:
-        for owner, name, wrap in wrappers:
-            with self._careful():
-                cls = getattr(module, owner)
-                stock = vars(cls)[name]
-                ours = functools.wraps(stock)(wrap(stock))
-                setattr(cls, name, ours)
-                self._patched.append((cls, name, stock, ours))
 
     @contextlib.contextmanager
     def _careful(self) -> Iterator[None]:
@@ -147,6 +95,14 @@ class Tap:
             return self._override.iterate(loader, self.workers, stock)
 
         return __iter__
+
+    def _wrap_fastai(self, stock: Any) -> Any:
+        """It picks one of torch's two iterators itself, so `--workers 0` has to meet it there."""
+        multi, single = stock
+        return (
+            lambda fake: self._override.without_workers(fake, single) if self.workers == 0 else multi(fake),
+            single,
+        )
 
     def _wrap_next(self, stock: Any) -> Any:
         find, pulse = self._tracks.by_iterator.get, self._pulse

@@ -10,7 +10,7 @@ from typing import Any
 from nbguard.model.report import Report
 from nbguard.views.bundle import bundle
 
-_HEALTHY_EVERY_S = 1.0
+_HEALTHY_EVERY_S = 0.9
 _ALARMED_EVERY_S = 5.0  # each update undoes a selection, and can swallow a click on Stop
 
 

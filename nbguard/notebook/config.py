@@ -43,3 +43,7 @@ class NbGuard(Configurable):
             "recover": self.recover,
         }
         return Options(**defaults | {name: value for name, value in given.items() if value is not None})
+
+
+def in_kernel(shell: Any) -> bool:
+    return hasattr(getattr(shell, "kernel", None), "iopub_socket")

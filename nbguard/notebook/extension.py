@@ -1,23 +1,24 @@
-"""The magics, and the hooks that tie a guard to the start and end of its cell."""
+"""The magics, and the hooks that tie a guard to the start and end of its cell.
+
+The rest of nbguard is imported when it is first needed, so that `%load_ext` is quick.
+"""
 
 from __future__ import annotations
 
+import functools
 import sys
 import threading
-import uuid
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from IPython.core.error import UsageError
 
-from nbguard.model.report import Report
 from nbguard.notebook import flags, transform
-from nbguard.notebook.freeing import free_gpu_memory
-from nbguard.notebook.session import Session
-from nbguard.outside.postmortem import untold_death
-from nbguard.views import checks, markdown
-from nbguard.views.bundle import bundle
-from nbguard.watch import guard as guards
-from nbguard.watch.aftermath import note_earlier_error
+from nbguard.notebook.config import NbGuard, in_kernel
+from nbguard.record.place import may_hold_news
+from nbguard.watch import current as process
+
+if TYPE_CHECKING:
+    from nbguard.notebook.session import Session
 
 _USAGE = f"Usage: %nbguard auto {flags.SYNOPSIS} | off | report | doctor | free"
 _extension: Extension | None = None
@@ -25,7 +26,7 @@ _extension: Extension | None = None
 
 class Extension:
     def __init__(self, shell: Any) -> None:
-        self.shell, self.session = shell, Session(shell)
+        self.shell, self.config = shell, NbGuard(parent=shell)
         self._auto_flags: dict[str, Any] = {}
         self._told = False
         self._cells: dict[int, list[Any]] = {}  # those running, by thread; %%capture and %run nest them
@@ -43,8 +44,14 @@ class Extension:
             ("line", "nbguard", self.nbguard),
         )
 
+    @functools.cached_property
+    def session(self) -> Session:
+        from nbguard.notebook.session import Session
+
+        return Session(self.shell, self.config)
+
     def register(self) -> None:
-        self.shell.configurables.append(self.session.config)
+        self.shell.configurables.append(self.config)
         self.shell.input_transformers_cleanup.insert(0, self._transformer)
         for event, callback in self._events.items():
             self.shell.events.register(event, callback)
@@ -52,8 +59,9 @@ class Extension:
             self.shell.magics_manager.magics[kind][name] = function
 
     def unregister(self) -> None:
-        self.session.close()
-        self.shell.configurables.remove(self.session.config)
+        if "session" in vars(self):
+            self.session.close()
+        self.shell.configurables.remove(self.config)
         self.shell.input_transformers_cleanup.remove(self._transformer)
         for event, callback in self._events.items():
             self.shell.events.unregister(event, callback)
@@ -70,13 +78,13 @@ class Extension:
 
     def _begin(self, given: dict[str, Any], always: bool) -> None:
         here = threading.get_ident(), len(self._running)
-        if guards.active() is None:
+        if process.guard is None:
             self._owner = here
         elif self._owner is None or self._owner[0] != here[0]:
             if always:
                 print("nbguard is busy with another cell, so this one runs unguarded.", file=sys.stderr)
             return
-        self.session.begin(self.session.config.options(**given), self.cell_source, always)
+        self.session.begin(self.config.options(**given), self.cell_source, always)
 
     def _end_if_owner(self, error: BaseException | None) -> None:
         if self._owner == (threading.get_ident(), len(self._running)):
@@ -85,9 +93,9 @@ class Extension:
 
     def _before_cell(self, info: Any) -> None:
         self._running.append(info)
-        note_earlier_error()
+        process.note_earlier_error()
         self.tell_of_last_kernel()
-        if self.session.config.auto and guards.active() is None:
+        if self.config.auto and process.guard is None:
             self._begin(self._auto_flags, always=False)
 
     def _after_cell(self, result: Any) -> None:
@@ -106,7 +114,7 @@ class Extension:
 
     def _start(self, line: str) -> None:
         given = flags.parse(line, "%%guarded_train")
-        inherited = self._auto_flags if self.session.config.auto else {}
+        inherited = self._auto_flags if self.config.auto else {}
         self._begin(
             inherited | {name: value for name, value in given.items() if value is not None}, always=True
         )
@@ -140,39 +148,33 @@ class Extension:
         command, rest = [*line.partition("#")[0].split(None, 1), "", ""][:2]
         if command == "auto":
             self._auto_flags = {k: v for k, v in flags.parse(rest, "%nbguard auto").items() if v is not None}
-            self.session.config.auto = True
+            self.config.auto = True
         elif command == "off" and not rest:
-            self._auto_flags, self.session.config.auto = {}, False
+            self._auto_flags, self.config.auto = {}, False
         elif command == "report" and not rest:
-            self._show_report()
+            from nbguard.notebook.reports import show_last
+
+            show_last(self.session)
         elif command == "free" and not rest:
+            from nbguard.notebook.freeing import free_gpu_memory
+
             print(free_gpu_memory(self.shell))
         elif command == "doctor" and not rest:
             from nbguard.outside import doctor
+            from nbguard.views import checks
 
             print(checks.render(doctor.examine()))
         else:
             raise UsageError(f"{line.strip()[:60]!r} is not a command.\n{_USAGE}" if command else _USAGE)
 
-    def _show_report(self) -> None:
-        report = self.session.last
-        if report is None:
-            print("nbguard has no report yet. Put %%guarded_train at the top of a cell, and run it.")
-            return
-        if self.session.in_kernel:
-            self._publish(report)
-        print(markdown.render(report), end="")
-
-    def _publish(self, report: Report) -> None:
-        self.shell.display_pub.publish(bundle(report), transient={"display_id": uuid.uuid4().hex})
-
     def tell_of_last_kernel(self) -> None:
         """Loaded at start-up, there is no cell to tell yet, so it waits for the first."""
-        if self.session.in_kernel and not self._told and getattr(self.shell, "parent_header", None):
+        if not self._told and in_kernel(self.shell) and getattr(self.shell, "parent_header", None):
             self._told = True
-            if report := untold_death(self.session.station.owner()):
-                self.session.last = report
-                self._publish(report)
+            if may_hold_news():
+                from nbguard.notebook.reports import tell_of_last_kernel
+
+                tell_of_last_kernel(self.session)
 
 
 def current() -> Extension | None:

@@ -6,13 +6,12 @@ import sys
 from typing import Any
 
 from nbguard.model.units import size
-from nbguard.watch import gpu_memory
-from nbguard.watch.aftermath import Context
+from nbguard.watch import current, gpu_memory
 
 
 def free_gpu_memory(shell: Any) -> str:
     """Gives a sentence on what was freed."""
-    if Context.killed_by:
+    if current.context_killed_by:
         return "The GPU context is dead, so only a restart of the kernel frees its memory."
     result = shell.last_execution_result
     freed, on_gpu = gpu_memory.free([getattr(sys, "last_value", None), result and result.error_in_exec])

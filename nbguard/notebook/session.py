@@ -14,9 +14,9 @@ from typing import Any
 from nbguard.model.report import Report
 from nbguard.notebook import identity, transform
 from nbguard.notebook.card import Card, terminal_descriptor
-from nbguard.notebook.config import NbGuard
+from nbguard.notebook.config import NbGuard, in_kernel
 from nbguard.views.console import Console
-from nbguard.watch import guard as guards
+from nbguard.watch import current
 from nbguard.watch.guard import Guard
 from nbguard.watch.options import Options
 from nbguard.watch.setting import Setting
@@ -41,11 +41,11 @@ def _interrupts_held(deliver: bool) -> Iterator[None]:
 
 
 class Session:
-    def __init__(self, shell: Any) -> None:
+    def __init__(self, shell: Any, config: NbGuard | None = None) -> None:
         self.shell = shell
-        self.config = NbGuard(parent=shell)
+        self.config = config or NbGuard(parent=shell)
         self.last: Report | None = None
-        self.in_kernel = hasattr(getattr(shell, "kernel", None), "iopub_socket")
+        self.in_kernel = in_kernel(shell)
         self.station = Station()
         if self.in_kernel:
             terminal = terminal_descriptor(shell.kernel)
@@ -57,7 +57,7 @@ class Session:
 
     def begin(self, options: Options, cell: str, always: bool) -> Guard:
         """Start a guard. Where one is running already, give it these options instead."""
-        guard = guards.active()
+        guard = current.guard
         if guard is None:
             self._surface = Card(self.shell, always) if self.in_kernel else Console(always)
             setting = Setting(

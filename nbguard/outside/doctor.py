@@ -27,6 +27,7 @@ from nbguard.probes import host, pyspy
 from nbguard.probes.memory import MemoryProbe
 from nbguard.record import flight
 from nbguard.record.files import read_json
+from nbguard.record.place import default_root
 from nbguard.views import status
 
 _FEWEST_DESCRIPTORS, _LEAST_SHM = 1024, 2**30
@@ -99,7 +100,7 @@ def _gpus() -> Iterator[Check]:
 
 
 def _record() -> Check:
-    root = flight.default_root()
+    root = default_root()
     try:
         flight.make_root(root)
         with tempfile.TemporaryFile(dir=root, buffering=0) as file:

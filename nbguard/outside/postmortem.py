@@ -14,8 +14,9 @@ from nbguard.model.evidence import Death, Ending, Evidence, Process
 from nbguard.model.exits import signal_name
 from nbguard.model.report import Report
 from nbguard.outside import recalled
-from nbguard.record import flight, layout, reading
+from nbguard.record import layout, reading
 from nbguard.record.owner import Owner
+from nbguard.record.place import default_root
 from nbguard.record.reading import End, Record
 from nbguard.rules.deaths import from_outside
 from nbguard.rules.kernel import FROZEN_S
@@ -74,7 +75,7 @@ def without_record(pid: int, exit_code: int | None, oom_kills: int | None) -> Re
 def untold_death(successor: Owner) -> Report | None:
     """The death of this notebook's last kernel, the first time that it is asked for."""
     deaths = []
-    for folder in reading.folders(flight.default_root()):
+    for folder in reading.folders(default_root()):
         with contextlib.suppress(FormatError), reading.explained(folder):
             record = Record(folder)
             if record.owner.precedes(successor) and not record.seen and not record.alive(time.time()):

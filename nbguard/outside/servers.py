@@ -10,16 +10,17 @@ import psutil
 
 from nbguard.record import flight
 from nbguard.record.files import read_json
+from nbguard.record.place import default_root
 
 
 def mark_of(pid: int) -> Path:
-    return flight.default_root() / f"server-{pid}"
+    return default_root() / f"server-{pid}"
 
 
 def announce() -> None:
     with contextlib.suppress(OSError):
-        flight.make_root(flight.default_root())
-        for mark in flight.default_root().glob("server-[0-9]*"):
+        flight.make_root(default_root())
+        for mark in default_root().glob("server-[0-9]*"):
             if not psutil.pid_exists(int(mark.name.partition("-")[2])):
                 mark.unlink()
         mark_of(os.getpid()).touch(mode=0o600)
@@ -28,7 +29,7 @@ def announce() -> None:
 def running() -> dict[int, bool]:
     """Each server's pid, to whether it has the extension."""
     servers = {}
-    for path in flight.default_root().parent.glob("jpserver-*.json"):
+    for path in default_root().parent.glob("jpserver-*.json"):
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
             pid = int((read_json(path) or {})["pid"])
             if psutil.pid_exists(pid):

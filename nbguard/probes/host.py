@@ -17,10 +17,11 @@ def descriptors(pid: int) -> tuple[int, int] | None:
 
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]  # workers inherit it
     try:
-        process = psutil.Process(pid)
-        if sys.platform == "linux":
-            limit = process.rlimit(resource.RLIMIT_NOFILE)[0]
-        return (process.num_fds(), limit) if limit > 0 else None
+        if sys.platform == "linux":  # this is read five times a second, and psutil takes longer
+            limit, used = resource.prlimit(pid, resource.RLIMIT_NOFILE)[0], len(os.listdir(f"/proc/{pid}/fd"))
+        else:
+            used = psutil.Process(pid).num_fds()
+        return (used, limit) if limit > 0 else None
     except (psutil.Error, OSError):
         return None
 

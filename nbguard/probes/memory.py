@@ -14,8 +14,9 @@ class MemoryProbe(Cgroups):
         """Bytes used, the limit and whose it is, for whichever limit has the least room."""
         machine = psutil.virtual_memory()
         swap = 0
-        with contextlib.suppress(OSError, RuntimeError):
-            swap = psutil.swap_memory().free
+        if machine.available < machine.total / 2:  # else it cannot matter yet, and is slow to read
+            with contextlib.suppress(OSError, RuntimeError):
+                swap = psutil.swap_memory().free
         readings = [(machine.total - machine.available, machine.total + swap, "this machine")]
         readings += [
             (used, limit, "this container or job (its cgroup)")

@@ -13,8 +13,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from jupyter_core.paths import jupyter_runtime_dir
-
 from nbguard.model import codec
 from nbguard.model.evidence import Evidence
 from nbguard.model.kernel import Point
@@ -36,10 +34,6 @@ class Cell:
     file: str
     label: str
     source: str
-
-
-def default_root() -> Path:
-    return Path(jupyter_runtime_dir(), "nbguard")
 
 
 def make_root(root: Path) -> None:

@@ -61,6 +61,11 @@ class Mailbox:
     def __init__(self, folder: Path, run: int) -> None:
         self._box, self._run = folder / layout.MAILBOX, run
 
+    def is_empty(self) -> bool:
+        with contextlib.suppress(OSError):
+            return not os.listdir(self._box)
+        return True
+
     def collect(self) -> list[Letter]:
         letters = []
         for name in os.listdir(self._box):

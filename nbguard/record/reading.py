@@ -99,7 +99,7 @@ class Record:
         return self.pulse[layout.HEARTBEAT] / 1000
 
     def alive(self, now: float) -> bool:
-        return self.owner.alive if self.owner.here else now - self.heartbeat < _AWAY_S
+        return self.owner.alive if self.owner.here else abs(now - self.heartbeat) < _AWAY_S
 
     @functools.cached_property
     def _state(self) -> dict[str, Any]:

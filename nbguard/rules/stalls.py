@@ -164,7 +164,7 @@ def _give_a_limit(there: str, blocked: bool) -> Fix:
 def _blocked_cell(evidence: Evidence) -> Finding | None:
     kernel, place = evidence.kernel, evidence.place
     # A rank cannot see its siblings or its parent, so only a lock of its own proves anything.
-    if place and (place.collective or not (kernel.subject and kernel.subject.private)):
+    if place and (place.collective or not (kernel.subject and waits.is_private(kernel.subject))):
         return None
     timed_out = evidence.timeout is not None and kernel.still_for >= evidence.timeout
     if not (timed_out or kernel.still_for >= _blocked_limit(evidence)) or not waits.is_blocked(kernel):

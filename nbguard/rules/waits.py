@@ -87,6 +87,13 @@ def in_native_code(thread: Thread) -> bool:
     return not (top.within("/threading.py") or re.search(r"^with |\.(acquire|get)\(|lock", top.source))
 
 
+def is_private(thread: Thread) -> bool:
+    """Only its own process can end its wait. Where the system does not say, `threading`'s waits are so."""
+    if thread.private is None:
+        return bool(thread.frames) and thread.frames[-1].within("/threading.py")
+    return thread.private
+
+
 def _could_act(process: Process) -> bool:
     if process.stopped:
         return False
@@ -108,7 +115,7 @@ def releasers(process: Process, neighbours: Iterable[Process] = ()) -> Iterator[
     relayed = any(
         thread.role == "other" and kind_of(thread) in ("pipe", "child") for thread in process.threads
     )
-    if subject is not None and subject.private and not relayed:
+    if subject is not None and is_private(subject) and not relayed:
         return
     for other in (*process.children, *neighbours):
         if _could_act(other):

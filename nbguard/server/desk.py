@@ -19,9 +19,10 @@ from nbguard.outside import inspection
 from nbguard.outside.lookout import Lookout
 from nbguard.outside.postmortem import without_record
 from nbguard.probes import pyspy
-from nbguard.record import flight, layout, mailbox, reading
+from nbguard.record import layout, mailbox, reading
 from nbguard.record.files import read_json
 from nbguard.record.mailbox import Reply
+from nbguard.record.place import default_root
 from nbguard.record.reading import Record
 from nbguard.server.fleet import Managed
 from nbguard.views import markdown, text
@@ -49,7 +50,7 @@ class Desk:
 
     def _index(self) -> None:
         owners = {}
-        for folder in reading.folders(flight.default_root()):
+        for folder in reading.folders(default_root()):
             with contextlib.suppress(OSError):
                 owners[folder] = self._owners.get(folder) or (
                     _kernel_id(folder),

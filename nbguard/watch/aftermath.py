@@ -3,33 +3,16 @@
 from __future__ import annotations
 
 import os
-import sys
 from dataclasses import replace
 from types import FrameType
 from typing import Any
 
-from nbguard.agent.facts import describe
 from nbguard.culprit import last_batch, search
 from nbguard.loader.track import Track
 from nbguard.loader.variables import variables
 from nbguard.model import signs
 from nbguard.model.evidence import Evidence
-from nbguard.rules.wording import headline
-from nbguard.watch import gpu_memory
-
-
-class Context:
-    """Whether this process's CUDA context has died. Only a restart brings it back."""
-
-    killed_by = ""
-
-    @classmethod
-    def note(cls, error: BaseException | None) -> None:
-        if not cls.killed_by and isinstance(error, RuntimeError):
-            facts = describe(error, depth=0)
-            # A worker has a context of its own.
-            if signs.STICKY.search(facts.message) and "DataLoader worker process" not in facts.message:
-                cls.killed_by = headline(facts)
+from nbguard.watch import current, gpu_memory
 
 
 def examine(
@@ -44,9 +27,11 @@ def examine(
     text, gpu = evidence.error.full_text, evidence.gpu
     if signs.CUDA.search(text):
         gpu = replace(
-            gpu, died_earlier=Context.killed_by, launch_blocking=os.getenv("CUDA_LAUNCH_BLOCKING") == "1"
+            gpu,
+            died_earlier=current.context_killed_by,
+            launch_blocking=os.getenv("CUDA_LAUNCH_BLOCKING") == "1",
         )
-        Context.note(error)
+        current.note_error(error)
     if signs.GPU_MEMORY.search(text):
         holders = gpu_memory.find_holders(variables(namespace, frames))
         kept = gpu_memory.kept_by(error, variables(namespace, []))
@@ -63,7 +48,3 @@ def examine(
         culprit = search.find(kind, error, late, recent[:2], list(variables(namespace, frames)), frames)
     short = last_batch.examine(recent[0], lambda: variables(namespace, frames)) if recent else None
     return replace(evidence, gpu=gpu, culprit=culprit, last_batch=short)
-
-
-def note_earlier_error() -> None:
-    Context.note(getattr(sys, "last_value", None))

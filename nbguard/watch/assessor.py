@@ -23,13 +23,30 @@ from nbguard.watch.collector import Collector
 from nbguard.watch.ledger import Ledger
 from nbguard.watch.recovery import Recoverer
 
+_CALM_S = 0.95
+
 
 class Assessor:
     def __init__(self, collector: Collector, recoverer: Recoverer, sources: Sources, cell: str) -> None:
         self.clock, self.ledger = RunClock(), Ledger()
         self.evidence = Evidence(cell=cell, cores=os.cpu_count() or 1)
         self.reason_to_stop: Finding | None = None
+        self._progress = 0
         self._collector, self._recoverer, self._sources = collector, recoverer, sources
+
+    def glance(self) -> bool:
+        """While batches flow, a full look once a second is enough. True if this was all that was needed.
+
+        Whatever goes wrong stops the flow, and then every tick is a full one.
+        """
+        before, self._progress = self._progress, self._collector.progress
+        if (
+            before == self._progress
+            or not self.evidence.loaders
+            or self.clock.elapsed - self.evidence.elapsed >= _CALM_S
+        ):
+            return False
+        return self._collector.host().glance(self.clock.advance(), self._progress)
 
     def assess(
         self, state: State, error: BaseException | None, timeout: float | None, stderr: Folder

@@ -15,7 +15,8 @@ from nbguard.model import codec
 from nbguard.model.report import Report
 from nbguard.record import layout
 from nbguard.record.reading import Record
-from nbguard.watch import guard as guards
+from nbguard.watch import current
+from nbguard.watch.guard import Guard
 from nbguard.watch.options import Options
 from nbguard.watch.setting import Setting
 from nbguard.watch.station import Station
@@ -31,14 +32,14 @@ class _Silent:
 
 def guard_this_process(folder: str, cell_label: Callable[[str], str] | None) -> None:
     parent = Record(Path(folder))
-    if guards.active() or not parent.running or threading.current_thread() is not threading.main_thread():
+    if current.guard or not parent.running or threading.current_thread() is not threading.main_thread():
         return
     program = "" if cell_label else os.path.basename(sys.argv[0])
     setting = Setting(
         vars(sys.modules["__main__"]), cell_label=cell_label or (lambda file: ""), program=program
     )
     station = Station(within=Path(folder, layout.RANKS))
-    guard = guards.Guard(codec.decode(Options, parent.options), setting, station, _Silent())
+    guard = Guard(codec.decode(Options, parent.options), setting, station, _Silent())
     guard.start()
     pid, stock_exit, stock_hook = os.getpid(), sys.exit, sys.excepthook
     handled: list[BaseException | None] = [None]

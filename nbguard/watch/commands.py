@@ -27,6 +27,10 @@ class Commands:
     def wants_stacks(self) -> bool:
         return bool(self._awaiting_stacks)
 
+    @property
+    def has_mail(self) -> bool:
+        return self.wants_stacks or not self._mailbox.is_empty()
+
     def serve(self, evidence: Evidence) -> None:
         now = time.monotonic()
         for letter, since in list(self._awaiting_stacks):

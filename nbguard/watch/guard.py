@@ -19,8 +19,7 @@ from nbguard.model.report import Finding, Report, State
 from nbguard.probes.sources import Sources
 from nbguard.record import layout
 from nbguard.record.mailbox import Mailbox
-from nbguard.watch import lineage
-from nbguard.watch.aftermath import note_earlier_error
+from nbguard.watch import current, lineage
 from nbguard.watch.assessor import Assessor
 from nbguard.watch.collector import Collector
 from nbguard.watch.commands import STACKS_S, Commands, has_stacks
@@ -38,19 +37,11 @@ from nbguard.watch.watchdog import TICK_S, Watchdog
 
 _FIRE_EVERY_S, _FIRES_BEFORE_SAYING_SO = 1.0, 7  # torch's own wait ends every 5 s
 
-_active: Guard | None = None
-
-
-def active() -> Guard | None:
-    """A process has one guard at a time, since they would share descriptor 2 and torch's classes."""
-    return _active
-
 
 def _forget_in_child() -> None:
-    global _active
-    if _active:
-        _active.abandon()
-    _active = None
+    if current.guard:
+        current.guard.abandon()
+    current.guard = None
 
 
 if hasattr(os, "register_at_fork"):
@@ -93,13 +84,12 @@ class Guard:
         self._tap.repairs.set_recovering(self._recoverer.enabled)
 
     def start(self) -> None:
-        global _active
-        _active = self
+        current.guard = self
         if self._station.trouble:
             self._safety.notify(self._station.trouble)
         relay, cell = self._station.relay, self._collector.cell
         self._safety.run("record", self._begin_record, once=True)
-        self._safety.run("GPU", note_earlier_error, once=True)
+        self._safety.run("GPU", current.note_earlier_error, once=True)
         steps: list[tuple[str, Callable[[], object], Callable[[], object]]] = [
             ("stop", self._stopper.arm, self._stopper.disarm),
             *([("stderr", relay.begin, relay.end)] if relay else []),
@@ -146,10 +136,9 @@ class Guard:
         lineage.await_training()
 
     def finish(self, error: BaseException | None) -> Report:
-        global _active
-        if _active is not self:
+        if current.guard is not self:
             return self.report
-        _active = None
+        current.guard = None
         self._stopper.cancel()
         self._undo.close()
         run = functools.partial(self._safety.run, once=True)
@@ -181,7 +170,7 @@ class Guard:
         self._asked_for_stacks = True
         deadline = time.monotonic() + STACKS_S
         try:
-            while _active is self and time.monotonic() < deadline:
+            while current.guard is self and time.monotonic() < deadline:
                 time.sleep(TICK_S / 2)
                 if has_stacks(self._assessor.evidence):
                     break
@@ -193,6 +182,9 @@ class Guard:
         commands = self._commands
         self._safety.run("heartbeat", self._beat)
         self._safety.run("stderr", self._hidden.pass_on)
+        asked = self._asked_to_stop or self._asked_for_stacks or bool(commands and commands.has_mail)
+        if not (asked or self.options.recover or self.report.alarms) and self._is_calm():
+            return
         self._at = object()
         self._safety.run("position", lambda: setattr(self, "_at", self._position()))
         self._collector.wants_stacks = self._asked_for_stacks or bool(commands and commands.wants_stacks)
@@ -204,6 +196,11 @@ class Guard:
             self._safety.run("stop", lambda: self._stop(next(iter(self.report.alarms), None), None))
         elif (finding := self._assessor.reason_to_stop) and not self.options.observe:
             self._safety.run("stop", lambda: self._stop(finding, self._at))
+
+    def _is_calm(self) -> bool:
+        calm = [False]
+        self._safety.run("gauge", lambda: calm.append(self._assessor.glance()))
+        return calm[-1]
 
     def _beat(self) -> None:
         if self._recorder:
@@ -250,7 +247,7 @@ class Guard:
             reasons = ["Stopped at your request."] if position is None else []
             return " ".join([*reasons, *([f"{finding.title} [{finding.code}]"] if finding else [])])
 
-        self._stopper.fire(lambda: _active is self and position in (None, self._position()), deliver)
+        self._stopper.fire(lambda: current.guard is self and position in (None, self._position()), deliver)
 
     def _offer_save(self, error: BaseException | None) -> None:
         frames = self._collector.user_frames(error) if error else []

@@ -21,7 +21,7 @@ from nbguard.record import layout
 from nbguard.record.flight import Cell, FlightRecord
 from nbguard.watch.faults import FaultLog
 
-_EVERY_S = 1.0
+_EVERY_S = 0.9
 _POINTS = 120
 
 
@@ -81,7 +81,10 @@ class Recorder:
         if report.gist != gist or report.elapsed - at >= _EVERY_S:
             self._written = report.elapsed, report.gist
             self._extend_timeline(evidence)
-            self._record.write(self._cell_id, report, replace(evidence, ranks=()), tuple(self._timeline))
+            # A post-mortem needs only where each gauge began.
+            gauges = tuple(replace(gauge, history=gauge.history[:1]) for gauge in evidence.host.gauges)
+            kept = replace(evidence, ranks=(), host=replace(evidence.host, gauges=gauges))
+            self._record.write(self._cell_id, report, kept, tuple(self._timeline))
 
     def _extend_timeline(self, evidence: Evidence) -> None:
         seconds = evidence.elapsed - (self._timeline[-1].at if self._timeline else 0)

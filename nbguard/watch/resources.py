@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 import os
 from collections.abc import Iterable
 from dataclasses import replace
@@ -16,7 +17,8 @@ from nbguard.probes import host
 from nbguard.probes.memory import MemoryProbe
 from nbguard.watch.loaders import Scene
 
-_MEMORY_EVERY_S = 1.0
+_MEMORY_EVERY_S = 0.9
+_FAR = 0.25  # of a limit; below where any forecast begins
 _KEPT = 48  # readings of each gauge
 _FEWEST_APART = 2  # batches between two readings that are kept
 
@@ -36,10 +38,13 @@ class _Series:
             self.readings.append(reading)
 
 
+_memory_probe = functools.lru_cache(maxsize=1)(MemoryProbe)  # finding the cgroup is most of a guard's start
+
+
 class HostObserver:
     def __init__(self, scene: Scene, system_root: Path) -> None:
         self._scene = scene
-        self._memory = MemoryProbe(system_root)
+        self._memory = _memory_probe(system_root)
         self.kills_before = self._memory.oom_kills() or 0
         self._series: dict[tuple[Resource, str], _Series] = collections.defaultdict(_Series)
         self._gauges: dict[tuple[Resource, str], Gauge] = {}
@@ -49,11 +54,17 @@ class HostObserver:
         self._searched_at: float | None = None
         self._host = Host()
 
+    def glance(self, now: float, batches: int) -> bool:
+        """Read the two that can fill within a second. True while both are far from their limits."""
+        readings = host.descriptors(os.getpid()), host.shared_memory()
+        self._read("descriptors", "the kernel", readings[0], now, batches)
+        self._read("shm", "", readings[1], now, batches)
+        return all(used < _FAR * limit for used, limit in filter(None, readings))
+
     def observe(self, now: float, loaders: tuple[Loader, ...], kernel_rss: int, final: bool) -> Host:
         batches = sum(loader.delivered for loader in loaders)
         workers = [worker for loader in loaders for worker in loader.workers if not worker.ended]
-        self._read("descriptors", "the kernel", host.descriptors(os.getpid()), now, batches)
-        self._read("shm", "", host.shared_memory(), now, batches)
+        self.glance(now, batches)
         if final or now - self._slow_at >= _MEMORY_EVERY_S:
             self._slow_at = now
             counts = [

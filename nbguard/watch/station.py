@@ -10,9 +10,10 @@ import time
 from pathlib import Path
 
 from nbguard.probes.stderr import StderrRelay
-from nbguard.record import flight, layout
+from nbguard.record import layout
 from nbguard.record.flight import FlightRecord
 from nbguard.record.owner import Owner
+from nbguard.record.place import default_root
 from nbguard.record.reading import prune
 from nbguard.record.slot import Slot
 
@@ -44,7 +45,7 @@ class Station:
             return
         self.close()
         self.trouble = ""
-        for root in (flight.default_root, lambda: Path(tempfile.gettempdir())):
+        for root in (default_root, lambda: Path(tempfile.gettempdir())):
             record = None
             try:
                 record = FlightRecord(root(), self.owner(system_root))
@@ -56,7 +57,7 @@ class Station:
                 continue
             self.record = record
             atexit.register(self.close)
-            prune(flight.default_root(), time.time())
+            prune(default_root(), time.time())
             return
 
     def new_slot(self) -> Slot | None:

@@ -8,9 +8,9 @@ LABEL = ASSERT.format("t >= 0 && t < n_classes")
 BCE = ASSERT.format("input_val >= zero && input_val <= one")
 HELPERS = """
 import torch.nn.functional as F
-from nbguard.watch.aftermath import Context
+import nbguard.watch.current
 torch.manual_seed(0)
-Context.killed_by, sys.last_value = "", None
+nbguard.watch.current.context_killed_by, sys.last_value = "", None
 for name in ("model", "criterion", "step"): globals().pop(name, None)
 
 def train(loader, step, late=None):

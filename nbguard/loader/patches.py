@@ -1,0 +1,64 @@
+"""Where the tap's wrappers go, in torch and in the libraries that copy its loader; and taking them off."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from types import ModuleType
+from typing import Any
+
+from nbguard.loader.importhook import WhenImported
+
+_MULTI, _STATEFUL = "_MultiProcessingDataLoaderIter", "_StatefulMultiProcessingDataLoaderIter"
+# By module: a class, or "" for the module itself; its attribute; and the wrapper's name.
+_PLACES = {
+    "torch.utils.data.dataloader": (
+        ("DataLoader", "__iter__", "iter"),
+        ("_BaseDataLoaderIter", "__next__", "next"),
+        ("_BaseDataLoaderIter", "_next_index", "next_index"),
+        ("_SingleProcessDataLoaderIter", "__init__", "init"),
+        (_MULTI, "_shutdown_workers", "shutdown"),
+        (_MULTI, "__init__", "init_workers"),
+        (_MULTI, "_reset", "reset"),
+        (_MULTI, "_get_data", "get_data"),
+        (_MULTI, "_try_put_index", "put_index"),
+    ),
+    "torchdata.stateful_dataloader.stateful_dataloader": (
+        ("StatefulDataLoader", "__iter__", "iter"),
+        ("_StatefulSingleProcessDataLoaderIter", "__init__", "init"),
+        (_STATEFUL, "_shutdown_workers", "shutdown"),
+        (_STATEFUL, "__init__", "init_workers"),
+        (_STATEFUL, "_reset", "reset"),
+    ),
+    "fastai.data.load": (("", "_loaders", "fastai"),),
+}
+
+
+class Patches:
+    def __init__(
+        self, wrappers: dict[str, Callable[[Any], Any]], careful: Callable[[], AbstractContextManager[None]]
+    ) -> None:
+        self._wrappers, self._careful = wrappers, careful
+        self._hooks: list[WhenImported] = []
+        self._made: list[tuple[Any, str, Any, Any]] = []
+
+    def install(self) -> None:
+        self._hooks = [WhenImported(name, self._patch) for name in _PLACES]
+
+    def _patch(self, module: ModuleType) -> None:
+        for place, name, wrapper in _PLACES[module.__name__]:
+            with self._careful():
+                owner = getattr(module, place) if place else module
+                stock = vars(owner)[name]
+                ours = self._wrappers[wrapper](stock)
+                setattr(owner, name, functools.wraps(stock)(ours) if callable(ours) else ours)
+                self._made.append((owner, name, stock, ours))
+
+    def remove(self) -> None:
+        for hook in self._hooks:
+            hook.cancel()
+        while self._made:
+            owner, name, stock, ours = self._made.pop()
+            if vars(owner).get(name) is ours:
+                setattr(owner, name, stock)

@@ -1,0 +1,32 @@
+"""Reports that are shown apart from a running guard."""
+
+from __future__ import annotations
+
+import uuid
+from typing import TYPE_CHECKING, Any
+
+from nbguard.outside.postmortem import untold_death
+from nbguard.views import markdown
+from nbguard.views.bundle import bundle
+
+if TYPE_CHECKING:
+    from nbguard.notebook.session import Session
+
+
+def _publish(shell: Any, data: dict[str, Any]) -> None:
+    shell.display_pub.publish(data, transient={"display_id": uuid.uuid4().hex})
+
+
+def show_last(session: Session) -> None:
+    if session.last is None:
+        print("nbguard has no report yet. Put %%guarded_train at the top of a cell, and run it.")
+        return
+    if session.in_kernel:
+        _publish(session.shell, bundle(session.last))
+    print(markdown.render(session.last), end="")
+
+
+def tell_of_last_kernel(session: Session) -> None:
+    if report := untold_death(session.station.owner()):
+        session.last = report
+        _publish(session.shell, bundle(report))

@@ -1,0 +1,33 @@
+"""What is true of this whole process. It imports little, since `%load_ext` needs it."""
+
+from __future__ import annotations
+
+import sys
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from nbguard.watch.guard import Guard
+
+# A process has one guard at a time, since they would share descriptor 2 and torch's classes.
+guard: Guard | None = None
+# The error that ended the CUDA context. Only a restart brings that back.
+context_killed_by = ""
+
+
+def note_error(error: BaseException | None) -> None:
+    global context_killed_by
+    if (
+        not context_killed_by
+        and isinstance(error, RuntimeError)
+        and error.args
+        and isinstance(error.args[0], str)
+    ):
+        from nbguard.model.signs import STICKY
+
+        # A worker has a context of its own.
+        if STICKY.search(text := error.args[0]) and "DataLoader worker process" not in text:
+            context_killed_by = f"{type(error).__name__}: {text.strip()}".partition("\n")[0][:400]
+
+
+def note_earlier_error() -> None:
+    note_error(getattr(sys, "last_value", None))
