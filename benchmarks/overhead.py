@@ -100,8 +100,9 @@ def round_trip(kernel: Kernel) -> float:
 
 def loading(folder: Path) -> None:
     times, memory, companion = [], [], []
-    for _ in range(5):
-        with contextlib.closing(Kernel(folder, load=False, prelude="import time, torch")) as kernel:
+    for turn in range(5):
+        (own := folder / str(turn)).mkdir()
+        with contextlib.closing(Kernel(own, load=False, prelude="import time, torch")) as kernel:
             kernel.ok("list(torch.utils.data.DataLoader(range(9), num_workers=1));")
             process = psutil.Process(kernel.pid)
             before = process.memory_info().rss

@@ -46,10 +46,10 @@ def run(folder: Path) -> None:
     else:
         print("TraceML is left out. Add it with: pip install traceml-ai")
     results: dict[str, list[list[float]]] = {tool: [] for tool in tools}
-    for turn in range(5):
+    for turn in range(3):
         for tool in list(tools)[:: 1 if turn % 2 else -1]:
             env = environment(folder) | {"TOOL": tool}
-            subprocess.run([*tools[tool], "train.py"], cwd=folder, env=env, capture_output=True, timeout=300)
+            subprocess.run([*tools[tool], "train.py"], cwd=folder, env=env, capture_output=True, timeout=120)
             results[tool].append(json.loads((folder / "result.json").read_text()))
             (folder / "result.json").unlink()
     measures = [("CNN step, 0 workers", "ms"), ("CNN step, 2 workers", "ms"), ("empty loop, a batch", "µs")]

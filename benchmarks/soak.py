@@ -15,6 +15,7 @@ from benchmarks.overhead import SETUP
 from tests.kernel import Kernel
 
 MINUTES = float(os.getenv("NBGUARD_SOAK_MINUTES", "30"))
+BURNERS = int(os.getenv("NBGUARD_SOAK_BURNERS", "3"))  # for each core
 CELLS = (
     "cnn(0);",
     "cnn(2);",
@@ -34,19 +35,20 @@ def run(folder: Path) -> None:
     with contextlib.ExitStack() as stack:
         kernel = stack.enter_context(contextlib.closing(Kernel(folder)))
         kernel.ok(SETUP + "\n%nbguard auto")
-        for _ in range(3 * (os.cpu_count() or 1)):
+        for _ in range(BURNERS * (os.cpu_count() or 1)):
             burner = stack.enter_context(subprocess.Popen([sys.executable, "-c", "while True: pass"]))
             stack.callback(burner.kill)
-        began, troubles = time.monotonic(), []
-        for turn in itertools.count(1):
-            for source in CELLS:
+        began, troubles, count = time.monotonic(), [], 0
+        while True:
+            for source in itertools.takewhile(lambda _: time.monotonic() - began < MINUTES * 60, CELLS):
+                count += 1
                 cell = kernel.start(source).wait(limit=900)
                 if cell.status != "ok" or cell.alarms or (cell.cards and cell.report["notices"]):
                     troubles.append((source, cell.error, cell.alarms))
             memory, threads, descriptors = ast.literal_eval(kernel.ok(USAGE).result)
             minutes = (time.monotonic() - began) / 60
             print(
-                f"{minutes:4.1f} min, {turn * len(CELLS)} cells: {memory} MiB, {threads} threads, {descriptors} descriptors",
+                f"{minutes:4.1f} min, {count} cells: {memory} MiB, {threads} threads, {descriptors} descriptors, load {os.getloadavg()[0]:.1f}",
                 flush=True,
             )
             if minutes >= MINUTES:

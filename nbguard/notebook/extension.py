@@ -12,8 +12,9 @@ from typing import TYPE_CHECKING, Any
 
 from IPython.core.error import UsageError
 
-from nbguard.notebook import flags, transform
+from nbguard.notebook import flags, identity, transform
 from nbguard.notebook.config import NbGuard, in_kernel
+from nbguard.record.owner import Owner
 from nbguard.record.place import may_hold_news
 from nbguard.watch import current as process
 
@@ -171,7 +172,9 @@ class Extension:
         """Loaded at start-up, there is no cell to tell yet, so it waits for the first."""
         if not self._told and in_kernel(self.shell) and getattr(self.shell, "parent_header", None):
             self._told = True
-            if may_hold_news():
+            if may_hold_news(
+                Owner.this_process(identity.notebook_of(self.shell), identity.kernel_id_of(self.shell))
+            ):
                 from nbguard.notebook.reports import tell_of_last_kernel
 
                 tell_of_last_kernel(self.session)

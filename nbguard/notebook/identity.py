@@ -7,9 +7,10 @@ import os
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from nbguard.record.flight import Cell
+if TYPE_CHECKING:
+    from nbguard.record.flight import Cell
 
 _DEFINES = re.compile(r"\b(def|lambda|for)\b")
 
@@ -40,6 +41,8 @@ class Cells:
 
     def unsaved(self, source: str, saved: Callable[[str], bool]) -> Iterator[Cell]:
         """The cell that is about to run, and then those that a stack could point into, newest first."""
+        from nbguard.record.flight import Cell  # not before a guard needs it
+
         compiler = self._shell.compile
         current = compiler.get_code_name(source, source, self._shell.execution_count)
         yield Cell(current, self.label(current) or "The running cell", source)
