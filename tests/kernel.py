@@ -20,6 +20,8 @@ from torch import nn
 from torch.utils.data import *
 import nbguard
 warnings.filterwarnings("ignore", "This DataLoader will create")
+if sys.platform == "linux":  # the tests of other start methods ask for them
+    multiprocessing.set_start_method("fork", force=True)
 
 class Rows(Dataset):
     '''Gives its index, except that sample `at` is whatever `act` returns.'''

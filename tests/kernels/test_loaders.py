@@ -37,6 +37,18 @@ def test_every_start_method_healthy_and_then_losing_a_batch(kernel, method):
     assert broken.stderr.count("cannot pickle '_thread.lock'") == 1
 
 
+def test_this_pythons_default_start_method(start_kernel):
+    kernel = start_kernel(prelude="import multiprocessing, threading, torch")
+
+    cell = kernel.run("""
+        %%guarded_train
+        list(torch.utils.data.DataLoader(range(4), num_workers=1, collate_fn=lambda rows: threading.Lock()))
+    """)
+
+    assert cell.finding["code"] == "batch-lost"
+    assert cell.report["loaders"][0]["start_method"] == multiprocessing.get_all_start_methods()[0]
+
+
 def test_several_loaders_and_epochs(kernel):
     cell = kernel.quiet("""
         %%guarded_train

@@ -74,6 +74,7 @@ def test_flags_as_pasted_from_a_web_page(kernel):
     assert cell.report["loaders"][0]["workers"] == []
 
 
+@pytest.mark.linux
 def test_training_gives_the_same_bits(kernel):
     train = """
 import random
