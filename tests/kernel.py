@@ -10,6 +10,7 @@ import textwrap
 import time
 
 import psutil
+import pytest
 from jupyter_client.manager import KernelManager
 
 MIME = "application/vnd.nbguard.report+json"
@@ -203,6 +204,15 @@ class Kernel:
         self.client.start_channels()
         self.client.wait_for_ready(120)
         return self.ok("%load_ext nbguard")
+
+    def needs(self, options):
+        """Skip a test of a DataLoader option that this torch lacks, or that cannot be imitated on it."""
+        lacking = {
+            "in_order": "not hasattr(DataLoader([]), 'in_order')",
+            "pin_memory": "torch.__version__ < '2.9'",
+        }
+        if any(name in options and self.ok(check).result == "True" for name, check in lacking.items()):
+            pytest.skip(f"this torch is too old for {options}")
 
     def write(self, name, source):
         (self.folder / name).write_text(textwrap.dedent(source), encoding="utf-8")

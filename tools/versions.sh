@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Run the kernel tests on the oldest and newest versions that nbguard supports. Needs micromamba.
+# Run the main kernel tests on the oldest and newest versions that nbguard supports. Needs micromamba.
 # Usage: tools/versions.sh [oldest|middle|newest]... [-- pytest options]
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -16,7 +16,7 @@ names=()
 while [ $# -gt 0 ] && [ "$1" != -- ]; do names+=("$1"); shift; done
 [ $# -gt 0 ] && shift
 [ ${#names[@]} -gt 0 ] || names=(oldest middle newest)
-[ $# -gt 0 ] || set -- tests/kernels tests/test_script.py
+[ $# -gt 0 ] || set -- tests/kernels/test_{magic,loaders,deaths,stopping,shipping,culprits,recovery}.py
 
 status=0
 for name in "${names[@]}"; do

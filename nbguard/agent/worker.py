@@ -123,12 +123,15 @@ def attach_early(slot_path: str, relay_stderr: bool) -> None:
 def run(
     slot_path: str, relay_stderr: bool, forked: bool, loop: Callable[..., None], *args: Any, **kwargs: Any
 ) -> None:
-    agent = attach(slot_path, relay_stderr)
+    try:
+        call = inspect.signature(loop).bind(*args, **kwargs)
+        if agent := attach(slot_path, relay_stderr):
+            agent.equip(loop, call.arguments, forked)
+    except KeyboardInterrupt:  # leave quietly, as torch's loop does
+        return
     if agent is None:
         loop(*args, **kwargs)
         return
-    call = inspect.signature(loop).bind(*args, **kwargs)
-    agent.equip(loop, call.arguments, forked)
     try:
         loop(*call.args, **call.kwargs)
     except BaseException as error:

@@ -67,6 +67,7 @@ def test_several_loaders_and_epochs(kernel):
 @pytest.mark.parametrize("options", ["", "in_order=False", "persistent_workers=True"])
 @pytest.mark.parametrize("dataset", ["Rows(threading.Lock)", "Stream()"])
 def test_a_lost_batch_stops_every_kind_of_loader(kernel, dataset, options):
+    kernel.needs(options)
     cell = kernel.run(f"""
         %%guarded_train
         class Stream(IterableDataset):

@@ -63,7 +63,8 @@ def recovered(kernel, loader, flags=""):
     ],
 )
 def test_every_sample_arrives_once_and_in_order(kernel, act, code, options):
-    kernel.ok(PINNING)
+    kernel.needs(options)
+    kernel.ok(PINNING if "pin_memory" in options else "pinning = open(os.devnull)")
     cell = recovered(kernel, f"DataLoader(Rows(once({act})), 4, num_workers=2, {options})", "--timeout 2")
     kernel.ok("pinning.close()")
 
