@@ -15,6 +15,8 @@ from nbguard.rules.failures import cell_waits_for
 
 CODES = ("worker-stuck", "cell-stuck", "slow-loader")
 BLOCKED_S, BUSY_S, TIMES_USUAL = 10.0, 60.0, 5
+# Ending or replacing workers happens inside a wait, but is no wait for a batch.
+_CHORES = ("_shutdown_workers", "_replace_workers", "_excused")
 _SLOW_SHARE, _SLOW_AFTER_S, _SLOW_AFTER_BATCHES = 0.5, 10.0, 10
 
 
@@ -48,6 +50,8 @@ def neighbours(worker: Worker, loader: Loader, evidence: Evidence) -> list[Proce
 
 
 def _long_wait(loader: Loader, wait: Wait, evidence: Evidence) -> Finding | None:
+    if wait.seconds < BUSY_S and any(frame.function in _CHORES for frame in wait.frames):
+        return None
     suspects = [worker for id_ in wait.workers for worker in loader.workers if worker.id == id_]
     if any(lost.blocking for lost in loader.lost) and not (
         evidence.timeout and wait.seconds >= evidence.timeout

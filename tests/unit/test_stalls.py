@@ -1,7 +1,8 @@
 import pytest
 
 from nbguard import rules
-from nbguard.model.evidence import Evidence, Loader
+from nbguard.model.code import Frame
+from nbguard.model.evidence import Evidence, Loader, Wait
 from nbguard.watch.clock import RunClock
 from nbguard.watch.ledger import Ledger
 from tests.unit.scenes import process, verdicts, waiting_for_worker
@@ -26,6 +27,13 @@ def test_a_busy_worker(wait, seconds, usual, expected):
 
 def test_a_lock_that_a_working_thread_could_release_is_only_slow():
     assert verdicts(waiting_for_worker("lock", 30, others=["socket"])) == SLOW
+
+
+@pytest.mark.parametrize("chore", ["_shutdown_workers", "_replace_workers"])
+def test_ending_or_replacing_workers_does_not_run_into_the_timeout(chore):
+    loader = Loader(1, "Rows", num_workers=2, wait=Wait(4, frames=(Frame("loader.py", 1, chore),)))
+
+    assert verdicts(Evidence(timeout=1, loaders=(loader,))) == []
 
 
 def test_only_timeout_stops_a_stuck_worker():
