@@ -65,14 +65,15 @@ class SenderWatch:
     def _send(self, data: Any) -> None:
         words = self._words
         words[word.WRITING] = 1
+        words[word.SENT] += self._counts  # first, since the worker may be told to end as soon as it is read
         try:
             self._send_bytes(data)
         except BaseException as error:
+            words[word.SENT] -= self._counts
             self._note_loss(error, None)
             raise
         finally:
             words[word.WRITING] = 0
-        words[word.SENT] += self._counts
         words[word.SENDING] = 0
 
     def _note_loss(self, error: BaseException, batch: Any) -> None:

@@ -43,7 +43,8 @@ def batches_per_epoch(iterator: Any) -> int | None:
         length, size = iterator._IterableDataset_len_called, getattr(batches, "batch_size", 1)
         return int(length // size if iterator._drop_last else -(-length // size)) if length else None
     stock = all(
-        type(s).__module__.partition(".")[0] in ("torch", "builtins", "numpy") for s in (batches, samples)
+        type(s).__module__.partition(".")[0] in ("torch", "torchdata", "builtins", "numpy")
+        for s in (batches, samples)
     )
     return len(batches) if stock and hasattr(samples, "__len__") else None
 
