@@ -90,6 +90,7 @@ def _deaths(loader: Loader, evidence: Evidence) -> Iterator[Failure]:
         # somebody goes on to need them.
         gentle = death.exit_code == 0 or death.signal in ("SIGINT", "SIGTERM") or worker.phase == "idle"
         gentle |= death.error is not None and death.error.kind == "KeyboardInterrupt"
+        gentle |= worker.phase in ("unknown", "starting") and not (death.error or death.signal)
         if gentle and not (noticed or settled):
             continue
         # torch notices a death while it polls its queue, but not while it writes to a new worker

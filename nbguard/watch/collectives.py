@@ -43,7 +43,7 @@ class PlaceObserver:
             self._seconds = min(self._seconds, waited)
         if frame is None:
             return self._place
-        frames = self._scene.sources.frames(frames_from(top))
+        frames = self._scene.sources.frames(frames_from(frame))
         return replace(self._place, collective=Collective(name, self._seconds, self._usual, frames))
 
 

@@ -1,5 +1,6 @@
 """Abuse. NBGUARD_STORM=full gives the long form."""
 
+import ast
 import os
 import random
 import shutil
@@ -7,6 +8,8 @@ import time
 
 import psutil
 import pytest
+
+from tests.kernel import eventually
 
 FULL = os.getenv("NBGUARD_STORM") == "full"
 pytestmark = [pytest.mark.linux, pytest.mark.timeout(1500 if FULL else 180)]
@@ -65,16 +68,17 @@ def storm(start_kernel):
 
 def test_cell_after_cell(storm):
     usage = "gc.collect(); me = psutil.Process(); me.num_fds(), me.num_threads(), me.memory_info().rss >> 20"
-    readings = []
-    for count in (20, 1000 if FULL else 100):
+
+    def after(count):
         for number in range(count):
             storm.quiet("%%guarded_train\n" + ("train();" if number % 10 == 0 else "pass"))
-        readings.append(storm.ok(f"time.sleep(0.3); {usage}").result.strip("()").split(","))
+        return ast.literal_eval(storm.ok(usage).result)
 
-    (fds, threads, memory), after = ([int(value) for value in each] for each in readings)
-    assert after[0] <= fds
-    assert after[1] <= threads
-    assert after[2] - memory < 20
+    descriptors, threads, memory = after(20)
+
+    assert after(1000 if FULL else 100)[2] - memory < 20
+    # ipykernel opens a socket for each thread that sends output, and closes dead threads' every 10 s.
+    eventually(lambda: (now := after(0))[0] <= descriptors and now[1] <= threads)
 
 
 def test_interrupts_at_random_moments(storm):
