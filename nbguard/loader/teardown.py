@@ -15,6 +15,7 @@ import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from nbguard.loader import rebuilding
 from nbguard.loader.member import Member
 from nbguard.loader.pool import ATTRIBUTE, Pool
 from nbguard.loader.track import Track
@@ -81,7 +82,7 @@ def retire(iterator: Any) -> None:
         queue.close()
     pool.state = None
     # A traceback may keep the iterator for a long time; it need not keep pipes and batches too.
-    state.pop("_nbguard_recipe", None)
+    state.pop(rebuilding.ATTRIBUTE, None)
     state.update(_workers=[], _index_queues=[], _task_info={})
 
 

@@ -67,19 +67,13 @@ class Collector:
             self._safety.run("GPU", lambda: self._observe_gpus(now, base, final))
             self._safety.run("host", lambda: self._observe_host(now, loaders, final))
         evidence = replace(base, kernel=self._kernel, loaders=loaders, host=self._gauges, gpu=self._gpu)
-        evidence = self._with_ranks(now, evidence, final)
+        evidence = self._safety.read("rank", lambda: self._with_ranks(now, evidence, final), evidence)
         usual_block = self._time_blocks(evidence)
         return replace(evidence, usual_block=usual_block, thread_errors=tuple(self.cell.thread_errors))
 
     def _with_ranks(self, now: float, evidence: Evidence, final: bool) -> Evidence:
-        found = [evidence]
-
-        def observe() -> None:
-            place = self._place.observe(now, evidence, final) if self._place else None
-            found.append(replace(evidence, ranks=self.ranks.observe(now, final), place=place))
-
-        self._safety.run("rank", observe)
-        return found[-1]
+        place = self._place.observe(now, evidence, final) if self._place else None
+        return replace(evidence, ranks=self.ranks.observe(now, final), place=place)
 
     def _observe_loaders(self, now: float, timeout: float | None, final: bool) -> None:
         tracks = [track for track in self._tap.tracks if track.epoch]
@@ -112,12 +106,10 @@ class Collector:
             self.host().add_gpu(now, self.progress, gpu.devices[0], *self._gpus.allocator)
 
     def examine(self, evidence: Evidence, error: Exception) -> Evidence:
-        found = [evidence]
         known = self._tap.tracks, self._scene.namespace, self.user_frames(error)
-        self._safety.run(
-            "culprit", lambda: found.append(aftermath.examine(evidence, error, *known)), once=True
+        return self._safety.read(
+            "culprit", lambda: aftermath.examine(evidence, error, *known), evidence, once=True
         )
-        return found[-1]
 
     def _observe_host(self, now: float, loaders: tuple[Loader, ...], final: bool) -> None:
         self._gauges = self.host().observe(now, loaders, self._kernel.rss, final)

@@ -67,7 +67,6 @@ class Guard:
         self._recoverer = Recoverer(self._tap)
         self._assessor = Assessor(self._collector, self._recoverer, scene.sources, setting.cell)
         self._undo = contextlib.ExitStack()
-        self._at: object = None  # where the cell was when the latest evidence was gathered
         self._fired_at, self._fires = -_FIRE_EVERY_S, 0
         self._stopped = self._asked_to_stop = self._asked_for_stacks = False
         self.options = options
@@ -183,10 +182,11 @@ class Guard:
         self._safety.run("heartbeat", self._beat)
         self._safety.run("stderr", self._hidden.pass_on)
         asked = self._asked_to_stop or self._asked_for_stacks or bool(commands and commands.has_mail)
-        if not (asked or self.options.recover or self.report.alarms) and self._is_calm():
+        if not (asked or self.options.recover or self.report.alarms) and self._safety.read(
+            "gauge", self._assessor.glance, False
+        ):
             return
-        self._at = object()
-        self._safety.run("position", lambda: setattr(self, "_at", self._position()))
+        position = self._safety.read("position", self._position, object())  # which matches no place
         self._collector.wants_stacks = self._asked_for_stacks or bool(commands and commands.wants_stacks)
         self._safety.run("rules", lambda: self._assess("running", None))
         self.publish()
@@ -195,12 +195,7 @@ class Guard:
         if self._asked_to_stop:
             self._safety.run("stop", lambda: self._stop(next(iter(self.report.alarms), None), None))
         elif (finding := self._assessor.reason_to_stop) and not self.options.observe:
-            self._safety.run("stop", lambda: self._stop(finding, self._at))
-
-    def _is_calm(self) -> bool:
-        calm = [False]
-        self._safety.run("gauge", lambda: calm.append(self._assessor.glance()))
-        return calm[-1]
+            self._safety.run("stop", lambda: self._stop(finding, position))
 
     def _beat(self) -> None:
         if self._recorder:

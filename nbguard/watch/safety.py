@@ -5,6 +5,9 @@ from __future__ import annotations
 import traceback
 from collections.abc import Callable
 from pathlib import Path
+from typing import TypeVar
+
+T = TypeVar("T")
 
 _STRIKES = 3  # in a row, so that one torn reading does not cost a probe
 
@@ -24,16 +27,22 @@ class Safety:
 
     def run(self, name: str, probe: Callable[[], object], *, once: bool = False) -> None:
         """`once`: there will be no second try, so a failure is reported straight away."""
+        self.read(name, probe, None, once=once)
+
+    def read(self, name: str, probe: Callable[[], T], fallback: T, *, once: bool = False) -> T:
+        """As `run`, giving the probe's result, or `fallback` if it fails or is off."""
         if self._strikes.get(name, 0) >= _STRIKES:
-            return
+            return fallback
         try:
-            probe()
+            result = probe()
             self._strikes[name] = 0
+            return result
         except Exception as error:
             if isinstance(error, (OSError, MemoryError)) and not once:
-                return  # the host is at a limit, which is for the rules to report
+                return fallback  # the host is at a limit, which is for the rules to report
             self._strikes[name] = self._strikes.get(name, 0) + 1
             if once or self._strikes[name] >= _STRIKES:
                 frame = traceback.extract_tb(error.__traceback__)[-1]
                 where = f"{Path(frame.filename).name}:{frame.lineno}"
                 self.notify(f"nbguard's {name} probe is off; the run goes on. ({error!r} at {where})")
+            return fallback
