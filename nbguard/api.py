@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import signal
 import sys
 from dataclasses import replace
 from types import TracebackType
@@ -83,7 +84,12 @@ class guard:
         session = extension.session if extension else Session(shell)
         if extension is None:
             self._exit.callback(session.close)
-        self._exit.push(lambda kind, error, traceback: session.end(error))
+
+        def end(kind: object, error: BaseException | None, traceback: object) -> None:
+            if session.end(error):  # the cell goes on after the block, so the interrupt is still wanted
+                signal.raise_signal(signal.SIGINT)
+
+        self._exit.push(end)
         cell = extension.cell_source if extension else ""
         self._guard = session.begin(session.config.options(**self._given), cell, always=True)
 

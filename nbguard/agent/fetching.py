@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -29,6 +30,10 @@ def watch_tasks(slot: Slot, index_queue: Any) -> None:
     index_queue.get = get_task
 
 
+def _subset() -> Any:
+    return sys.modules["torch.utils.data.dataset"].Subset
+
+
 class _Noting:
     """What torch's fetcher sees in place of the dataset. It notes each sample's place in the batch."""
 
@@ -38,14 +43,12 @@ class _Noting:
     def __getitem__(self, index: Any) -> Any:
         return self._dataset[index]
 
-    def __getitems__(self, indices: Any) -> list[Any]:
-        from torch.utils.data import Subset
-
+    def __getitems__(self, indices: Any) -> Any:
         dataset = self._dataset
         # A Subset of a Subset translates the whole batch first; do the same, down to the last one.
         while getattr(dataset, "__getitems__", None):
             if not getattr(dataset.dataset, "__getitems__", None):
-                return Subset.__getitems__(dataset, self._noted(indices))  # type: ignore[arg-type]
+                return _subset().__getitems__(dataset, self._noted(indices))
             dataset, indices = dataset.dataset, [dataset.indices[index] for index in indices]
         return [dataset[index] for index in self._noted(indices)]
 
@@ -59,10 +62,8 @@ class _Noting:
 
 def _loads_one_by_one(dataset: Any) -> bool:
     """False where the user's own `__getitems__` takes the batch whole."""
-    from torch.utils.data import Subset
-
     while getattr(dataset, "__getitems__", None):
-        if getattr(type(dataset), "__getitems__", None) is not getattr(Subset, "__getitems__", 0):
+        if getattr(type(dataset), "__getitems__", None) is not getattr(_subset(), "__getitems__", 0):
             return False
         dataset = dataset.dataset
     return True

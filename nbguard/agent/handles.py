@@ -20,7 +20,7 @@ from typing import Any
 
 from nbguard.agent.inheritance import Inheritance
 from nbguard.agent.objects import Node, attributes, derives, is_a, walk
-from nbguard.model.evidence import Handle
+from nbguard.model.agent import Handle
 
 _MOST_HANDLES = 64
 _BATCHES = 64  # checked at the start of a worker's life; later ones cost nothing

@@ -7,6 +7,7 @@ faulthandler reads frames without a lock, and a signal can cut a native call sho
 
 from __future__ import annotations
 
+import _thread
 import contextlib
 import faulthandler
 import os
@@ -22,7 +23,6 @@ from nbguard.model.code import worker_frames
 from nbguard.record import slot as word
 from nbguard.record.slot import Slot
 
-THREAD_NAME = "nbguard-agent"
 _POLL_S = 0.2
 _MOST_THREADS, _MOST_FRAMES = 12, 24  # so that an answer fits the slot
 
@@ -42,7 +42,7 @@ class StackService:
             number = stack_signal()
             faulthandler.register(number, self._faults, all_threads=True)
             slot.words[word.STACK_SIGNAL] = number
-        threading.Thread(target=self._answer, name=THREAD_NAME, daemon=True).start()
+        _thread.start_new_thread(self._answer, ())  # a Thread would make the worker wait for its start
 
     def catch_faults(self) -> None:
         """Call this after torch has installed its handlers; they still run, after ours."""

@@ -34,10 +34,16 @@ def _complete(traceback: str) -> bool:
 
 
 def relay_python_stderr() -> None:
-    stream = WholeTracebacks(2)
     if sys.stderr is sys.__stderr__:
-        sys.stderr = stream
+        sys.stderr = WholeTracebacks(2)
     elif hasattr(sys.stderr, "pub_thread"):
         # ipykernel's stream, inherited by fork. Logging handlers hold the object, so change it
         # in place. This also steps round its buffer lock, which fork may have copied while held.
-        vars(sys.stderr).update(write=stream.write, flush=stream.flush)
+        inherited = vars(sys.stderr)
+
+        def first_write(text: str) -> int:  # most workers never write, and need no stream
+            stream = WholeTracebacks(2)
+            inherited.update(write=stream.write, flush=stream.flush)
+            return stream.write(text)
+
+        inherited.update(write=first_write, flush=lambda: None)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import inspect
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -28,8 +27,8 @@ PARAMETERS = frozenset(
 
 
 class Agent:
-    def __init__(self, slot_path: str, relay_stderr: bool) -> None:
-        self.slot = Slot(slot_path)
+    def __init__(self, slot: Slot, relay_stderr: bool) -> None:
+        self.slot = slot
         self.slot.words[word.PID] = os.getpid()
         self._stacks: StackService | None = None
         self._handles: HandleWatch | None = None
@@ -80,9 +79,8 @@ class Agent:
         arguments["init_fn"] = init
 
     def _watch_fetchers(self, loop: Callable[..., None]) -> None:
-        from torch.utils.data.dataloader import _DatasetKind
-
-        create: Any = _DatasetKind.create_fetcher
+        kinds = sys.modules["torch.utils.data.dataloader"]._DatasetKind
+        create = kinds.create_fetcher
 
         def create_fetcher(*args: Any, **kwargs: Any) -> Any:
             fetcher = create(*args, **kwargs)
@@ -91,17 +89,18 @@ class Agent:
                     watch_fetcher(self.slot, fetcher, self._handles)
             return fetcher
 
-        _DatasetKind.create_fetcher = staticmethod(create_fetcher)  # type: ignore[method-assign]
+        kinds.create_fetcher = staticmethod(create_fetcher)
 
 
 _agent: Agent | None = None
 
 
-def attach(slot_path: str, relay_stderr: bool) -> Agent | None:
+def attach(slot: Slot | str, relay_stderr: bool) -> Agent | None:
+    """A forked worker has its slot already. Any other is given the path."""
     global _agent
-    if _agent is None or _agent.slot.path != slot_path:
+    if _agent is None or _agent.slot.path != slot:
         try:
-            _agent = Agent(slot_path, relay_stderr)
+            _agent = Agent(Slot(slot) if isinstance(slot, str) else slot, relay_stderr)
         except (OSError, ValueError):  # the record is gone; the kernel watches from outside
             return None
     return _agent
@@ -121,19 +120,26 @@ def attach_early(slot_path: str, relay_stderr: bool) -> None:
 
 
 def run(
-    slot_path: str, relay_stderr: bool, forked: bool, loop: Callable[..., None], *args: Any, **kwargs: Any
+    slot: Slot | str,
+    relay_stderr: bool,
+    names: tuple[str, ...],
+    loop: Callable[..., None],
+    *args: Any,
+    **kwargs: Any,
 ) -> None:
+    """`names` are those of the loop's parameters."""
     try:
-        call = inspect.signature(loop).bind(*args, **kwargs)
-        if agent := attach(slot_path, relay_stderr):
-            agent.equip(loop, call.arguments, forked)
+        arguments = dict(zip(names, args, strict=False)) | kwargs
+        if agent := attach(slot, relay_stderr):
+            agent.equip(loop, arguments, forked=not isinstance(slot, str))
     except KeyboardInterrupt:  # leave quietly, as torch's loop does
         return
     if agent is None:
         loop(*args, **kwargs)
         return
     try:
-        loop(*call.args, **call.kwargs)
+        given = [arguments.pop(name) for name in names[: len(args)]]
+        loop(*given, *args[len(names) :], **arguments)
     except BaseException as error:
         agent.note_fatal(error)
         raise

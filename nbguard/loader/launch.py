@@ -7,6 +7,7 @@ torch's iterator is handed a stand-in for the loader, whose only difference is i
 from __future__ import annotations
 
 import functools
+import inspect
 import multiprocessing
 import multiprocessing.reduction
 import operator
@@ -19,14 +20,19 @@ from typing import Any
 from nbguard.agent import boot, worker
 from nbguard.loader.member import Member
 from nbguard.loader.pool import Pool
+from nbguard.loader.slots import Slots
 from nbguard.record import slot as word
-from nbguard.record.slot import Slot
 
 
 @dataclass(frozen=True)
 class Wiring:
-    new_slot: Callable[[], Slot | None]
+    slots: Slots
     stderr_pipe: int | None = None  # the relay's, when there is one
+
+
+@functools.lru_cache(maxsize=4)
+def parameters_of(loop: Callable[..., None]) -> tuple[str, ...]:
+    return tuple(inspect.signature(loop).parameters)
 
 
 class _Call:
@@ -75,16 +81,17 @@ class Context:
 
     def Process(self, *, target: Callable[..., None], **options: Any) -> Any:
         self.recipes.append((target, options))
-        slot, method, pipe = self.wiring.new_slot(), self._pool.start_method, self.wiring.stderr_pipe
+        slot, method, pipe = self.wiring.slots.take(), self._pool.start_method, self.wiring.stderr_pipe
         if slot:
-            target = functools.partial(worker.run, slot.path, pipe is not None, method == "fork", target)
+            handed = slot if method == "fork" else slot.path
+            target = functools.partial(worker.run, handed, pipe is not None, parameters_of(target), target)
         process = self._context.Process(target=target, **options)
         if slot and method != "fork":
             process.name = name = _BootingName(process.name)
             name.slot_path, name.stderr_pipe, name.by_server = slot.path, pipe, method == "forkserver"
         if slot:
             slot.words[word.RECOVERS] = self.recovers
-        self._pool.members.append(Member(len(self._pool.members), process, slot))
+        self._pool.members.append(Member(len(self._pool.members), process, slot, self.wiring.slots))
         return process
 
 

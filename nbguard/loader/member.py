@@ -12,9 +12,10 @@ from typing import Any
 
 import psutil
 
+from nbguard.loader.slots import Slots
 from nbguard.model import codec
+from nbguard.model.agent import Handle, Phase
 from nbguard.model.code import Error, Thread
-from nbguard.model.evidence import Handle, Phase
 from nbguard.record import slot as word
 from nbguard.record.ring import WORDS
 from nbguard.record.slot import Slot
@@ -23,7 +24,7 @@ from nbguard.record.slot import Slot
 class Member:
     """Read by the watchdog and released by whichever thread ends the iterator, hence the lock."""
 
-    def __init__(self, id: int, process: Any, slot: Slot | None) -> None:
+    def __init__(self, id: int, process: Any, slot: Slot | None = None, slots: Slots | None = None) -> None:
         self.id, self.process = id, process
         self.words = [0] * WORDS  # as of the last refresh
         self.losses: dict[tuple[int, int], tuple[Error, str]] = {}  # by epoch and task
@@ -33,12 +34,13 @@ class Member:
         self.fatal: Error | None = None
         self.sends_cuda = False
         self.threads: tuple[Thread, ...] = ()
-        self.asked = self.answered = 0
+        self.asked = self.answered = self.notes = 0
         self.pid: int = 0
         self.gone = self.dismissed = False  # dismissed: torch or nbguard has told it to end
         self.exit_code: int | None = None
         self.faults = ""
-        self._slot = slot
+        self.unequipped = slot is None  # it will never have an agent
+        self._slot, self._slots = slot, slots
         self._lock = threading.RLock()
         if slot:
             self._remove = weakref.finalize(self, _remove_slot, slot, os.getpid())
@@ -65,6 +67,7 @@ class Member:
             self.words = list(slot.words)
             self.pid = self.pid or self.words[word.PID]
             for note in slot.new_notes():
+                self.notes += 1
                 self._take(note)
             if self.died:
                 self.faults += slot.new_faults()
@@ -141,7 +144,10 @@ class Member:
         with self._lock:
             self.refresh()
             slot, self._slot, self.process = self._slot, None, None
-            if slot:
+            spotless = self.exit_code == 0 and self.phase == "done" and not self.asked
+            if slot and self._slots and spotless and self._remove.detach():
+                self._slots.give_back(slot)
+            elif slot:
                 self._remove()
 
 

@@ -96,7 +96,7 @@ class Mender:
 
     def _replace_workers(self) -> None:
         state, pool, track = self._state, self.pool, self._track
-        self._begin_a_new_wait()
+        track.mendings += 1  # here and below, which begins a new wait
         if self._waker:
             self._waker.join(5)
         teardown.bury(pool.members)
@@ -112,12 +112,8 @@ class Mender:
         self._backlog = collections.deque(sorted(task for task, info in books.items() if len(info) == 1))
         for _ in range(max(1, limit - (len(books) - len(self._backlog)))):
             self._release_one()
-        self._begin_a_new_wait()
+        track.mendings += 1
         self._resumed, self.due = pool.resuming, False
-
-    def _begin_a_new_wait(self) -> None:
-        self._track.mendings += 1
-        self._track.waits += 1
 
     def _release_one(self) -> bool:
         if not self._backlog:

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from types import ModuleType
 from typing import Any
 
@@ -37,9 +35,9 @@ _PLACES = {
 
 class Patches:
     def __init__(
-        self, wrappers: dict[str, Callable[[Any], Any]], careful: Callable[[], AbstractContextManager[None]]
+        self, wrappers: dict[str, Callable[[Any], Any]], on_fault: Callable[[Exception], None]
     ) -> None:
-        self._wrappers, self._careful = wrappers, careful
+        self._wrappers, self._on_fault = wrappers, on_fault
         self._hooks: list[WhenImported] = []
         self._made: list[tuple[Any, str, Any, Any]] = []
 
@@ -48,12 +46,16 @@ class Patches:
 
     def _patch(self, module: ModuleType) -> None:
         for place, name, wrapper in _PLACES[module.__name__]:
-            with self._careful():
+            try:
                 owner = getattr(module, place) if place else module
                 stock = vars(owner)[name]
                 ours = self._wrappers[wrapper](stock)
-                setattr(owner, name, functools.wraps(stock)(ours) if callable(ours) else ours)
+                if callable(ours):  # what matters of functools.wraps, which would double the time
+                    ours.__wrapped__, ours.__doc__ = stock, stock.__doc__
+                setattr(owner, name, ours)
                 self._made.append((owner, name, stock, ours))
+            except Exception as error:
+                self._on_fault(error)
 
     def remove(self) -> None:
         for hook in self._hooks:

@@ -82,7 +82,7 @@ class Pool:
     def from_outside(cls, iterator: Any) -> Pool:
         workers = iterator._workers
         pool = cls(next((worker._popen.method for worker in workers if worker._popen), ""))
-        pool.members = [Member(number, worker, None) for number, worker in enumerate(workers)]
+        pool.members = [Member(number, worker) for number, worker in enumerate(workers)]
         return pool
 
     def remember(self, task: int, indices: Any, pending: dict[int, Any]) -> None:

@@ -29,7 +29,11 @@ class Source:
 class Asked(collections.deque[Any]):
     """Each batch's indices as the sampler gave them, the newest last."""
 
-    total = 0  # in this epoch
+    __slots__ = ("total",)
+
+    def __init__(self, maxlen: int | None = None) -> None:
+        super().__init__(maxlen=maxlen)
+        self.total = 0  # in this epoch
 
 
 class Recent:

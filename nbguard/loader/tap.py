@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import inspect
 import sys
 from collections.abc import Callable, Iterator
 from threading import get_ident
@@ -18,13 +17,13 @@ from typing import Any
 from nbguard.agent import worker
 from nbguard.loader import pool as pools
 from nbguard.loader import recent
-from nbguard.loader.launch import LoaderWithAgents, Wiring
+from nbguard.loader.launch import LoaderWithAgents, Wiring, parameters_of
 from nbguard.loader.override import WorkerOverride
 from nbguard.loader.patches import Patches
 from nbguard.loader.pool import Pool
 from nbguard.loader.repairs import Repairs
 from nbguard.loader.teardown import retire
-from nbguard.loader.track import Track
+from nbguard.loader.track import NO_TRACK, Track
 from nbguard.loader.tracks import Tracks, find_pool
 from nbguard.record.layout import BATCH, EPOCH, TOTAL
 from nbguard.record.ring import WORDS
@@ -52,9 +51,10 @@ class Tap:
                 "shutdown": self._wrap_shutdown,
                 "fastai": self._wrap_fastai,
             },
-            self._careful,
+            self._give_up,
         )
         self._open = self._agents = True
+        self._latest = NO_TRACK  # the one whose epoch is in the pulse
 
     @property
     def tracks(self) -> list[Track]:
@@ -63,8 +63,17 @@ class Tap:
     def install(self) -> None:
         self._patches.install()
 
+    @property
+    def starts_workers(self) -> bool:
+        """In the thread that asks."""
+        return any(track.starting and track.pool and track.waiter == get_ident() for track in self.tracks)
+
+    def close(self) -> None:
+        """From now on the wrappers only pass calls on."""
+        self._open, self._latest, self.workers = False, NO_TRACK, None
+
     def remove(self) -> None:
-        self._open = False  # a wrapper that someone has wrapped in turn stays, and does nothing
+        self.close()  # a wrapper that someone has wrapped in turn stays
         self._patches.remove()
 
     def release(self) -> None:
@@ -72,20 +81,24 @@ class Tap:
         self._override.close()
         self.repairs.release()
         self._tracks.release()
+        self._wiring.slots.close()
 
     @contextlib.contextmanager
     def _careful(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:
-            if "DataLoader worker (pid" in str(error):  # torch's SIGCHLD handler ran inside our code
-                raise
-            self._agents = False
-            version = getattr(sys.modules.get("torch"), "__version__", "")
-            self._notify(
-                f"The DataLoader of torch {version} is not built as nbguard expects, so workers are "
-                f"watched from outside, with less detail. ({type(error).__name__}: {error})"
-            )
+            self._give_up(error)
+
+    def _give_up(self, error: Exception) -> None:
+        if "DataLoader worker (pid" in str(error):  # torch's SIGCHLD handler ran inside our code
+            raise error
+        self._agents = False
+        version = getattr(sys.modules.get("torch"), "__version__", "")
+        self._notify(
+            f"The DataLoader of torch {version} is not built as nbguard expects, so workers are "
+            f"watched from outside, with less detail. ({type(error).__name__}: {error})"
+        )
 
     def _wrap_iter(self, stock: Any) -> Any:
         def __iter__(loader: Any) -> Any:
@@ -105,15 +118,16 @@ class Tap:
         )
 
     def _wrap_next(self, stock: Any) -> Any:
-        find, pulse = self._tracks.by_iterator.get, self._pulse
+        pulse = self._pulse
 
         def __next__(iterator: Any) -> Any:  # runs for every batch, so `_waiting` is written out
             __tracebackhide__ = True
-            track = (find(iterator) or self._adopt(iterator)) if self._open else None
-            if track is None:
-                return stock(iterator)
-            track.waits += 1
-            track.wait_began = perf_counter()
+            track = self._latest
+            if track.iterator() is not iterator:
+                if not self._open:
+                    return stock(iterator)
+                track = self._tracks.by_iterator.get(iterator) or self._adopt(iterator)
+            track.wait_began = began = perf_counter()
             track.waiter = get_ident()
             try:
                 batch = stock(iterator)
@@ -124,17 +138,24 @@ class Tap:
                 self._raised(track, iterator, error)
                 raise
             finally:
-                _end_wait(track)
-            track.batch += 1
+                track.waiter = 0
+                track.last_seen = now = perf_counter()
+                track.waited += now - began
+            if track is not self._latest and self._open:
+                self._latest, pulse[EPOCH], pulse[TOTAL] = track, track.epoch, track.total or 0
+            track.batch = pulse[BATCH] = track.batch + 1
             track.delivered += 1
             track.error = None
-            pulse[EPOCH], pulse[BATCH], pulse[TOTAL] = track.epoch, track.batch, track.total or 0
-            if errand := self.errand:
-                self.errand = None
-                errand()
+            if self.errand:
+                self._run_errand()
             return batch
 
         return __next__
+
+    def _run_errand(self) -> None:
+        errand, self.errand = self.errand, None
+        if errand:
+            errand()
 
     def _wrap_init(self, stock: Any, with_workers: bool = False) -> Any:
         def __init__(iterator: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
@@ -142,7 +163,7 @@ class Tap:
             track, handed = None, loader
             if self._open:
                 with self._careful():
-                    track = self._tracks.begin_epoch(loader, iterator)
+                    track = self._begin_epoch(loader, iterator)
                     track.pool = None
                     if with_workers and self._agents:
                         handed = self._with_agents(loader, iterator, track)
@@ -161,10 +182,14 @@ class Tap:
 
         return __init__
 
+    def _begin_epoch(self, loader: Any, iterator: Any) -> Track:
+        self._latest = NO_TRACK
+        return self._tracks.begin_epoch(loader, iterator)
+
     def _with_agents(self, loader: Any, iterator: Any, track: Track) -> Any:
         home = vars(sys.modules[type(iterator).__module__])
         loop = home.get("_worker_loop") or sys.modules["torch.utils.data._utils.worker"]._worker_loop
-        if missing := worker.PARAMETERS - _parameters(loop):
+        if missing := worker.PARAMETERS.difference(parameters_of(loop)):
             raise LookupError(f"its worker loop has no {min(missing)}")
         handed = LoaderWithAgents(loader, self._wiring, track.room)
         track.pool = vars(iterator)[pools.ATTRIBUTE] = handed.pool
@@ -184,7 +209,7 @@ class Tap:
                         and _is_broken(iterator)
                     )
                     if not broken:
-                        track = self._tracks.begin_epoch(loader, iterator)
+                        track = self._begin_epoch(loader, iterator)
                         find_pool(track, iterator)
                         self.repairs.enlist(track, iterator)
             if broken:
@@ -261,7 +286,6 @@ class Tap:
     @contextlib.contextmanager
     def _waiting(self, track: Track, iterator: Any) -> Iterator[None]:
         __tracebackhide__ = True
-        track.waits += 1
         track.wait_began = perf_counter()
         track.waiter = get_ident()
         try:
@@ -270,7 +294,8 @@ class Tap:
             self._raised(track, iterator, error)
             raise
         finally:
-            _end_wait(track)
+            track.waiter, track.last_seen = 0, perf_counter()
+            track.waited += track.last_seen - track.wait_began
 
     def _raised(self, track: Track, iterator: Any, error: BaseException) -> None:
         with self._careful():
@@ -289,19 +314,6 @@ class Tap:
             find_pool(track, iterator)
             self.repairs.enlist(track, iterator)
         return track
-
-
-def _end_wait(track: Track) -> None:
-    track.waiter = 0
-    now = perf_counter()
-    track.waited += now - track.wait_began
-    track.active += now - track.last_seen
-    track.last_seen = now
-
-
-@functools.lru_cache(maxsize=4)
-def _parameters(loop: Any) -> frozenset[str]:
-    return frozenset(inspect.signature(loop).parameters)
 
 
 def _is_broken(iterator: Any) -> bool:

@@ -6,6 +6,7 @@ import collections
 import contextlib
 import time
 import weakref
+from dataclasses import dataclass, field
 from typing import Any
 
 from nbguard.agent.facts import describe
@@ -14,43 +15,55 @@ from nbguard.loader import contents, recent
 from nbguard.loader.pool import Pool
 from nbguard.loader.recent import Recent
 from nbguard.loader.shipping import in_a_notebook
+from nbguard.model.agent import Handle
 from nbguard.model.code import Error, Frames
-from nbguard.model.evidence import Handle, LostBatch, Part
+from nbguard.model.evidence import LostBatch, Part
 
 _MOST_KEPT = 8  # lost batches of earlier epochs
 
 
+def _nothing() -> None:
+    return None
+
+
+@dataclass(slots=True, eq=False)  # slots, since each batch sets several of these
 class Track:
     """It holds the loader and its iterator weakly, so that workers end when they would have."""
 
-    def __init__(self, key: int, stack: Frames) -> None:
-        self.key, self.stack = key, stack
-        self.loader: Any = _nothing
-        self.iterator: Any = _nothing
-        self.pool: Pool | None = None
-        self.dataset, self.iterable, self.num_workers = "", False, 0
-        self.own_timeout, self.has_init_fn = 0.0, False
-        self.subsets: list[Any] = []
-        self.total: int | None = None
-        self.epoch = self.batch = self.delivered = 0
-        self.exhausted = self.starting = False
-        self.waiter = 0  # the thread that is inside the loader
-        self.waits = 0  # tells one wait from the next
-        self.wait_began = self.last_seen = time.perf_counter()
-        self.waited = self.active = 0.0  # seconds inside the loader; and with the steps in between
-        self.error: Error | None = None
-        self.past_losses: list[LostBatch] = []
-        self.past_handles: list[Handle] = []
-        self.parts: tuple[Part, ...] = ()
-        self.cuda_lines: Frames = ()
-        self.shipped: tuple[Part, ...] = ()
-        self.unsent: collections.deque[LostBatch] = (
-            collections.deque()
-        )  # loaded in the kernel; not yet reported
-        self.mendings = 0
-        self.tainted: set[int] = set()  # samples that crashed or hung a worker
-        self.room: tuple[int, int] | None = None  # workers and batches on order, once memory has run short
-        self.recent = Recent()
+    key: int
+    stack: Frames
+    loader: Any = _nothing
+    iterator: Any = _nothing
+    pool: Pool | None = None
+    dataset: str = ""
+    iterable: bool = False
+    num_workers: int = 0
+    own_timeout: float = 0.0
+    has_init_fn: bool = False
+    subsets: list[Any] = field(default_factory=list)
+    total: int | None = None
+    epoch: int = 0
+    batch: int = 0
+    delivered: int = 0
+    exhausted: bool = False
+    starting: bool = False
+    waiter: int = 0  # the thread that is inside the loader
+    waited: float = 0.0  # seconds inside the loader
+    _began: float = field(default_factory=time.perf_counter)
+    wait_began: float = field(default_factory=time.perf_counter)
+    last_seen: float = field(default_factory=time.perf_counter)
+    error: Error | None = None
+    past_losses: list[LostBatch] = field(default_factory=list)
+    past_handles: list[Handle] = field(default_factory=list)
+    parts: tuple[Part, ...] = ()
+    cuda_lines: Frames = ()
+    shipped: tuple[Part, ...] = ()
+    # Loaded in the kernel, and not yet reported.
+    unsent: collections.deque[LostBatch] = field(default_factory=collections.deque)
+    mendings: int = 0
+    tainted: set[int] = field(default_factory=set)  # samples that crashed or hung a worker
+    room: tuple[int, int] | None = None  # workers and batches on order, once memory has run short
+    recent: Recent = field(default_factory=Recent)
 
     def describe(self, source: Any, dataset: Any, prefix: str = "") -> None:
         """`source` is a loader, or with `prefix="_"` an iterator."""
@@ -62,6 +75,16 @@ class Track:
         self.num_workers = getattr(source, prefix + "num_workers")
         self.own_timeout = getattr(source, prefix + "timeout")
         self.has_init_fn = getattr(source, prefix + "worker_init_fn", None) is not None
+
+    @property
+    def wait(self) -> object:
+        """Tells one wait from the next."""
+        return self.wait_began, self.mendings
+
+    @property
+    def active(self) -> float:
+        """Seconds inside the loader, and in the steps between. Not those between epochs."""
+        return self.last_seen - self._began
 
     @property
     def free(self) -> bool:
@@ -85,7 +108,8 @@ class Track:
             vars(iterator)[recent.ATTRIBUTE] = self.recent.asked
         self.loader, self.iterator = weakref.ref(loader), weakref.ref(iterator)
         self.epoch, self.batch, self.exhausted = self.epoch + 1, 0, False
-        self.last_seen = time.perf_counter()
+        now = time.perf_counter()
+        self._began, self.last_seen = now - self.active, now
         self.describe(loader, loader.dataset)
 
     def count_batches(self, iterator: Any) -> None:
@@ -120,5 +144,4 @@ class Track:
             self.cuda_lines = contents.lines_that_use_cuda(state)
 
 
-def _nothing() -> None:
-    return None
+NO_TRACK = Track(0, ())  # its iterator is nobody's

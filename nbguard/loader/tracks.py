@@ -28,7 +28,7 @@ class Tracks:
         track = track or next((t for t in self.all if t.loader() is loader and t.free), None)
         if track is None:
             # A loader that is made anew for each epoch is known by the line that iterates it.
-            stack = frames_from(sys._getframe(2))
+            stack = frames_from(sys._getframe(3))
             same = (t for t in self.all if t.stack == stack and t.loader() is None and t.free)
             track = next(same, None) or self._new(stack)
         if (earlier := track.iterator()) is not None and earlier is not iterator:

@@ -9,6 +9,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
+from nbguard.model.agent import Handle, Phase
 from nbguard.model.code import Error, Frame, Frames, Thread
 from nbguard.model.culprit import Culprit, LastBatch
 from nbguard.model.gpu import GpuState
@@ -16,7 +17,6 @@ from nbguard.model.ranks import Place
 from nbguard.model.report import Report
 
 # done: told to stop. interrupted: left by itself, as on SIGINT. unknown: it has no agent.
-Phase = Literal["starting", "init", "idle", "loading", "collating", "done", "interrupted", "unknown"]
 Resource = Literal["descriptors", "shm", "memory", "gpu"]
 
 
@@ -79,16 +79,6 @@ class Wait:
     by_cell: bool = True  # else a background thread waits
     workers: tuple[int, ...] = ()  # those that could end the wait, the likeliest first
     samples: tuple[int, ...] = ()  # for a loader with no workers
-
-
-@dataclass(frozen=True)
-class Handle:
-    """An open file or connection that forked workers inherited and use."""
-
-    path: str
-    kind: Literal["file", "zip", "tar", "sqlite", "hdf5", "lmdb"]
-    target: str = ""
-    owner: str = ""  # the class whose attribute it is
 
 
 @dataclass(frozen=True)

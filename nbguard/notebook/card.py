@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 import time
 import uuid
@@ -23,10 +24,17 @@ class Card:
         self.shown = False
         self.parent = shell.parent_header
         self._kernel = shell.kernel
-        self._id = uuid.uuid4().hex
         self._sent_at = 0.0
         self._gist: object = None
         self._cleared = False
+
+    @functools.cached_property
+    def _id(self) -> str:
+        return uuid.uuid4().hex
+
+    @property
+    def wants_report(self) -> bool:
+        return self.always
 
     def on_clear_output(self) -> None:
         self._cleared = self.shown

@@ -17,6 +17,7 @@ from nbguard.notebook.config import NbGuard, in_kernel
 from nbguard.record.owner import Owner
 from nbguard.record.place import may_hold_news
 from nbguard.watch import current as process
+from nbguard.watch.interrupts import uninterrupted
 
 if TYPE_CHECKING:
     from nbguard.notebook.session import Session
@@ -31,6 +32,7 @@ class Extension:
         self._auto_flags: dict[str, Any] = {}
         self._told = False
         self._cells: dict[int, list[Any]] = {}  # those running, by thread; %%capture and %run nest them
+        self._requests: dict[int, str] = {}  # the latest to execute, by thread
         self._owner: tuple[int, int] | None = None  # the thread and depth of the guarded cell
         self._transformer = transform.make_transformer(shell.input_transformer_manager.transform_cell)
         self._events = {
@@ -89,26 +91,42 @@ class Extension:
 
     def _end_if_owner(self, error: BaseException | None) -> None:
         if self._owner == (threading.get_ident(), len(self._running)):
-            self._owner = None
             self.session.end(error)
+            self._owner = None
 
+    def _end_abandoned_cells(self) -> None:
+        """An interrupt that lands in IPython's own code makes it skip the event that ends a cell."""
+        thread, request = threading.get_ident(), identity.request_of(self.shell)
+        if not request or request == self._requests.get(thread):
+            return
+        while self._running:
+            self._end_if_owner(KeyboardInterrupt())
+            self._running.pop()
+        self._requests[thread] = request
+
+    @uninterrupted
     def _before_cell(self, info: Any) -> None:
+        self._end_abandoned_cells()
         self._running.append(info)
         process.note_earlier_error()
         self.tell_of_last_kernel()
         if self.config.auto and process.guard is None:
             self._begin(self._auto_flags, always=False)
 
+    @uninterrupted
     def _after_cell(self, result: Any) -> None:
         # A blank cell, and the one that loaded us, end without having begun.
         if not self._running or (result is not None and not (result.info.raw_cell or "").strip()):
             return
         try:
             # An interrupted `await` cell has no result.
-            self._end_if_owner(KeyboardInterrupt() if result is None else result.error_in_exec)
+            error = KeyboardInterrupt() if result is None else result.error_in_exec
+            # torch's SIGCHLD handler can raise while IPython takes in the first error, which files it here.
+            self._end_if_owner(result.error_before_exec if error is None else error)
         finally:
             self._running.pop()
 
+    @uninterrupted
     def _after_execute(self) -> None:
         if not self._running:  # a silent request has no other event
             self._end_if_owner(None)

@@ -30,6 +30,12 @@ def cell_id_of(shell: Any) -> str:
     return str(request.get("metadata", {}).get("cellId") or "")[:200]
 
 
+def request_of(shell: Any) -> str:
+    """The id of the request being served, if it is one to execute."""
+    header = (getattr(shell, "parent_header", None) or {}).get("header", {})
+    return str(header["msg_id"]) if header.get("msg_type") == "execute_request" else ""
+
+
 class Cells:
     def __init__(self, shell: Any) -> None:
         self._shell = shell

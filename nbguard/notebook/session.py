@@ -4,10 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import signal
 import sys
-import threading
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -18,26 +15,10 @@ from nbguard.notebook.config import NbGuard, in_kernel
 from nbguard.views.console import Console
 from nbguard.watch import current
 from nbguard.watch.guard import Guard
+from nbguard.watch.interrupts import Interrupts, uninterrupted
 from nbguard.watch.options import Options
 from nbguard.watch.setting import Setting
 from nbguard.watch.station import Station
-
-
-@contextlib.contextmanager
-def _interrupts_held(deliver: bool) -> Iterator[None]:
-    """An interrupt half way through setting up or tearing down would leave descriptor 2 astray."""
-    former = signal.getsignal(signal.SIGINT)
-    if threading.current_thread() is not threading.main_thread() or not callable(former):
-        yield
-        return
-    arrived: list[Any] = []
-    signal.signal(signal.SIGINT, lambda *arguments: arrived.append(arguments))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, former)
-    if arrived and deliver:
-        former(*arrived[0])
 
 
 class Session:
@@ -54,7 +35,9 @@ class Session:
         self._guard: Guard | None = None
         self._surface: Card | Console | None = None
         self._undo = contextlib.ExitStack()
+        self._interrupts = Interrupts()
 
+    @uninterrupted  # half a set-up or tear-down would leave descriptor 2 astray
     def begin(self, options: Options, cell: str, always: bool) -> Guard:
         """Start a guard. Where one is running already, give it these options instead."""
         guard = current.guard
@@ -69,11 +52,12 @@ class Session:
                 lambda: bool(self.shell.exit_now),
                 system_root=Path(self.config.system_root),
             )
-            with _interrupts_held(deliver=True):
-                guard = self._guard = Guard(options, setting, self.station, self._surface)
-                self._watch_clear_output()
-                guard.start()
-            guard.stamp_interrupts(True)
+            self._interrupts = Interrupts()
+            self._interrupts.take()
+            guard = self._guard = Guard(options, setting, self.station, self._surface)
+            self._interrupts.on_arrival = guard.note_interrupt
+            self._watch_clear_output()
+            guard.start()
         guard.options = options
         if always and self._surface and guard is self._guard:
             self._surface.always = True
@@ -81,14 +65,23 @@ class Session:
             guard.publish()
         return guard
 
-    def end(self, error: BaseException | None) -> None:
+    @uninterrupted
+    def end(self, error: BaseException | None) -> bool:
+        """Gives whether an interrupt came meanwhile, and was held back."""
+        meanwhile = Interrupts()
+        meanwhile.take()  # in case the cell has put its own handler in place of ours
+        try:
+            self._finish(error)
+        finally:
+            owed = meanwhile.give_back() | self._interrupts.give_back()
+        return owed
+
+    def _finish(self, error: BaseException | None) -> None:
         guard, surface, self._guard, self._surface = self._guard, self._surface, None, None
         if guard is None or surface is None:
             return
-        guard.stamp_interrupts(False)
-        with _interrupts_held(deliver=False):
-            self._undo.close()
-            report = guard.finish(error)
+        self._undo.close()
+        report = guard.finish(error)
         if surface.shown:
             self.last = report
         # nbclient and papermill take no input, and nothing will be there to answer a button.

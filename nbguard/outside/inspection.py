@@ -36,7 +36,10 @@ def inspect(pid: int, notebook: Path | None = None, seconds: float = LOOK_S) -> 
     except (psutil.NoSuchProcess, ValueError, OverflowError):
         raise pyspy.Unavailable(f"There is no process {pid}.") from None
     before = {pid: _read(pid)} | _read_children(root)
-    probes = {each: ProcessProbe(each, 0.0) for each in before}
+    probes = {
+        each: ProcessProbe(each, 0.0, gil_held=any(thread.holds_gil for thread in sight.process.threads))
+        for each, sight in before.items()
+    }
     for at in range(5):
         time.sleep(seconds / 4 if at else 0)
         # A kernel's own threads answer Jupyter all the while, so its I/O says nothing.

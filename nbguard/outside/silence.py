@@ -30,7 +30,7 @@ class Silence:
 
     def __init__(self, record: Record, now: float) -> None:
         self._heartbeat, self._began, self._read_at = record.heartbeat, now, now
-        self._probe = ProcessProbe(record.owner.pid, now)
+        self._probe = ProcessProbe(record.owner.pid, now, gil_held=True)
         self._probe.observe(now, io=False)  # ZeroMQ's threads answer Jupyter all the while
         self._worked_at = record.heartbeat
         self._subject = Thread("MainThread", native_id=record.owner.pid)

@@ -25,19 +25,22 @@ _V1 = _Layout(
 )
 
 
-def _table(path: Path) -> dict[str, int]:
+def _read(path: str) -> bytes:
     try:
-        pairs = [line.split() for line in path.read_text(encoding="ascii", errors="replace").splitlines()]
+        with open(path, "rb", buffering=0) as file:
+            return file.read(65536)
     except OSError:
-        return {}
+        return b""
+
+
+def _table(path: str) -> dict[str, int]:
+    pairs = [line.split() for line in _read(path).decode("ascii", "replace").splitlines()]
     return {pair[0]: int(pair[1]) for pair in pairs if len(pair) == 2 and pair[1].isdecimal()}
 
 
-def _number(path: Path) -> int | None:
-    try:
-        return int(path.read_bytes())
-    except (OSError, ValueError):  # "max" is no limit
-        return None
+def _number(path: str) -> int | None:
+    text = _read(path).strip()
+    return int(text) if text.isdigit() else None  # "max" is no limit
 
 
 class Cgroups:
@@ -61,17 +64,17 @@ class Cgroups:
                     if (folder / layout.usage).exists():
                         yield folder, layout
 
-    def limits(self) -> Iterator[tuple[int, int]]:
-        """Bytes used, less what can be dropped, and the limit: for each group that has one."""
+    def limits(self, below: int) -> Iterator[tuple[int, int]]:
+        """Bytes used, less what can be dropped, and the limit: for each group that has one `below` this."""
         for folder, layout in self._groups:
-            limit = _number(folder / layout.limit)
-            if limit and (usage := _number(folder / layout.usage)) is not None:
-                stat = _table(folder / "memory.stat")
+            limit = _number(f"{folder}/{layout.limit}")
+            if limit and limit < below and (usage := _number(f"{folder}/{layout.usage}")) is not None:
+                stat = _table(f"{folder}/memory.stat")
                 yield max(0, usage - sum(stat.get(key, 0) for key in layout.cache)), limit
 
     def oom_kills(self) -> int | None:
         """How many processes of our group the system has killed for want of memory."""
         for folder, layout in self._groups:
-            if (kills := _table(folder / layout.events).get("oom_kill")) is not None:
+            if (kills := _table(f"{folder}/{layout.events}").get("oom_kill")) is not None:
                 return kills
-        return _table(self._root / "proc/vmstat").get("oom_kill")
+        return _table(f"{self._root}/proc/vmstat").get("oom_kill")

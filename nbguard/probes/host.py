@@ -15,11 +15,12 @@ def descriptors(pid: int) -> tuple[int, int] | None:
         return None
     import resource
 
-    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]  # workers inherit it
     try:
         if sys.platform == "linux":  # this is read five times a second, and psutil takes longer
-            limit, used = resource.prlimit(pid, resource.RLIMIT_NOFILE)[0], len(os.listdir(f"/proc/{pid}/fd"))
+            limit, folder = resource.prlimit(pid, resource.RLIMIT_NOFILE)[0], f"/proc/{pid}/fd"
+            used = os.stat(folder).st_size or len(os.listdir(folder))  # its size is the count, from Linux 6.2
         else:
+            limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]  # workers inherit it
             used = psutil.Process(pid).num_fds()
         return (used, limit) if limit > 0 else None
     except (psutil.Error, OSError):

@@ -20,7 +20,6 @@ class MemoryProbe(Cgroups):
         readings = [(machine.total - machine.available, machine.total + swap, "this machine")]
         readings += [
             (used, limit, "this container or job (its cgroup)")
-            for used, limit in self.limits()
-            if limit < machine.total
+            for used, limit in self.limits(below=machine.total)
         ]
         return min(readings, key=lambda reading: reading[1] - reading[0])

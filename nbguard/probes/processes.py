@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import contextlib
+import os
+import sys
 from collections.abc import Callable, Collection
 from dataclasses import replace
 
 import psutil
 
 from nbguard.model.evidence import Process
-from nbguard.probes.threads import all_threads
+from nbguard.probes.threads import POLLING_SHARE, all_threads
 
-_WATCHFUL_S, _RELAXED_S = 0.35, 2.0  # between samples
+_WATCHFUL_S, _RELAXED_S = 0.35, 1.9  # between samples
+_JUST_NOW_S = 0.1
 # CPU time is counted in steps of 10 to 16 ms, and idle threads that poll use a little. Activity is
 # _BURST_S more than _IDLE_SHARE of a core. Both are judgement calls.
 _BURST_S, _IDLE_SHARE = 0.035, 0.01
@@ -24,52 +27,91 @@ _HELPERS = (
 _MOST_CHILDREN = 64
 
 
+def figures(pid: int) -> tuple[float, int, bool]:
+    """Its seconds of CPU, its resident bytes, and whether it is stopped."""
+    if sys.platform == "linux":  # one read, where psutil makes three, for each worker at each look
+        with open(f"/proc/{pid}/stat", "rb", buffering=0) as file:
+            fields = file.read(2048).rpartition(b")")[2].split()
+        seconds = (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+        return seconds, int(fields[21]) * os.sysconf("SC_PAGE_SIZE"), fields[0] == b"T"
+    process = psutil.Process(pid)
+    with process.oneshot():
+        stopped = process.status() == psutil.STATUS_STOPPED
+        return sum(process.cpu_times()[:2]), process.memory_info().rss, stopped
+
+
 class ProcessProbe:
-    def __init__(self, pid: int, now: float, ignores: Callable[[int], bool] = lambda thread: False) -> None:
+    def __init__(
+        self,
+        pid: int,
+        now: float,
+        ignores: Callable[[int], bool] = lambda thread: False,
+        *,
+        gil_held: bool = False,
+    ) -> None:
         self.pid = pid
-        self._ignores = ignores
+        self._ignores, self._gil_held = ignores, gil_held
         self._marker: object = None
-        self._active_at, self._sampled_at = now, now - _RELAXED_S
-        self._cpu: dict[int, float] | None = None
+        self._active_at = self._compared_at = now
+        self._moved_at: float | None = None
+        self._sampled_at = now - _RELAXED_S
+        self._cpu: dict[int, float] | None = None  # by thread; None until the first sample since it moved
+        self._total: float | None = None
         self._io = 0
-        self._burst = self._cpu_percent = 0.0
+        self._bursts: dict[int, float] = {}
+        self._cpu_percent = 0.0
         self._rss, self._stopped, self._name = 0, False, ""
         self._children: dict[int, ProcessProbe | None] = {}
         self._process: psutil.Process | None = None
 
+    def note(self, now: float, marker: object) -> None:
+        """`marker` is anything that changes when the process makes progress."""
+        if marker != self._marker:
+            self._marker, self._cpu, self._bursts = marker, None, {}
+            self._active_at = self._moved_at = now
+
     def observe(
         self, now: float, marker: object = None, *, watchful: bool = True, io: bool = True
     ) -> Process:
-        """`marker` is anything that changes when the process makes progress."""
-        if marker != self._marker:
-            self._marker, self._active_at, watchful = marker, now, False
-        if now - self._sampled_at >= (_WATCHFUL_S if watchful else _RELAXED_S):
+        self.note(now, marker)
+        moving = self._moved_at is not None and now - self._moved_at < _JUST_NOW_S
+        if now - self._sampled_at >= (_WATCHFUL_S if watchful and not moving else _RELAXED_S):
+            interval, self._sampled_at = now - self._sampled_at, now
             try:
-                self._sample(now, io)
+                self._read_figures(interval)
+                if not moving:  # else it needs no proof of life, which takes a file for each thread
+                    self._seek_activity(now, interval, io)
             except (psutil.Error, OSError):  # what cannot be measured must not count as still
                 self._active_at = now
-        still_for = max(0.0, self._sampled_at - self._active_at) and now - self._active_at
+        still_for = now - self._active_at if self._compared_at > self._active_at else 0.0
         return Process(self.pid, self._name, self._stopped, self._cpu_percent, self._rss, still_for)
 
-    def _sample(self, now: float, io: bool) -> None:
+    def _read_figures(self, interval: float) -> None:
+        total, self._rss, self._stopped = figures(self.pid)
+        if self._total is not None:
+            self._cpu_percent = round(100 * max(0.0, total - self._total) / interval, 1)
+        self._total = total
+
+    def _seek_activity(self, now: float, interval: float, io: bool) -> None:
         process = self._process = self._process or psutil.Process(self.pid)
-        interval, self._sampled_at = now - self._sampled_at, now
-        self._rss = process.memory_info().rss
-        self._stopped = process.status() == psutil.STATUS_STOPPED
         try:
             cpu = {t.id: t.user_time + t.system_time for t in process.threads() if not self._ignores(t.id)}
         except psutil.AccessDenied:  # macOS
-            cpu = {0: sum(process.cpu_times()[:2])}
+            cpu = {0: self._total or 0.0}
         moved = self._io
         if io:
             with contextlib.suppress(AttributeError, psutil.AccessDenied, OSError, ValueError):
                 moved = sum(process.io_counters()[:2])
         if self._cpu is not None:
-            used = sum(max(0.0, seconds - self._cpu.get(thread, 0)) for thread, seconds in cpu.items())
-            self._cpu_percent = round(100 * used / interval, 1)
-            self._burst = max(0.0, self._burst + used - _IDLE_SHARE * interval)
-            if self._burst > _BURST_S or moved != self._io:
-                self._active_at, self._burst = now, 0.0
+            used = {thread: max(0.0, seconds - self._cpu.get(thread, 0)) for thread, seconds in cpu.items()}
+            self._cpu_percent, self._compared_at = round(100 * sum(used.values()) / interval, 1), now
+            used, idle = (used, POLLING_SHARE) if self._gil_held else ({0: sum(used.values())}, _IDLE_SHARE)
+            self._bursts = {
+                key: max(0.0, self._bursts.get(key, 0) + seconds - idle * interval)
+                for key, seconds in used.items()
+            }
+            if max(self._bursts.values(), default=0) > _BURST_S or moved != self._io:
+                self._active_at, self._bursts = now, {}
         self._cpu, self._io = cpu, moved
 
     def children(self, now: float, but: Collection[int] = ()) -> tuple[Process, ...]:

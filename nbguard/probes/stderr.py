@@ -86,6 +86,8 @@ class StderrRelay:
             if words[layout.BEGUN] < self._guards:
                 return ""
             self._cursor = words[layout.BEGIN_AT]
+        if self._cursor == self._ring.written:
+            return ""
         data, end = self._ring.read(max(self._cursor, self._ring.written - _MOST_READ))
         self.skipped += end - self._cursor - len(data)
         self._cursor = end
@@ -94,7 +96,7 @@ class StderrRelay:
         return self._decoder.decode(data)
 
     def end(self) -> None:
-        """Restore descriptor 2. After this, `read` has everything that was written before."""
+        """Restore descriptor 2."""
         saved, self._saved = self._saved, None
         if saved is None:
             return
@@ -105,9 +107,12 @@ class StderrRelay:
         os.close(saved)
         _point_console_at(2)
         os.write(self.pipe, companion.END)
+
+    def catch_up(self) -> None:
+        """After this, `read` has everything that was written before `end`."""
         deadline = time.monotonic() + _END_S
         while self._ring.words[layout.ENDED] < self._guards and time.monotonic() < deadline:
-            time.sleep(0.0002)
+            time.sleep(0.00005)
 
     def close(self) -> None:
         """End the companion. The standby thread serves any worker that still holds the pipe."""

@@ -9,6 +9,8 @@ from dataclasses import replace
 
 from nbguard.model.code import Thread
 
+# Each thread that waits for a held GIL wakes 200 times a second, which takes up to this share of a core.
+POLLING_SHARE = 0.02
 _FUTEX_PRIVATE = 128
 _SERVICE_NAMES = ("ZMQbg", "cuda", "jemalloc", "nbguard")
 _SERVICE_FILES = (

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from nbguard.probes.cgroups import Cgroups
-from nbguard.probes.threads import signal_through
+from nbguard.probes.threads import POLLING_SHARE, signal_through
 from nbguard.record import layout
 from nbguard.record.files import read_json, write_whole
 from nbguard.record.ring import RingFile
@@ -48,17 +48,27 @@ def _wait(kernel: int, folder: str) -> dict[str, Any]:
 
 def _watch_for_freezes(kernel: int, pulse: memoryview) -> None:
     """Until it dies. A frozen kernel gets restarted, so have it write its stacks while it still can."""
-    ending, still, last = os.pidfd_open(kernel), 0, (0, 0)
+    ending, still, beat = os.pidfd_open(kernel), 0, 0
+    before: dict[str, int] = {}
+    most = POLLING_SHARE * _LOOK_EVERY_S * os.sysconf("SC_CLK_TCK")
     while os.getppid() == kernel and not select.select([ending], [], [], _LOOK_EVERY_S)[0]:
-        fields = _stat(kernel)
-        beat, ticks = pulse[layout.HEARTBEAT], int(fields[11]) + int(fields[12])
-        still = still + 1 if beat == last[0] and ticks - last[1] <= 2 and fields[0] == "S" else 0
-        last = beat, ticks
+        silent, beat = pulse[layout.HEARTBEAT] == beat and pulse[layout.RUNNING], pulse[layout.HEARTBEAT]
+        ticks = _ticks_by_thread(kernel) if silent else {}
+        idle = all(count - before.get(thread, count) <= most for thread, count in ticks.items())
+        still, before = still + 1 if silent and idle and _stat(kernel)[0] == "S" else 0, ticks
         if still == _STILL_LOOKS and (number := pulse[layout.STACK_SIGNAL]):
             signal_through(kernel, pulse[layout.WATCHDOG_THREAD], number)
 
 
-def _stat(pid: int) -> list[str]:
+def _ticks_by_thread(pid: int) -> dict[str, int]:
+    ticks = {}
+    for thread in os.listdir(f"/proc/{pid}/task"):
+        with contextlib.suppress(OSError):
+            ticks[thread] = sum(map(int, _stat(f"{pid}/task/{thread}")[11:13]))
+    return ticks
+
+
+def _stat(pid: int | str) -> list[str]:
     """From the third field on."""
     return Path(f"/proc/{pid}/stat").read_text(errors="replace").rpartition(")")[2].split()
 

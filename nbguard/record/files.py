@@ -13,10 +13,10 @@ _LARGEST = 4 * 1024 * 1024
 
 
 def write_whole(path: Path, text: str) -> None:
-    draft = path.with_name(path.name + ".new")
-    with open(draft, "w", encoding="utf-8", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-        file.write(text)
-    draft.replace(path)  # atomic, so SIGKILL leaves the old text or the new
+    draft = f"{path}.new"
+    with open(draft, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+        file.write(text.encode())
+    os.replace(draft, path)  # atomic, so SIGKILL leaves the old text or the new
 
 
 def read_json(path: Path) -> dict[str, Any] | None:

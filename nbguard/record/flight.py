@@ -49,10 +49,11 @@ class FlightRecord:
         """`small` is for a rank, which has no cells to keep."""
         make_root(root)
         self.folder = Path(tempfile.mkdtemp(prefix=f"{owner.pid}-", dir=root)).absolute()
+        self.ranks, self.mailbox = self.folder / layout.RANKS, self.folder / layout.MAILBOX
         self._slots = itertools.count()
         self._saved: dict[str, int] = {}  # a cell's file, to the journal's cursor at its note
         try:
-            (self.folder / layout.MAILBOX).mkdir(mode=0o700)
+            self.mailbox.mkdir(mode=0o700)
             self.journal = Notes(self._allocate(layout.JOURNAL, 4096 if small else layout.RING_CAPACITY))
             self.gpu = Notes(
                 self._allocate(layout.GPU, 4096 if small else layout.GPU_CAPACITY), writable=False
@@ -65,6 +66,10 @@ class FlightRecord:
         except OSError:
             shutil.rmtree(self.folder, ignore_errors=True)
             raise
+
+    @property
+    def exists(self) -> bool:
+        return os.access(f"{self.folder}/{layout.OWNER}", os.F_OK)
 
     def _allocate(self, name: str, capacity: int = layout.RING_CAPACITY) -> str:
         RingFile.allocate(str(self.folder / name), capacity)
@@ -105,12 +110,13 @@ class FlightRecord:
             "run": self.journal.words[layout.RUN],
             "cell_id": cell_id,
             "report": report.to_json(),
-            "timeline": codec.encode(timeline),
+            "timeline": timeline,
         }
-        for kept in (evidence, replace(evidence, cell="", loaders=(), printed=())):
-            if len(text := json.dumps(state | {"evidence": codec.encode(kept)})) <= layout.MOST_STATE:
-                write_whole(self.folder / layout.STATE, text)
-                return
+        text = codec.dumps(state | {"evidence": evidence})
+        if len(text) > layout.MOST_STATE:
+            text = codec.dumps(state | {"evidence": replace(evidence, cell="", loaders=(), printed=())})
+        if len(text) <= layout.MOST_STATE:
+            write_whole(self.folder / layout.STATE, text)
 
     def remove(self) -> None:
         with contextlib.suppress(OSError):

@@ -58,8 +58,8 @@ def send(folder: Path, run: int, command: str) -> Reply:
 class Mailbox:
     """The watchdog's side."""
 
-    def __init__(self, folder: Path, run: int) -> None:
-        self._box, self._run = folder / layout.MAILBOX, run
+    def __init__(self, box: Path, run: int) -> None:
+        self._box, self._run = box, run
 
     def is_empty(self) -> bool:
         with contextlib.suppress(OSError):

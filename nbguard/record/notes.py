@@ -9,6 +9,8 @@ from typing import Any
 
 from nbguard.record.ring import RingFile
 
+_ENCODER = json.JSONEncoder(separators=(",", ":"))
+
 
 class Notes(RingFile):
     def __init__(self, path: str, writable: bool = True) -> None:
@@ -18,7 +20,7 @@ class Notes(RingFile):
         self._lock = threading.Lock()
 
     def note(self, kind: str, **facts: Any) -> None:
-        line = json.dumps({"kind": kind, **facts}, separators=(",", ":")).encode() + b"\n"
+        line = _ENCODER.encode({"kind": kind, **facts}).encode() + b"\n"
         with self._lock:
             self.write(line)
 

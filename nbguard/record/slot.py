@@ -8,7 +8,7 @@ from __future__ import annotations
 import contextlib
 import os
 
-from nbguard.model.evidence import Phase
+from nbguard.model.agent import Phase
 from nbguard.record.notes import Notes
 
 CAPACITY = 64 * 1024
@@ -40,6 +40,11 @@ class Slot(Notes):
     def create(cls, path: str) -> Slot:
         cls.allocate(path, CAPACITY)
         return cls(path)
+
+    def wipe(self) -> None:
+        """For another worker. Only one that has left nothing in its fault file can be used again."""
+        self.words[:] = memoryview(bytes(self.words.nbytes)).cast("q")
+        self._cursor, self.latest = 0, None
 
     def new_faults(self) -> str:
         """What faulthandler has written since the last call."""

@@ -5,7 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from nbguard.model.evidence import Evidence, Handle
+from nbguard.model.agent import Handle
+from nbguard.model.evidence import Evidence
 from nbguard.model.report import Finding, Fix
 from nbguard.rules import wording
 

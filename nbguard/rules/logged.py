@@ -5,7 +5,8 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass, replace
 
-from nbguard.model.evidence import Evidence, Handle
+from nbguard.model.agent import Handle
+from nbguard.model.evidence import Evidence
 from nbguard.model.report import Finding, Fix, Severity
 from nbguard.rules import deaths, gpu_state, handles, last_batch, limits, ranks, wording
 from nbguard.rules.failures import Failure

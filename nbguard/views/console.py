@@ -16,6 +16,10 @@ class Console:
         self.shown = False
         self._printed: set[object] = set()
 
+    @property
+    def wants_report(self) -> bool:
+        return self.always
+
     def show(self, report: Report) -> None:
         final = report.state != "running"
         blocks = {(f.code, f.severity): text.finding_text(f) for f in report.findings if f.alarm or final}

@@ -21,39 +21,33 @@ from nbguard.rules.status import gpu_note, loader_statuses, rank_statuses
 from nbguard.watch.clock import RunClock
 from nbguard.watch.collector import Collector
 from nbguard.watch.ledger import Ledger
+from nbguard.watch.pace import Pace
 from nbguard.watch.recovery import Recoverer
 
-_CALM_S = 0.95
+_CORES = os.cpu_count() or 1
 
 
 class Assessor:
     def __init__(self, collector: Collector, recoverer: Recoverer, sources: Sources, cell: str) -> None:
         self.clock, self.ledger = RunClock(), Ledger()
-        self.evidence = Evidence(cell=cell, cores=os.cpu_count() or 1)
+        self.evidence = Evidence(cell=cell, cores=_CORES)
         self.reason_to_stop: Finding | None = None
-        self._progress = 0
+        self.pace, self._paused = Pace(), False
         self._collector, self._recoverer, self._sources = collector, recoverer, sources
 
-    def glance(self) -> bool:
-        """While batches flow, a full look once a second is enough. True if this was all that was needed.
-
-        Whatever goes wrong stops the flow, and then every tick is a full one.
-        """
-        before, self._progress = self._progress, self._collector.progress
-        if (
-            before == self._progress
-            or not self.evidence.loaders
-            or self.clock.elapsed - self.evidence.elapsed >= _CALM_S
-        ):
-            return False
-        return self._collector.host().glance(self.clock.advance(), self._progress)
+    def wants_look(self, timeout: float | None) -> bool:
+        return self._paused or self.pace.wants_look(
+            self._collector.glance(self.clock.advance(), timeout), timeout
+        )
 
     def assess(
         self, state: State, error: BaseException | None, timeout: float | None, stderr: Folder
     ) -> Report:
         collector, sources, final = self._collector, self._sources, state != "running"
         self.reason_to_stop = None
-        now = self.clock.advance(paused=not final and collector.cell.with_a_person())
+        self._paused = not final and collector.cell.with_a_person()
+        now = self.clock.advance(self._paused)
+        self.pace.looked(now)
         known = replace(
             self.evidence,
             elapsed=round(self.clock.elapsed, 2),
@@ -63,7 +57,8 @@ class Assessor:
         )
         self._recoverer.before_looking()
         evidence = collector.collect(now, known, final)
-        evidence = replace(evidence, gpu=replace(evidence.gpu, asserts=tuple(stderr.asserts)))
+        if stderr.asserts:
+            evidence = replace(evidence, gpu=replace(evidence.gpu, asserts=tuple(stderr.asserts)))
         if any(rank.death for rank in evidence.ranks):
             evidence = replace(evidence, last_words=last_words(stderr.tail))
         if isinstance(error, Exception):
@@ -79,9 +74,15 @@ class Assessor:
         findings = self.ledger.update(current, now, collector.progress, finished=state == "finished")
         findings = self._recoverer.with_notes(findings)
         statuses = loader_statuses(evidence, findings)
-        report = Report(findings, state, evidence.elapsed, statuses, environment=_environment())
-        return replace(
-            report, gpus=evidence.gpu.devices, gpu_note=gpu_note(evidence.gpu), ranks=rank_statuses(evidence)
+        return Report(
+            findings,
+            state,
+            evidence.elapsed,
+            statuses,
+            environment=_environment(),
+            ranks=rank_statuses(evidence),
+            gpus=evidence.gpu.devices,
+            gpu_note=gpu_note(evidence.gpu),
         )
 
 

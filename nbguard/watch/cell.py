@@ -56,6 +56,12 @@ class CellObserver:
     def with_a_person(self) -> bool:
         return waits.with_a_person(frames_from(sys._current_frames().get(self._scene.thread)))
 
+    def note_movement(self, now: float, progress: int) -> object:
+        """Between looks, so that a block is timed from its start."""
+        marker = self.position(), progress
+        self._probe.note(now, marker)
+        return marker
+
     def observe(self, now: float, progress: int, workers: Collection[int], look: bool) -> Process:
         # The watchdog reads /proc all the time, so the kernel's I/O counters say nothing.
         process = self._probe.observe(now, (self.position(), progress), io=False)

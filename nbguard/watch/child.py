@@ -25,6 +25,8 @@ from nbguard.watch.station import Station
 class _Silent:
     """The cell's guard reads this one's record, and does the talking."""
 
+    wants_report = True
+
     def show(self, report: Report) -> None: ...
 
     def print_hidden(self, text: str) -> None: ...

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import os
 import sys
+import time
 import traceback
 from dataclasses import replace
 from types import FrameType
 
 from nbguard.loader.tap import Tap
 from nbguard.model import signs
-from nbguard.model.evidence import Evidence, Host, Loader, Process
+from nbguard.model.evidence import Evidence, Host, Loader, Process, Rank
 from nbguard.model.gpu import GpuState
+from nbguard.model.ranks import Place
 from nbguard.probes.sources import origin_of
-from nbguard.record import layout
 from nbguard.record.flight import FlightRecord
 from nbguard.rules import stalls, waits
 from nbguard.watch import aftermath
@@ -22,6 +23,7 @@ from nbguard.watch.collectives import PlaceObserver
 from nbguard.watch.gpu_waits import GpuWaitObserver
 from nbguard.watch.gpus import GpuObserver, cuda_in_use
 from nbguard.watch.loaders import LoaderObserver, Scene
+from nbguard.watch.pace import Glance
 from nbguard.watch.ranks import RankObserver
 from nbguard.watch.resources import HostObserver
 from nbguard.watch.safety import Safety
@@ -35,14 +37,14 @@ class Collector:
         self._tap, self._scene, self._safety = tap, scene, safety
         self.cell = CellObserver(scene)
         self._system_root = setting.system_root
-        self.ranks = RankObserver(record.folder / layout.RANKS if record else None, scene.sources)
+        self.ranks = RankObserver(record.ranks if record else None, scene.sources)
         self._place = None if setting.program is None else PlaceObserver(scene, setting.program)
         self._host: HostObserver | None = None
         self.observers: dict[int, LoaderObserver] = {}
         self._loaders: dict[int, Loader] = {}
         self._kernel, self._gauges = Process(os.getpid()), Host()
         self._spell = self._usual_block = 0.0
-        self._progress_then = self._mendings = 0
+        self._progress_then = self._progress_glanced = self._mendings = 0
         self.wants_stacks = False
         self._gpus, self._gpu_waits, self._gpu = (
             GpuObserver(record.gpu if record else None),
@@ -54,6 +56,32 @@ class Collector:
     @property
     def progress(self) -> int:
         return sum(track.delivered for track in self._tap.tracks)
+
+    @property
+    def saw_nothing(self) -> bool:
+        return not (self._tap.tracks or self.cell.thread_errors or self.ranks.any_begun)
+
+    def glance(self, now: float, timeout: float | None) -> Glance:
+        tracks, progress, host = (
+            [track for track in self._tap.tracks if track.epoch],
+            self.progress,
+            self.host(),
+        )
+        news = not host.glance(now, progress)
+        for track in tracks:
+            news |= track.key not in self.observers or self.observers[track.key].glance(now, timeout)
+        # Only a look times a collective, or reads the records of ranks.
+        among_ranks = self._place is not None or self.ranks.any_alive
+        news = news or (among_ranks and progress == self._progress_glanced)
+        self._progress_glanced = progress
+        return Glance(
+            now,
+            self.cell.note_movement(now, progress),
+            any(track.waiter for track in tracks),
+            time.process_time(),
+            news,
+            wary=among_ranks or host.moves,
+        )
 
     def collect(self, now: float, base: Evidence, final: bool) -> Evidence:
         self._safety.run("loader", lambda: self._observe_loaders(now, base.timeout, final))
@@ -67,13 +95,22 @@ class Collector:
             self._safety.run("GPU", lambda: self._observe_gpus(now, base, final))
             self._safety.run("host", lambda: self._observe_host(now, loaders, final))
         evidence = replace(base, kernel=self._kernel, loaders=loaders, host=self._gauges, gpu=self._gpu)
-        evidence = self._safety.read("rank", lambda: self._with_ranks(now, evidence, final), evidence)
-        usual_block = self._time_blocks(evidence)
-        return replace(evidence, usual_block=usual_block, thread_errors=tuple(self.cell.thread_errors))
+        ranks, place = self._safety.read(
+            "rank", lambda: self._observe_ranks(now, evidence, final), (base.ranks, base.place)
+        )
+        return replace(
+            evidence,
+            ranks=ranks,
+            place=place,
+            usual_block=self._time_blocks(evidence),
+            thread_errors=tuple(self.cell.thread_errors),
+        )
 
-    def _with_ranks(self, now: float, evidence: Evidence, final: bool) -> Evidence:
+    def _observe_ranks(
+        self, now: float, evidence: Evidence, final: bool
+    ) -> tuple[tuple[Rank, ...], Place | None]:
         place = self._place.observe(now, evidence, final) if self._place else None
-        return replace(evidence, ranks=self.ranks.observe(now, final), place=place)
+        return self.ranks.observe(now, final), place
 
     def _observe_loaders(self, now: float, timeout: float | None, final: bool) -> None:
         tracks = [track for track in self._tap.tracks if track.epoch]

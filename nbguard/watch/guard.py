@@ -12,6 +12,7 @@ from dataclasses import replace
 
 from nbguard.loader import teardown
 from nbguard.loader.launch import Wiring
+from nbguard.loader.slots import Slots
 from nbguard.loader.tap import Tap
 from nbguard.loader.variables import variables
 from nbguard.model.evidence import Evidence
@@ -26,6 +27,7 @@ from nbguard.watch.commands import STACKS_S, Commands, has_stacks
 from nbguard.watch.hidden import HiddenOutput
 from nbguard.watch.loaders import Scene
 from nbguard.watch.options import Options
+from nbguard.watch.pace import CALM_TICK_S, TICK_S
 from nbguard.watch.recorder import Recorder
 from nbguard.watch.recovery import Recoverer
 from nbguard.watch.safety import Safety
@@ -33,7 +35,6 @@ from nbguard.watch.saving import save_fix
 from nbguard.watch.setting import Setting, Surface
 from nbguard.watch.station import Station
 from nbguard.watch.stop import Stopper
-from nbguard.watch.watchdog import TICK_S, Watchdog
 
 _FIRE_EVERY_S, _FIRES_BEFORE_SAYING_SO = 1.0, 7  # torch's own wait ends every 5 s
 
@@ -57,16 +58,17 @@ class Guard:
         self._hidden = HiddenOutput(station.relay, surface)
         self._recorder = station.record and Recorder(station.record, setting.cell_id)
         self._commands: Commands | None = None
-        self._stopper, self._watchdog = Stopper(), Watchdog(self._tick)
+        self._stopper = Stopper()
         scene = Scene(threading.get_ident(), setting.namespace, Sources(setting.cell_label))
         wiring = Wiring(
-            station.new_slot, station.relay.pipe if station.relay and station.relay.captures else None
+            Slots(station.new_slot), station.relay.pipe if station.relay and station.relay.captures else None
         )
         self._tap = Tap(wiring, self._safety.notify, self._recorder.pulse if self._recorder else None)
         self._collector = Collector(self._tap, scene, self._safety, setting, station.record)
         self._recoverer = Recoverer(self._tap)
         self._assessor = Assessor(self._collector, self._recoverer, scene.sources, setting.cell)
-        self._undo = contextlib.ExitStack()
+        self._undo: list[tuple[str, Callable[[], object]]] = []
+        self._spare: list[int] = []  # descriptors
         self._fired_at, self._fires = -_FIRE_EVERY_S, 0
         self._stopped = self._asked_to_stop = self._asked_for_stacks = False
         self.options = options
@@ -91,46 +93,49 @@ class Guard:
         self._safety.run("GPU", current.note_earlier_error, once=True)
         steps: list[tuple[str, Callable[[], object], Callable[[], object]]] = [
             ("stop", self._stopper.arm, self._stopper.disarm),
-            *([("stderr", relay.begin, relay.end)] if relay else []),
             ("loader", self._tap.install, self._tap.remove),
             ("thread", cell.hook_threads, cell.unhook_threads),
-            ("watchdog", self._start_watchdog, self._watchdog.stop),
+            *([("stderr", relay.begin, relay.end)] if relay else []),
+            ("watchdog", self._start_watchdog, self._station.watchdog.stop),
         ]
         for name, do, undo in steps:
-            self._undo.callback(self._safety.run, f"{name} clean-up", undo, once=True)
+            self._undo.append((name, undo))
             self._safety.run(name, do, once=True)
         # Closed first when the cell ends, so that a kernel with none left can still make its report.
         with contextlib.suppress(OSError):
-            for _ in range(4):
-                self._undo.callback(_close, os.open(os.devnull, os.O_RDONLY))
+            self._spare.append(os.open(os.devnull, os.O_RDONLY))
+            for _ in range(3):
+                self._spare.append(os.dup(self._spare[0]))
 
     def _begin_record(self) -> None:
         oom_kills = self._collector.host().kills_before
         if self._recorder and self._station.record:
             self._recorder.begin(self._setting.cells, oom_kills, vars(self.options))
             if self._setting.program is None:
-                self._undo.callback(lineage.announce(str(self._station.record.folder)))
-            mailbox = Mailbox(self._station.record.folder, self._recorder.run)
+                self._undo.append(("rank", lineage.announce(str(self._station.record.folder))))
+            mailbox = Mailbox(self._station.record.mailbox, self._recorder.run)
             self._commands = Commands(
                 mailbox, {"stop": self._stop_on_request, "recover": self._recover_on_request}
             )
 
     def _start_watchdog(self) -> None:
-        thread = self._watchdog.start()
+        thread = self._station.watchdog.start(self._tick)
         if self._recorder:
             self._recorder.pulse[layout.WATCHDOG_THREAD] = thread
 
-    def stamp_interrupts(self, on: bool) -> None:
-        """Apart from `start` and `finish`, which run with interrupts held."""
+    def note_interrupt(self) -> None:
         if self._recorder:
-            (self._recorder.stamp_interrupts if on else self._recorder.unstamp_interrupts)()
+            self._recorder.stamp_interrupt()
 
     def abandon(self) -> None:
         """In a forked child, which has neither the watchdog nor any business with the record."""
-        self._tap.remove()
         self._collector.cell.unhook_threads()
         if self._recorder:
             self._recorder.abandon()
+        if self._tap.starts_workers:  # it will never train, and each page that it touches is copied
+            self._tap.close()
+            return
+        self._tap.remove()
         lineage.cell_label = self._setting.cell_label
         lineage.await_training()
 
@@ -139,8 +144,13 @@ class Guard:
             return self.report
         current.guard = None
         self._stopper.cancel()
-        self._undo.close()
+        for descriptor in self._spare:
+            with contextlib.suppress(OSError):
+                os.close(descriptor)
         run = functools.partial(self._safety.run, once=True)
+        while self._undo:
+            name, undo = self._undo.pop()
+            run(f"{name} clean-up", undo)
         run("heartbeat", self._beat)
         if self._recorder:
             run("record clean-up", self._recorder.end)
@@ -150,6 +160,9 @@ class Guard:
         run("stderr", lambda: self._hidden.pass_on(final=True))
         if state == "failed":
             run("loader", lambda: teardown.await_deaths(self._tap.tracks))
+        if error is None and self._safety.read("rules", self._is_uneventful, False):
+            self._tap.release()
+            return Report(state=state)
         run("rules", lambda: self._assess(state, error))
         if self._stopped or (error is not None and self.report.alarms):
             run("save", lambda: self._offer_save(error))
@@ -164,6 +177,12 @@ class Guard:
         self.publish()
         return self.report
 
+    def _is_uneventful(self) -> bool:
+        """True of most cells under `auto`: it ended before the first look, and nobody will see its report."""
+        stderr = self._hidden.folder
+        told = self._surface.wants_report or self.report.elapsed or stderr.errors or stderr.asserts
+        return not told and self._collector.saw_nothing
+
     def stacks(self) -> Evidence:
         """Evidence with the stack of every live worker that answers in time. Blocks until then."""
         self._asked_for_stacks = True
@@ -177,15 +196,18 @@ class Guard:
         finally:
             self._asked_for_stacks = False
 
-    def _tick(self) -> None:
+    def _tick(self) -> float:
         commands = self._commands
         self._safety.run("heartbeat", self._beat)
         self._safety.run("stderr", self._hidden.pass_on)
+        due = self._safety.read("gauge", lambda: self._assessor.wants_look(self.options.timeout), True)
         asked = self._asked_to_stop or self._asked_for_stacks or bool(commands and commands.has_mail)
-        if not (asked or self.options.recover or self.report.alarms) and self._safety.read(
-            "gauge", self._assessor.glance, False
-        ):
-            return
+        if due or asked or self.report.alarms:
+            self._look()
+        return CALM_TICK_S if self._assessor.pace.calm and not (asked or self.report.alarms) else TICK_S
+
+    def _look(self) -> None:
+        commands = self._commands
         position = self._safety.read("position", self._position, object())  # which matches no place
         self._collector.wants_stacks = self._asked_for_stacks or bool(commands and commands.wants_stacks)
         self._safety.run("rules", lambda: self._assess("running", None))
@@ -212,7 +234,7 @@ class Guard:
 
     def _position(self) -> object:
         """Changes when the wait that a finding speaks of is over."""
-        waits = [(t.key, t.waits) for t in self._tap.tracks if t.waiter == self._stopper.thread]
+        waits = [(t.key, t.wait) for t in self._tap.tracks if t.waiter == self._stopper.thread]
         return waits or self._collector.cell.position()
 
     def _stop_on_request(self) -> tuple[bool, str]:
@@ -250,8 +272,3 @@ class Guard:
         if fix and self._setting.cell and self.report.findings and not self.report.findings[0].restart:
             root, *rest = self.report.findings
             self.report = replace(self.report, findings=(replace(root, fixes=(*root.fixes, fix)), *rest))
-
-
-def _close(descriptor: int) -> None:
-    with contextlib.suppress(OSError):
-        os.close(descriptor)

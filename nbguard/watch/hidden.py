@@ -18,6 +18,8 @@ class HiddenOutput:
     def pass_on(self, final: bool = False) -> None:
         if (relay := self._relay) is None:
             return
+        if final:
+            relay.catch_up()
         now = time.monotonic()
         text = self.folder.feed(relay.read(), now)
         if final:

@@ -18,6 +18,7 @@ from nbguard.probes.sources import Sources
 from nbguard.rules import stalls, waits
 from nbguard.watch.workers import WorkerObserver
 
+_LONG_WAIT_S = 1.2  # from here on, every tick looks
 _LOOK_AFTER_S = 2.0  # of one wait, before stacks are gathered
 _RATE_WINDOW_S = 10.0
 
@@ -38,9 +39,9 @@ class LoaderObserver:
         self._site = own_frame(scene.sources.frames(track.stack))
         self._name = ""
         self._named_in: list[int] = []  # the epochs in which its name was looked for
-        self._pool: Pool | None = None
         self.workers: list[WorkerObserver] = []
-        self._serial, self._since, self._usual = -1, 0.0, 0.0
+        self._serial: object = None
+        self._since = self._usual = 0.0
         self._wait: Wait | None = None
         self._mendings = 0
         self._last_workers: tuple[Worker, ...] = ()
@@ -48,21 +49,37 @@ class LoaderObserver:
         self._looked_inside: object = None
         self._errors: dict[int, tuple[Error, Error]] = {}
 
+    def glance(self, now: float, timeout: float | None) -> bool:
+        """Note when a wait or a worker's stillness begins. Gives whether a full look is called for."""
+        track, pool = self.track, self.track.pool
+        news = bool(track.error or track.unsent)
+        self._know_workers(pool)
+        for observer in self.workers:
+            news |= observer.glance(now)
+        waiter = self._time_wait(now)
+        # With no agent to tell of it, a lost batch shows only to several looks at the queues.
+        patience = 0 if any(each.member.unequipped for each in self.workers) else _LONG_WAIT_S
+        return news or bool(waiter and now - self._since >= min(patience, self._deadline(timeout) / 8))
+
+    def _know_workers(self, pool: Pool | None) -> None:
+        known = {id(observer.member): observer for observer in self.workers}
+        members = list(pool.members) if pool else []
+        self.workers = [
+            known.get(id(m)) or WorkerObserver(m, pool, self._scene.sources) for m in members if pool
+        ]
+
+    def _deadline(self, timeout: float | None) -> float:
+        return min(timeout or stalls.BUSY_S, self.track.own_timeout or stalls.BUSY_S)
+
     def observe(self, now: float, timeout: float | None, final: bool, stacks: bool) -> Loader:
         """`stacks`: somebody has asked for every worker's, wait or no wait."""
         track, pool = self.track, self.track.pool
-        if pool is not self._pool or (pool and pool.members != [each.member for each in self.workers]):
-            known = {id(observer.member): observer for observer in self.workers}
-            members = list(pool.members) if pool else []
-            self.workers = [
-                known.get(id(m)) or WorkerObserver(m, pool, self._scene.sources) for m in members if pool
-            ]
-            self._pool = pool
+        self._know_workers(pool)
         wait = self._observe_wait(now)
         tasks = pool.tasks() if pool else None
         for observer in self.workers:
-            observer.member.refresh()
-        at_queue = wait is not None and waits.at_result_queue(wait.frames) and self._serial == track.waits
+            observer.refresh()
+        at_queue = wait is not None and waits.at_result_queue(wait.frames) and self._serial == track.wait
         lost = pool.lost(tasks, at_queue) if pool else []
         wait = wait and replace(wait, workers=self._suspects(wait, tasks))
         workers = self._observe_workers(now, wait, timeout, stacks)
@@ -105,14 +122,19 @@ class LoaderObserver:
             cuda_lines=self._scene.sources.frames(track.cuda_lines),
         )
 
-    def _observe_wait(self, now: float) -> Wait | None:
+    def _time_wait(self, now: float) -> int:
+        """Gives the thread that waits, or 0."""
         track = self.track
-        serial, waiter = track.waits, track.waiter
+        serial, waiter = track.wait, track.waiter
         if track.mendings != self._mendings:  # a wait that had to be ended is not a usual one
             self._mendings, self._wait = track.mendings, None
         if serial != self._serial or not waiter:
             self._usual = max(self._usual, self._wait.seconds if self._wait else 0)
-            self._serial, self._since = serial if waiter else -1, now
+            self._serial, self._since = serial if waiter else None, now
+        return waiter
+
+    def _observe_wait(self, now: float) -> Wait | None:
+        track, waiter = self.track, self._time_wait(now)
         frame = sys._current_frames().get(waiter)
         if frame is None:
             return None
@@ -141,7 +163,7 @@ class LoaderObserver:
         self, now: float, wait: Wait | None, timeout: float | None, stacks: bool
     ) -> tuple[Worker, ...]:
         seconds, suspects = (wait.seconds, wait.workers) if wait else (0.0, ())
-        deadline = min(timeout or stalls.BUSY_S, self.track.own_timeout or stalls.BUSY_S)
+        deadline = self._deadline(timeout)
         self.looking = wait is not None and seconds >= min(_LOOK_AFTER_S, deadline / 4)
         workers = []
         for observer in self.workers:

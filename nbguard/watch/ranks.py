@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import shutil
 import time
 from dataclasses import replace
@@ -26,6 +27,14 @@ class RankObserver:
         self._folder, self._sources = folder, sources
         self._began, self._read_at = time.time(), -_EVERY_S
         self._ranks: dict[Path, Rank] = {}
+
+    @property
+    def any_begun(self) -> bool:
+        return self._folder is not None and os.access(self._folder, os.F_OK)
+
+    @property
+    def any_alive(self) -> bool:
+        return any(rank.alive for rank in self._ranks.values())
 
     def observe(self, now: float, final: bool) -> tuple[Rank, ...]:
         if self._folder and (final or now - self._read_at >= _EVERY_S):

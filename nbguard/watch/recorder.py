@@ -3,15 +3,9 @@
 from __future__ import annotations
 
 import collections
-import os
-import signal
-import sys
-import threading
 import time
-import traceback
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from types import FrameType
 from typing import Any
 
 from nbguard.model.evidence import Evidence
@@ -29,12 +23,11 @@ class Recorder:
     def __init__(self, record: FlightRecord, cell_id: str) -> None:
         self._record, self._cell_id = record, cell_id
         self.pulse = record.journal.words
-        self.run, self._pid = 0, os.getpid()
+        self.run = 0
         self._faults = FaultLog(record.faults)
         self._written: tuple[float, object] | None = None
         self._timeline: collections.deque[Point] = collections.deque(maxlen=_POINTS)
         self._delivered = 0
-        self._former_handler: Any = None
 
     def begin(
         self,
@@ -48,25 +41,9 @@ class Recorder:
         self._faults.arm()
         self.pulse[layout.STACK_SIGNAL] = self._faults.signal
 
-    def stamp_interrupts(self) -> None:
+    def stamp_interrupt(self) -> None:
         """Jupyter interrupts a kernel just before it kills it, which tells a restart from a kill."""
-        former = signal.getsignal(signal.SIGINT)
-        if threading.current_thread() is threading.main_thread() and callable(former):
-            self._former_handler = former
-            signal.signal(signal.SIGINT, self._on_interrupt)
-
-    def _on_interrupt(self, number: int, frame: FrameType | None) -> None:
-        __tracebackhide__ = True
         self.pulse[layout.INTERRUPTED_AT] = int(time.time() * 1000)
-        if sys.platform != "win32" and os.getpid() == self._pid and _in_a_fork_hook(frame):
-            # Python discards what a fork hook raises, and ours are among them. Try again in a moment.
-            threading.Timer(0.02, signal.pthread_kill, (threading.get_ident(), number)).start()
-        else:
-            self._former_handler(number, frame)
-
-    def unstamp_interrupts(self) -> None:
-        if signal.getsignal(signal.SIGINT) == self._on_interrupt:
-            signal.signal(signal.SIGINT, self._former_handler)
 
     def beat(self, leaving: bool) -> None:
         self.pulse[layout.HEARTBEAT] = int(time.time() * 1000)
@@ -112,11 +89,3 @@ class Recorder:
     def end(self) -> None:
         self.pulse[layout.STACK_SIGNAL] = self.pulse[layout.RUNNING] = 0
         self._faults.disarm()
-
-
-def _in_a_fork_hook(frame: FrameType | None) -> bool:
-    callers = traceback.walk_stack(frame.f_back) if frame and frame.f_back else ()
-    return any(
-        each.f_globals.get("__name__") == "multiprocessing.popen_fork" and each.f_code.co_name == "_launch"
-        for each, _ in callers
-    )

@@ -19,6 +19,7 @@ from nbguard.watch.loaders import Scene
 
 _MEMORY_EVERY_S = 0.9
 _FAR = 0.25  # of a limit; below where any forecast begins
+_NEAR, _BRISK = 0.55, 0.005  # of a limit: memory in use; any growth between two readings
 _KEPT = 48  # readings of each gauge
 _FEWEST_APART = 2  # batches between two readings that are kept
 
@@ -51,15 +52,31 @@ class HostObserver:
         self._ours = _Series()
         self._slow_at = -_MEMORY_EVERY_S
         self._fullest_worker = 0
+        self._memory_moves = self._quick_ones_move = False
+        self._peaks: dict[Resource, int] = {}
         self._searched_at: float | None = None
         self._host = Host()
 
+    @property
+    def moves(self) -> bool:
+        """Whether a gauge is rising, so that a forecast may soon need close readings."""
+        return self._memory_moves or self._quick_ones_move
+
     def glance(self, now: float, batches: int) -> bool:
         """Read the two that can fill within a second. True while both are far from their limits."""
-        readings = host.descriptors(os.getpid()), host.shared_memory()
-        self._read("descriptors", "the kernel", readings[0], now, batches)
-        self._read("shm", "", readings[1], now, batches)
-        return all(used < _FAR * limit for used, limit in filter(None, readings))
+        far, self._quick_ones_move = True, False
+        quick: tuple[tuple[Resource, str, tuple[int, int] | None], ...] = (
+            ("descriptors", "the kernel", host.descriptors(os.getpid())),
+            ("shm", "", host.shared_memory()),
+        )
+        for resource, scope, reading in quick:
+            if reading:
+                self._read(resource, scope, reading, now, batches)
+                (used, limit), peak = reading, self._peaks.get(resource, 0)
+                self._peaks[resource] = max(peak, used)
+                self._quick_ones_move |= used - peak > _BRISK * limit
+                far &= used < _FAR * limit
+        return far
 
     def observe(self, now: float, loaders: tuple[Loader, ...], kernel_rss: int, final: bool) -> Host:
         batches = sum(loader.delivered for loader in loaders)
@@ -77,6 +94,9 @@ class HostObserver:
                 self._read("descriptors", "a worker", count, now, batches)
             self._ours.add(Reading(now, batches, kernel_rss + sum(worker.process.rss for worker in workers)))
             used, limit, scope = self._memory.read()
+            before = self._gauges.get(("memory", ""))
+            growth = used - before.used if before else limit
+            self._memory_moves = growth > _BRISK * limit or (growth > 0 and used > _NEAR * limit)
             self._read("memory", scope, (used, limit), now, batches)
         died = any(worker.death for loader in loaders for worker in loader.workers)
         kills = (self._memory.oom_kills() or 0) - self.kills_before if died else 0

@@ -14,6 +14,10 @@ from nbguard.record.flight import Cell
 class Surface(Protocol):
     """Where a guard's output goes. Both methods are called from the watchdog's thread too."""
 
+    @property
+    def wants_report(self) -> bool:
+        """Even of a run with no loader and no finding."""
+
     def show(self, report: Report) -> None: ...
 
     def print_hidden(self, text: str) -> None: ...

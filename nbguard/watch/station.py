@@ -1,4 +1,4 @@
-"""What a process keeps from one guard to the next: its flight record and its stderr relay."""
+"""What a process keeps from one guard to the next: its flight record, stderr relay and watchdog."""
 
 from __future__ import annotations
 
@@ -10,12 +10,12 @@ import time
 from pathlib import Path
 
 from nbguard.probes.stderr import StderrRelay
-from nbguard.record import layout
 from nbguard.record.flight import FlightRecord
 from nbguard.record.owner import Owner
 from nbguard.record.place import default_root
 from nbguard.record.reading import prune
 from nbguard.record.slot import Slot
+from nbguard.watch.watchdog import Watchdog
 
 
 class Station:
@@ -31,6 +31,7 @@ class Station:
         self._pid = os.getpid()
         self.record: FlightRecord | None = None
         self.relay: StderrRelay | None = None
+        self.watchdog = Watchdog()
         self.trouble = ""
 
     def owner(self, system_root: Path = Path("/")) -> Owner:
@@ -38,7 +39,7 @@ class Station:
 
     def open(self, system_root: Path) -> None:
         """Does nothing while the record that it made is there."""
-        if self.record and (self.record.folder / layout.OWNER).exists():
+        if self.record and self.record.exists:
             return
         if self._within:
             self.record = FlightRecord(self._within, self.owner(), small=True)
@@ -70,6 +71,7 @@ class Station:
         if os.getpid() != self._pid:
             return
         atexit.unregister(self.close)
+        self.watchdog.close()
         relay, record, self.relay, self.record = self.relay, self.record, None, None
         if relay:
             relay.close()

@@ -14,6 +14,7 @@ from types import FrameType
 from typing import Any, ClassVar
 
 from nbguard.probes.sources import origin_of
+from nbguard.watch.interrupts import must_wait
 
 
 class TrainingStopped(BaseException):
@@ -76,7 +77,9 @@ class Stopper:
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
         __tracebackhide__ = True
         pending, self._pending = self._pending, None
-        if pending and os.getpid() == self._pid and (message := pending()) is not None:
+        if not pending or os.getpid() != self._pid or must_wait(frame):  # the watchdog will fire again
+            return
+        if (message := pending()) is not None:
             raise TrainingStopped(message)
 
     def _wake(self, frame: FrameType | None) -> None:

@@ -38,6 +38,20 @@ class WorkerObserver:
         self._details_at = -1.0
         self._death: Death | None = None
         self._task: tuple[object, float] | None = None
+        self._told = 0, False  # how many notes the last look had, and whether it had died
+
+    def refresh(self) -> None:
+        self.member.refresh()
+        self._told = self.member.notes, self.member.died
+
+    def glance(self, now: float) -> bool:
+        """Gives whether there is news since the last look."""
+        member = self.member
+        member.refresh()
+        if member.pid and not member.gone:
+            self._note_progress(now)
+        self._time_task(now)
+        return self._told != (member.notes, member.died)
 
     def observe(self, now: float, subsets: list[Any], awaited: bool, look: bool, urgent: bool) -> Worker:
         """`look` gathers stacks. `urgent` says that a report is due, so intrusive ways are allowed."""
@@ -45,7 +59,7 @@ class WorkerObserver:
         words = member.words
         ended = member.gone or member.process is None
         if member.pid and not ended:
-            self._sample(now, awaited or look)
+            self._process = self._note_progress(now).observe(now, self._marker, watchful=awaited or look)
             if look:
                 self._look(now, urgent)
         if not look:
@@ -75,14 +89,15 @@ class WorkerObserver:
             self._task = task, now
         return now - self._task[1]
 
-    def _sample(self, now: float, watchful: bool) -> None:
+    def _note_progress(self, now: float) -> ProcessProbe:
         words = self.member.words
         if self._probe is None:
             self._probe = ProcessProbe(self.member.pid, now, self._is_agent_thread)
         marker = tuple(words[index] for index in (word.PHASE, word.TASK, word.POSITION, word.SENT))
         if marker != self._marker:
             self._marker, self._python, self._forced, self._details_at = marker, (), False, -1.0
-        self._process = self._probe.observe(now, marker, watchful=watchful)
+            self._probe.note(now, marker)
+        return self._probe
 
     def _is_agent_thread(self, thread: int) -> bool:
         return thread == self.member.words[word.AGENT_THREAD]
@@ -135,6 +150,8 @@ class WorkerObserver:
             (t for t in known if t.name == "MainThread"), Thread("", native_id=member.pid)
         )
         others = [thread for thread in known if thread is not subject]
+        if agent := member.words[word.AGENT_THREAD]:
+            others.append(Thread("nbguard-agent", native_id=agent))
         return threads.all_threads(member.pid, [replace(subject, role="subject"), *others])
 
     def _frames(self, frames: Frames) -> Frames:

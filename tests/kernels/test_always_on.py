@@ -1,5 +1,7 @@
 """What it takes to leave `auto` on."""
 
+import ast
+
 import pytest
 
 from tests.kernel import environment, run_command
@@ -57,3 +59,25 @@ def test_nothing_is_held_once_the_cell_ends(kernel, ending, flags):
     cell = kernel.ok(f"del model, data, loader, batch\n{collect}\ngc.enable()\n[ref() for ref in refs]")
 
     assert cell.result == "[None, None, None, None]"
+
+
+def test_one_watchdog_thread_serves_every_cell(kernel):
+    cell = "%%guarded_train\n[t.native_id for t in threading.enumerate() if t.name == 'nbguard-watchdog']"
+
+    first, second = (ast.literal_eval(kernel.quiet(cell).result) for _ in range(2))
+
+    assert (first, len(first)) == (second, 1)
+
+
+@pytest.mark.linux
+def test_a_slot_that_is_used_again_shows_nothing_of_its_last_worker(kernel):
+    cell = kernel.run("""
+        %%guarded_train
+        rows = Rows(size=32)
+        for rows.act in (None, None, threading.Lock):
+            list(DataLoader(rows, num_workers=2, collate_fn=list))
+    """)
+
+    assert (cell.finding["code"], cell.finding["samples"]) == ("batch-lost", [21])
+    assert max(worker["delivered"] for worker in cell.report["loaders"][0]["workers"]) <= 16
+    assert not list(kernel.records[0].glob("*.slot"))

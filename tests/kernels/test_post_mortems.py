@@ -93,6 +93,12 @@ def test_another_notebooks_death_is_not_told(start_kernel):
 
 
 def test_a_frozen_kernel_now_and_after_its_restart(kernel):
+    # Threads that wait for the GIL use CPU, and many of them must not pass for work.
+    kernel.ok("""
+        import threading, time
+        for _ in range(8):
+            threading.Thread(target=lambda: [time.sleep(0.1) for _ in range(999)]).start()
+    """)
     kernel.start("%%guarded_train\nwhile True:\n    libc.pthread_mutex_lock(mutex)")
 
     (status,) = eventually(lambda: [k for k in kernel.command("status")["kernels"] if k["state"] == "frozen"])

@@ -30,7 +30,7 @@ def state():
     caught = [line for line in open("/proc/self/status") if line.startswith("SigCgt")]
     return (os.fstat(2).st_ino, [str(signal.getsignal(n)) for n in signal.valid_signals()], caught,
             [id(value) for cls in classes for value in vars(cls).values()], id(threading.excepthook),
-            os.getenv("PYTHONPATH"), len(sys.meta_path), [t for t in threading.enumerate() if "watchdog" in t.name])
+            os.getenv("PYTHONPATH"), len(sys.meta_path))
 """
 PROBES = [
     "watch.loaders.LoaderObserver.observe",
@@ -81,7 +81,73 @@ def test_cell_after_cell(storm):
     eventually(lambda: (now := after(0))[0] <= descriptors and now[1] <= threads)
 
 
+# An interrupt in the middle of ipykernel's reply tears that message and the next, with or without nbguard.
+ONLY_IN_CELLS = """
+shell = get_ipython()
+def run_cell(*args, stock=shell.run_cell, **options):
+    try:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        return stock(*args, **options)
+    finally:
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+shell.run_cell, shell.kernel.pre_handler_hook = run_cell, lambda: None
+"""
+# The same, at a chosen call or return of the next cell's, so that no moment is left to chance.
+AIMED = """
+shell, aim, events = get_ipython(), 0, 0
+def count(frame, event, argument):
+    global events
+    if "nbguard" in frame.f_code.co_filename or frame.f_code.co_name == "trigger":
+        events += 1
+        if events == aim:
+            sys.setprofile(None), signal.raise_signal(signal.SIGINT)
+def run_cell(source, *args, stock=shell.run_cell, **options):
+    global events
+    try:
+        if source.endswith("# aimed"):
+            events = 0
+            sys.setprofile(count)
+        return stock(source, *args, **options)
+    finally:
+        sys.setprofile(None)
+shell.run_cell = run_cell
+"""
+
+
+@pytest.mark.parametrize("magic", ["%%guarded_train\n", ""], ids=["magic", "auto"])
+def test_an_interrupt_at_each_step_of_set_up_and_tear_down(storm, magic):
+    storm.ok(AIMED + ("" if magic else "%nbguard auto"))
+    for _ in range(2):
+        storm.ok(magic + "pass  # aimed")
+    steps = int(storm.ok("events").result)
+    assert steps > 200
+    middle = random.Random(0).sample(range(steps), steps if FULL else 40)
+
+    for aim in sorted({*range(1, 60), *middle, *range(steps - 30, steps)}):
+        storm.ok(f"aim = {aim}")
+        cell = storm.start(magic + "pass  # aimed")
+        cell.replies = False  # ipykernel sends none when the interrupt lands outside the cell's code
+        assert not cell.wait().alarms
+        assert (aim, storm.quiet("%%guarded_train\npass").report["state"]) == (aim, "finished")
+    storm.ok("%nbguard off")
+
+
+def test_an_interrupt_during_set_up_still_stops_the_cell(storm):
+    storm.ok("""
+        from nbguard.loader.tap import Tap
+        install = Tap.install
+        Tap.install = lambda tap: (signal.raise_signal(signal.SIGINT), install(tap))
+        %nbguard auto
+    """)
+
+    cell = storm.run("Tap.install = install; time.sleep(60)")
+
+    assert cell.error.startswith("KeyboardInterrupt")
+    storm.ok("%nbguard off")
+
+
 def test_interrupts_at_random_moments(storm):
+    storm.ok(ONLY_IN_CELLS)
     dice = random.Random(0)
     for _ in range(200 if FULL else 30):
         cell = storm.start("%%guarded_train\n" + dice.choice(["pass", "train()"]))

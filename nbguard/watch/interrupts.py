@@ -1,0 +1,76 @@
+"""SIGINT while a guard runs: note its time, and put it off where it would be lost or do damage."""
+
+from __future__ import annotations
+
+import _thread
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable
+from types import CodeType, FrameType
+from typing import Any, TypeVar
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_RETRY_S = 0.02
+_FORKING = "multiprocessing.popen_fork", "_launch"
+_uninterrupted: set[CodeType] = set()
+
+
+def uninterrupted(function: Function) -> Function:
+    """The handler looks for it on the stack, which covers it from its very first instruction."""
+    _uninterrupted.add(function.__code__)
+    return function
+
+
+class Interrupts:
+    def __init__(self) -> None:
+        self.on_arrival: Callable[[], None] = lambda: None
+        self._pid = os.getpid()
+        self._former: Any = None
+        self._owed = False
+
+    def take(self) -> None:
+        former = signal.getsignal(signal.SIGINT)
+        ours = isinstance(getattr(former, "__self__", None), Interrupts)
+        if callable(former) and not ours and threading.current_thread() is threading.main_thread():
+            self._former = former
+            signal.signal(signal.SIGINT, self._handle)
+
+    def give_back(self) -> bool:
+        """Gives whether an interrupt was put off, and has not been delivered."""
+        if self._former and signal.getsignal(signal.SIGINT) == self._handle:
+            signal.signal(signal.SIGINT, self._former)
+        owed, self._owed, self.on_arrival = self._owed, False, lambda: None
+        return owed
+
+    def _handle(self, number: int, frame: FrameType | None) -> None:
+        __tracebackhide__ = True
+        if os.getpid() == self._pid:
+            self.on_arrival()
+            self._owed = must_wait(frame)
+            if self._owed:
+                _thread.start_new_thread(self._retry, ())  # which, unlike a Thread, takes no lock
+                return
+        self._former(number, frame)
+
+    def _retry(self) -> None:
+        time.sleep(_RETRY_S)
+        if self._owed and sys.platform == "win32":
+            _thread.interrupt_main()
+        elif self._owed:
+            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
+
+
+def must_wait(frame: FrameType | None) -> bool:
+    """Whether a signal's handler that is given this frame should raise nothing for now."""
+    while frame:
+        if frame.f_code in _uninterrupted:
+            return True
+        inner, frame = frame, frame.f_back
+        if frame and (frame.f_globals.get("__name__"), frame.f_code.co_name) == _FORKING:
+            # Python discards what a fork hook raises. A forked child's whole life is under this frame too.
+            return inner.f_code.co_name != "_bootstrap"
+    return False
