@@ -3,8 +3,11 @@ import sys
 import tempfile
 from pathlib import Path
 
-NAMES = ("overhead", "peers", "latency", "status", "explain", "repair")
+from benchmarks.workloads import compile_as_an_install_does
 
+NAMES = ("overhead", "footprint", "peers", "latency", "status", "explain", "repair")
+
+compile_as_an_install_does()
 for name in sys.argv[1:] or NAMES:
     if name not in (*NAMES, "soak"):
         sys.exit(f"There is no benchmark {name!r}. Choose from: {', '.join(NAMES)}, soak")

@@ -1,58 +1,74 @@
-"""The same script alone, guarded, under py-spy and under TraceML, in turns."""
+"""The same cells in four kernels that take turns: alone, guarded, under py-spy and under TraceML."""
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import importlib.util
-import json
+import shutil
+import socket
 import subprocess
 import sys
 from pathlib import Path
 
 from benchmarks.figures import show
-from benchmarks.overhead import SETUP
-from tests.kernel import PRELUDE, environment
+from benchmarks.workloads import SETUP, in_turns, value
+from tests.kernel import Kernel, end_tree
 
-MAIN = """
-import contextlib, json, pathlib
-if os.environ["TOOL"] == "TraceML":
-    import traceml_ai
-    traceml_ai.init(on_missing_aggregator="raise")
-    step = lambda: traceml_ai.trace_step(net)
-with nbguard.guard() if os.environ["TOOL"] == "nbguard" else contextlib.nullcontext():
-    steps = [cnn(0), cnn(2)]
-    step = contextlib.nullcontext  # so that only the cost on the loader is left
-    pathlib.Path("result.json").write_text(json.dumps([*steps, empty()]))
+TRACEML = """
+import traceml_ai
+traceml_ai.init(aggregator_port={port}, session_id="peers", on_missing_aggregator="raise", connect_timeout_sec=60)
+step = lambda: traceml_ai.trace_step(net)
 """
+MEASURES = (
+    ("empty loop, a batch", "empty(20000)", "µs", 60),
+    ("CNN step, 0 workers", "cnn(0)", "ms", 20),
+    ("CNN step, 2 workers", "cnn(2)", "ms", 20),
+)
+
+
+def program(name: str) -> str:
+    return shutil.which(name, path=Path(sys.executable).parent) or name
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return int(server.getsockname()[1])
 
 
 def run(folder: Path) -> None:
-    (folder / "train.py").write_text(PRELUDE + SETUP + MAIN, encoding="utf-8")
-    programs = Path(sys.executable).parent
-    tools = {
-        "alone": [sys.executable],
-        "nbguard": [sys.executable],
-        "py-spy record": [
-            programs / "py-spy",
-            "record",
-            "--subprocesses",
-            "-o",
-            "out.svg",
-            "--",
-            sys.executable,
-        ],
-    }
-    if importlib.util.find_spec("traceml_ai"):
-        tools["TraceML"] = [programs / "traceml", "run"]
-    else:
-        print("TraceML is left out. Add it with: pip install traceml-ai")
-    results: dict[str, list[list[float]]] = {tool: [] for tool in tools}
-    for turn in range(3):
-        for tool in list(tools)[:: 1 if turn % 2 else -1]:
-            env = environment(folder) | {"TOOL": tool}
-            subprocess.run([*tools[tool], "train.py"], cwd=folder, env=env, capture_output=True, timeout=120)
-            results[tool].append(json.loads((folder / "result.json").read_text()))
-            (folder / "result.json").unlink()
-    measures = [("CNN step, 0 workers", "ms"), ("CNN step, 2 workers", "ms"), ("empty loop, a batch", "µs")]
-    for column, (name, unit) in enumerate(measures):
-        for tool, rows in results.items():
-            show(f"{name}: {tool}", [row[column] for row in rows], unit)
+    with contextlib.ExitStack() as stack:
+
+        def start_kernel(name: str) -> Kernel:
+            (folder / name).mkdir()
+            kernel = stack.enter_context(contextlib.closing(Kernel(folder / name, load=name == "nbguard")))
+            kernel.ok(SETUP)
+            return kernel
+
+        def start_program(*words: object) -> subprocess.Popen[bytes]:
+            quiet = subprocess.DEVNULL
+            process = subprocess.Popen(list(map(str, words)), cwd=folder, stdout=quiet, stderr=quiet)
+            stack.enter_context(process)
+            stack.callback(end_tree, process.pid)
+            return process
+
+        kernels = {name: start_kernel(name) for name in ("alone", "nbguard", "py-spy record")}
+        kernels["nbguard"].ok("%nbguard auto")
+        pid = kernels["py-spy record"].pid
+        spy = start_program(program("py-spy"), "record", "--subprocesses", "-o", "out.svg", "--pid", pid)
+        if importlib.util.find_spec("traceml_ai"):
+            port = free_port()
+            start_program(program("traceml"), "serve", "--aggregator-port", port, "--run-name", "peers")
+            kernels["TraceML"] = start_kernel("TraceML")
+            kernels["TraceML"].ok(TRACEML.format(port=port))
+        else:
+            print("TraceML is left out. Add it with: pip install traceml-ai")
+        for name, call, unit, turns in MEASURES:
+            ways = {tool: functools.partial(value, kernel, call) for tool, kernel in kernels.items()}
+            readings = in_turns(ways, turns)
+            alone = readings.pop("alone")
+            show(f"{name}: alone", alone, unit)
+            for tool, values in readings.items():
+                found = [b - a if unit == "µs" else b / a for a, b in zip(alone, values, strict=True)]
+                show(f"  {tool}", found, "µs more" if unit == "µs" else "x")
+        assert spy.poll() is None, "py-spy has left, so its figures are not its own"

@@ -11,7 +11,7 @@ import sys
 import time
 from pathlib import Path
 
-from benchmarks.overhead import SETUP
+from benchmarks.workloads import SETUP
 from tests.kernel import Kernel
 
 MINUTES = float(os.getenv("NBGUARD_SOAK_MINUTES", "30"))
