@@ -47,17 +47,14 @@ class Repairs:
             yield
 
     def enlist(self, track: Track, iterator: Any, handed: Any = None) -> None:
+        if track.pool is None:
+            return
         state = vars(iterator)
         if isinstance(handed, LoaderWithAgents):
             state[rebuilding.ATTRIBUTE] = rebuilding.Recipe.of(handed.multiprocessing_context, state)
         if iterator in self.menders:
             self.menders[iterator].next_epoch()
-        elif (
-            track.pool
-            and _mendable(track, iterator)
-            and rebuilding.ATTRIBUTE in state
-            and not state.get("_shutdown")
-        ):
+        elif _mendable(track, iterator) and rebuilding.ATTRIBUTE in state and not state.get("_shutdown"):
             state[rebuilding.ATTRIBUTE].context.wiring = self._wiring
             mender = self.menders[iterator] = self.by_track[track.key] = Mender(
                 track, track.pool, state, id(iterator)

@@ -230,15 +230,17 @@ class Tap:
         return _reset
 
     def _wrap_next_index(self, stock: Any) -> Any:
+        recent_name, pool_name = recent.ATTRIBUTE, pools.ATTRIBUTE
+
         def _next_index(iterator: Any) -> Any:
             __tracebackhide__ = True
             indices = stock(iterator)
-            state = iterator.__dict__
-            if (asked := state.get(recent.ATTRIBUTE)) is not None:
+            # Not by vars(), which makes every attribute of a plain iterator slower for torch to read.
+            if (asked := getattr(iterator, recent_name, None)) is not None:
                 asked.append(indices)
                 asked.total += 1
-            if (pool := state.get(pools.ATTRIBUTE)) is not None and "_task_info" in state:
-                pool.remember(state.get("_send_idx"), indices, state["_task_info"])
+            if (pool := getattr(iterator, pool_name, None)) and hasattr(iterator, "_task_info"):
+                pool.remember(getattr(iterator, "_send_idx", None), indices, iterator._task_info)
             return indices
 
         return _next_index

@@ -105,7 +105,7 @@ class Track:
             self.total = self.batch
         with contextlib.suppress(AttributeError):  # a library's own kind of loader
             self.recent.next_epoch(loader, self.batch)
-            vars(iterator)[recent.ATTRIBUTE] = self.recent.asked
+            setattr(iterator, recent.ATTRIBUTE, self.recent.asked)
         self.loader, self.iterator = weakref.ref(loader), weakref.ref(iterator)
         self.epoch, self.batch, self.exhausted = self.epoch + 1, 0, False
         now = time.perf_counter()

@@ -65,9 +65,9 @@ class Tracks:
 
 
 def find_pool(track: Track, iterator: Any) -> None:
-    state = vars(iterator)
-    if not state.get("_workers") or state.get("_shutdown"):
+    if not getattr(iterator, "_workers", None) or getattr(iterator, "_shutdown", False):
         return
+    state = vars(iterator)
     if pools.ATTRIBUTE not in state:
         state[pools.ATTRIBUTE] = Pool.from_outside(iterator)
     track.pool = pool = state[pools.ATTRIBUTE]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import linecache
 import os
 import re
@@ -39,7 +40,8 @@ def request_of(shell: Any) -> str:
 class Cells:
     def __init__(self, shell: Any) -> None:
         self._shell = shell
-        self._plain: set[str] = set()  # cells that left no code behind
+        self._sorted = 0  # how many of IPython's cells have been looked at
+        self._with_code: list[str] = []  # the files of those that left some behind
 
     def label(self, file: str) -> str:
         label = self._shell.compile.format_code_name(file)
@@ -52,11 +54,14 @@ class Cells:
         compiler = self._shell.compile
         current = compiler.get_code_name(source, source, self._shell.execution_count)
         yield Cell(current, self.label(current) or "The running cell", source)
-        for file in reversed(getattr(compiler, "_filename_map", {})):
-            if file == current or file in self._plain or saved(file):
-                continue
-            text = "".join(linecache.getlines(file))
-            if _DEFINES.search(text):
-                yield Cell(file, self.label(file), text)
-            else:
-                self._plain.add(file)
+        files = getattr(compiler, "_filename_map", {})
+        new = list(itertools.islice(reversed(files), max(0, len(files) - self._sorted)))
+        self._sorted = len(files)
+        self._with_code += [file for file in reversed(new) if _DEFINES.search(_text(file))]
+        for file in reversed(self._with_code):
+            if file != current and not saved(file):
+                yield Cell(file, self.label(file), _text(file))
+
+
+def _text(file: str) -> str:
+    return "".join(linecache.getlines(file))

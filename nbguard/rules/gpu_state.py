@@ -37,7 +37,7 @@ HARDWARE_FIXES = (
         "checkpoint"
     ),
     Fix(
-        "If it comes back, check the card's power and cooling, and give this output to its keeper",
+        "If it comes back, check the card's power and cooling, and show its administrator this output",
         "nvidia-smi -q",
     ),
 )

@@ -27,9 +27,10 @@ def explain(failure: Failure, evidence: Evidence) -> Finding | None:
     lost, loader = failure.lost, failure.loader
     if lost is None or loader is None:
         return None
+    part = "" if lost.part == "batch" else lost.part  # the whole of it is no clue
     if lost.error:
         lines = [wording.headline(lost.error)]
-        lines += [f"The value is {lost.part}"] if lost.part else []
+        lines += [f"The value that cannot be sent is {part}"] if part else []
         own = [frame for frame in lost.error.frames if frame.origin == "user"]
         lines += [f"Raised at {own[-1].quoted}"] if own else []
     else:
@@ -43,7 +44,7 @@ def explain(failure: Failure, evidence: Evidence) -> Finding | None:
     else:
         fix = Fix(
             f"Return only tensors, arrays and plain values from {method} and your collate_fn",
-            f"# In {method}: leave out {lost.part or 'open files, locks, generators and lambdas'},\n"
+            f"# In {method}: leave out {part or 'open files, locks, generators and lambdas'},\n"
             "# or return what you need from it: its numbers, its text or its path.",
         )
     return failure.finding(

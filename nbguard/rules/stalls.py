@@ -121,7 +121,8 @@ def _stuck_worker(loader: Loader, wait: Wait, worker: Worker, blocked: bool, evi
     if fork:
         fixes = [
             Fix(
-                "Spawn the workers instead of forking them. The dataset's class must then be in a .py file",
+                "Spawn the workers instead of forking them. Outside a guarded cell, the dataset's class must "
+                "then be in a .py file",
                 'DataLoader(..., multiprocessing_context="spawn", persistent_workers=True)',
             ),
             wording.workers_zero(evidence, loader),

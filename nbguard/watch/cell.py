@@ -28,6 +28,8 @@ class CellObserver:
         self._threads: tuple[Thread, ...] = ()
         self._children: tuple[Process, ...] = ()
         self._looked_at = -_LOOK_EVERY_S
+        self._marker: object = None
+        self.rests = False  # it was last seen in a wait that never counts as a block, and is still there
         self.thread_errors: list[Error] = []
         self._former_hook = threading.excepthook
 
@@ -60,6 +62,8 @@ class CellObserver:
         """Between looks, so that a block is timed from its start."""
         marker = self.position(), progress
         self._probe.note(now, marker)
+        self.rests = self.rests and marker == self._marker
+        self._marker = marker
         return marker
 
     def observe(self, now: float, progress: int, workers: Collection[int], look: bool) -> Process:
@@ -71,6 +75,7 @@ class CellObserver:
         if not self._threads or now - self._looked_at >= _LOOK_EVERY_S:
             self._looked_at, self._threads = now, self.threads()
             blocked = any(t.role == "subject" and waits.kind_of(t) in waits.BLOCKING for t in self._threads)
+            self.rests = not blocked
             self._children = self._probe.children(now, but=workers) if look or blocked else ()
         return replace(process, threads=self._threads, children=self._children)
 

@@ -77,7 +77,7 @@ class Collector:
         return Glance(
             now,
             self.cell.note_movement(now, progress),
-            any(track.waiter for track in tracks),
+            any(track.waiter for track in tracks) or self.cell.rests,
             time.process_time(),
             news,
             wary=among_ranks or host.moves,

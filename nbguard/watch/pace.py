@@ -17,7 +17,7 @@ class Glance:
 
     now: float
     place: object = None  # changes when the cell moves on
-    waiting: bool = False  # inside a loader
+    explained: bool = False  # its stillness is a loader's to answer for, or is no block: a sleep, say
     cpu: float = 0  # the process's, in seconds
     news: bool = False  # from a worker or a loader, a long wait for one, or a limit that is near
     wary: bool = False  # a reading needs following, though nothing is wrong yet
@@ -39,7 +39,7 @@ class Pace:
             self._moved_at = now
         busy = not timeout and glance.cpu - last.cpu > _BUSY * (now - last.now)
         long_enough = now - self._moved_at >= min(_STILL_AFTER_S, (timeout or math.inf) / 4)
-        still = long_enough and not (busy or glance.waiting)
+        still = long_enough and not (busy or glance.explained)
         wary = glance.wary or now < _CALM_S
         self.calm = not (glance.news or wary)
         return glance.news or now - self._looked_at >= (_STILL_S if still else _WARY_S if wary else _CALM_S)

@@ -22,7 +22,7 @@ def looks(glance_at, timeout=None, until=30):
         pytest.param(lambda now: {"place": now}, None, 2, id="batches flow"),
         pytest.param(lambda now: {"cpu": now}, None, 2, id="one long native call"),
         pytest.param(lambda now: {"cpu": now}, 5, 0.4, id="which may be a spinning wait, under a timeout"),
-        pytest.param(lambda now: {"waiting": True}, None, 2, id="short waits for data"),
+        pytest.param(lambda now: {"explained": True}, None, 2, id="a sleep, or short waits for data"),
         pytest.param(lambda now: {"place": now, "wary": True}, None, 1, id="a gauge rises"),
         pytest.param(lambda now: {}, None, 0.4, id="nothing moves"),
         pytest.param(lambda now: {"place": now, "news": True}, None, 0.2, id="news"),
