@@ -3,7 +3,7 @@
 FORMAT = 1
 
 OWNER = "owner.json"  # written once
-STATE = "state.json"  # replaced about once a second
+STATE = "state.json"  # replaced every second or two
 JOURNAL = "journal.ring"  # the pulse, and notes of each run and of the cells' sources
 STDERR = "stderr.ring"  # the companion's
 GPU = "gpu.ring"  # the companion's too
