@@ -50,14 +50,20 @@ class _Noting:
             if not getattr(dataset.dataset, "__getitems__", None):
                 return _subset().__getitems__(dataset, self._noted(indices))
             dataset, indices = dataset.dataset, [dataset.indices[index] for index in indices]
-        return [dataset[index] for index in self._noted(indices)]
+        words, position = self._words, word.POSITION
+        samples = [dataset[index] for words[position], index in enumerate(indices, 1)]  # `_noted`, but faster
+        self._loaded()
+        return samples
 
     def _noted(self, indices: Any) -> Iterator[Any]:
-        words = self._words
-        for words[word.POSITION], index in enumerate(indices, 1):
+        words, position = self._words, word.POSITION
+        for words[position], index in enumerate(indices, 1):
             yield index
-        words[word.POSITION] = 0
-        words[word.PHASE] = word.COLLATING
+        self._loaded()
+
+    def _loaded(self) -> None:
+        self._words[word.POSITION] = 0
+        self._words[word.PHASE] = word.COLLATING
 
 
 def _loads_one_by_one(dataset: Any) -> bool:
