@@ -16,9 +16,9 @@ LINES = {
     "near misses on one line": "CUDA erro Traceback File line MemoryErro terminated wit ",
 }
 ERROR = "\nRuntimeError: CUDA error: device-side assert triggered\n"
-MEASURED = (
-    "import resource, sys; from nbguard.cli import main; main(sys.argv[1:]);"
-    "print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, file=sys.stderr)"
+MEASURED = (  # not ru_maxrss, which starts at the parent's size
+    "import sys; from nbguard.cli import main; main(sys.argv[1:]);"
+    "print(open('/proc/self/status').read().split('VmHWM:')[1].split()[0], file=sys.stderr)"
 )
 
 

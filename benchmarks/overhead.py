@@ -37,8 +37,8 @@ def run(folder: Path) -> None:
         kernel.ok(SETUP)
         kernel.ok(GUARD + "cnn(2)")
         empty_cells(kernel, "an empty cell under auto")
-        compare(kernel, "empty loop, a batch", "empty()", 200, "µs")
-        compare(kernel, "  at ten times the batches", "empty(20000)", 40, "µs")
+        compare(kernel, "empty loop, a batch", "empty()", 100, "µs")
+        compare(kernel, "  at ten times the batches", "empty(200000)", 12, "µs")
         compare(kernel, "a sample, in a worker", "in_worker()", 20, "µs")
         for workers in (0, 2):
             compare(kernel, f"CNN step, {workers} workers", f"cnn({workers})", 40, "ms", ratio=True)

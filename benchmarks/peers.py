@@ -21,7 +21,7 @@ traceml_ai.init(aggregator_port={port}, session_id="peers", on_missing_aggregato
 step = lambda: traceml_ai.trace_step(net)
 """
 MEASURES = (
-    ("empty loop, a batch", "empty(20000)", "µs", 60),
+    ("empty loop, a batch", "empty()", "µs", 60),
     ("CNN step, 0 workers", "cnn(0)", "ms", 20),
     ("CNN step, 2 workers", "cnn(2)", "ms", 20),
 )

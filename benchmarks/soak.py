@@ -1,17 +1,18 @@
-"""Healthy cells of every kind under `auto`, for 30 minutes, with three busy processes for each core."""
+"""Two notebooks of healthy cells under `auto`, for 30 minutes, with three busy processes for each core."""
 
 from __future__ import annotations
 
-import ast
 import contextlib
-import itertools
 import os
+import random
+import statistics
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from benchmarks.workloads import SETUP
+from benchmarks.workloads import SETUP, value
 from tests.kernel import Kernel
 
 MINUTES = float(os.getenv("NBGUARD_SOAK_MINUTES", "30"))
@@ -25,34 +26,52 @@ CELLS = (
     "for _ in DataLoader(Rows(), 8, num_workers=2): break",
     "kept = DataLoader(Rows(), 8, num_workers=2, persistent_workers=True)\nfor _ in range(3): list(kept)\ndel kept",
     "t = threading.Thread(target=cnn, args=(1,)); t.start(); t.join()",
-    "with multiprocessing.Pool(2) as pool: pool.map(sum, [range(10**8)] * 2)",
+    "with multiprocessing.Pool(2) as pool: pool.map(sum, [range(3 * 10**7)] * 2)",
     "!sleep 11",
 )
-USAGE = "gc.collect(); me = psutil.Process(); me.memory_info().rss >> 20, me.num_threads(), me.num_fds()"
+USAGE = "gc.collect(); me = psutil.Process(); me.memory_info().rss / 2**20, me.num_threads(), me.num_fds()"
+# From the second third of the rounds to the last. torch's own heap moves by a few MiB.
+MOST_GROWTH = {"MiB": 8, "threads": 1, "descriptors": 3}
+
+
+def notebook(folder: Path, seed: int) -> list[str]:
+    """Gives its troubles."""
+    dice, troubles, rounds = random.Random(seed), [], []
+    (folder := folder / str(seed)).mkdir()
+    with contextlib.closing(Kernel(folder)) as kernel:
+        kernel.ok(SETUP + "\n%nbguard auto")
+        began = time.monotonic()
+        while time.monotonic() - began < MINUTES * 60:
+            for source in dice.sample(CELLS, len(CELLS)):
+                cell = kernel.start(source).wait(limit=900)
+                if cell.status != "ok" or cell.alarms or (cell.cards and cell.report["notices"]):
+                    troubles.append(f"{source!r}: {cell.error} {cell.alarms}")
+            rounds.append(value(kernel, USAGE))
+            usage = ", ".join(
+                f"{amount:.1f} {unit}" for amount, unit in zip(rounds[-1], MOST_GROWTH, strict=True)
+            )
+            minutes, load = (time.monotonic() - began) / 60, os.getloadavg()[0]
+            print(
+                f"notebook {seed}, {minutes:4.1f} min, {len(rounds) * len(CELLS)} cells: {usage}, load {load:.1f}",
+                flush=True,
+            )
+    third = len(rounds) // 3
+    for (unit, most), series in (
+        zip(MOST_GROWTH.items(), zip(*rounds, strict=True), strict=True) if third else ()
+    ):
+        growth = statistics.median(series[-third:]) - statistics.median(series[-2 * third : -third])
+        print(f"notebook {seed} grew by {growth:.1f} {unit}")
+        troubles += [f"notebook {seed} is not flat in {unit}"] if growth > most else []
+    return troubles
 
 
 def run(folder: Path) -> None:
     with contextlib.ExitStack() as stack:
-        kernel = stack.enter_context(contextlib.closing(Kernel(folder)))
-        kernel.ok(SETUP + "\n%nbguard auto")
         for _ in range(BURNERS * (os.cpu_count() or 1)):
             burner = stack.enter_context(subprocess.Popen([sys.executable, "-c", "while True: pass"]))
             stack.callback(burner.kill)
-        began, troubles, count = time.monotonic(), [], 0
-        while True:
-            for source in itertools.takewhile(lambda _: time.monotonic() - began < MINUTES * 60, CELLS):
-                count += 1
-                cell = kernel.start(source).wait(limit=900)
-                if cell.status != "ok" or cell.alarms or (cell.cards and cell.report["notices"]):
-                    troubles.append((source, cell.error, cell.alarms))
-            memory, threads, descriptors = ast.literal_eval(kernel.ok(USAGE).result)
-            minutes = (time.monotonic() - began) / 60
-            print(
-                f"{minutes:4.1f} min, {count} cells: {memory} MiB, {threads} threads, {descriptors} descriptors, load {os.getloadavg()[0]:.1f}",
-                flush=True,
-            )
-            if minutes >= MINUTES:
-                break
-    print(f"{len(troubles)} cells with a warning, a stop or a notice", *troubles, sep="\n")
+        with ThreadPoolExecutor(2) as pool:
+            troubles = [trouble for found in pool.map(notebook, [folder] * 2, range(2)) for trouble in found]
+    print(f"{len(troubles)} troubles", *troubles, sep="\n")
     if troubles:
         sys.exit(1)

@@ -27,7 +27,8 @@ def cnn(workers):
             optimizer.zero_grad(); nn.functional.cross_entropy(net(x), y).backward(); optimizer.step()
         stamps.append(time.perf_counter())
     return 1e3 * (stamps[-1] - stamps[9]) / (len(stamps) - 10)
-def empty(batches=2000):
+def empty(batches=20000):
+    "Much fewer, and the front end, still reading the cell's first messages, slows the unguarded one."
     loop = iter(DataLoader(range(batches + 1), None, collate_fn=id))
     next(loop)
     began = time.perf_counter()
