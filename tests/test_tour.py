@@ -1,5 +1,6 @@
 """The tour runs, and each broken cell gets the diagnosis that its metadata promises."""
 
+import re
 from pathlib import Path
 
 import nbformat
@@ -21,7 +22,11 @@ def test_the_tour(tmp_path):
         findings = [finding for report in reports for finding in report["findings"]]
         cards += len(reports)
         if expected := cell.metadata.get("nbguard", {}).get("expect"):
-            assert findings[0]["code"] == expected
+            assert [finding["code"] for finding in findings] == [expected]
         else:
             assert all(finding["severity"] == "note" for finding in findings)
+    printed = "".join(output.get("text", "") for cell in notebook.cells for output in cell.get("outputs", ()))
+    assert float(re.findall(r"([\d.]+)% of the training set", printed)[-1]) > 85, (
+        "no step may spoil the model"
+    )
     assert cards == 1 + sum(cell.source.startswith("%%guarded_train") for cell in notebook.cells)

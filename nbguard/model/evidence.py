@@ -111,6 +111,7 @@ class Loader:
     rate: float = 0
     wait_share: float = 0
     active_for: float = 0
+    stalled_for: float = 0  # of that time, in its longest wait and in those that a recovery ended
     wait: Wait | None = None
     workers: tuple[Worker, ...] = ()
     lost: tuple[LostBatch, ...] = ()

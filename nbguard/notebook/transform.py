@@ -33,6 +33,9 @@ def make_transformer(transform_cell: Callable[[str], str]) -> Callable[[list[str
         blank = next((number for number, line in enumerate(body) if line.strip()), len(body))
         # The body goes through IPython on its own, since it may begin with another cell magic.
         rest = transform_cell("".join(body[blank:])).splitlines(keepends=True) if body[blank:] else []
-        return [f"get_ipython().run_line_magic({START!r}, {flags!r})\n", *["\n"] * blank, *rest]
+        start = (
+            f"get_ipython().run_line_magic({START!r}, {flags!r})  # %%guarded_train\n"  # tracebacks show it
+        )
+        return [start, *["\n"] * blank, *rest]
 
     return guard_cell

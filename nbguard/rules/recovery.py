@@ -97,8 +97,11 @@ def with_notes(
             yield replace(alarm, evidence=(*alarm.evidence, *(f"Earlier: {line}" for line in lines)))
         elif listed:
             last = listed[-1].finding
+            fixes = [
+                fix for fix in last.fixes if ".Subset(" not in fix.code
+            ]  # the sample did load in the end
             # A deadlock that comes back with each fork is cured by spawn, which is the user's choice to make.
-            fixes = sorted(last.fixes, key=lambda fix: not (count > 1 and '"spawn"' in fix.code))
+            fixes.sort(key=lambda fix: not (count > 1 and '"spawn"' in fix.code))
             title = (
                 f"Recovered {'once' if count == 1 else f'{count:,} times'}, and every sample still arrives"
             )

@@ -24,11 +24,7 @@ def watch(evidence: Evidence) -> Iterator[Finding]:
     for loader in evidence.loaders:
         if loader.wait and (finding := _long_wait(loader, loader.wait, evidence)):
             yield finding
-        elif (
-            loader.wait_share > _SLOW_SHARE
-            and loader.active_for > _SLOW_AFTER_S
-            and loader.delivered >= _SLOW_AFTER_BATCHES
-        ):
+        elif _is_slow(loader):
             yield _slow_loader(loader, evidence)
     in_loader = any(loader.wait and loader.wait.by_cell for loader in evidence.loaders)
     if not in_loader and not evidence.gpu.wait and (finding := _blocked_cell(evidence)):
@@ -228,6 +224,15 @@ def _slow_batch(
         samples=samples,
         loader=loader.key,
         worker=worker.id if worker else None,
+    )
+
+
+def _is_slow(loader: Loader) -> bool:
+    """Batch after batch. One hang, or a slow start, is no reason to speed a dataset up."""
+    active = loader.active_for - loader.stalled_for
+    waited = loader.active_for * loader.wait_share - loader.stalled_for
+    return (
+        active > _SLOW_AFTER_S and waited > _SLOW_SHARE * active and loader.delivered >= _SLOW_AFTER_BATCHES
     )
 
 

@@ -41,7 +41,7 @@ class LoaderObserver:
         self._named_in: list[int] = []  # the epochs in which its name was looked for
         self.workers: list[WorkerObserver] = []
         self._serial: object = None
-        self._since = self._usual = 0.0
+        self._since = self._usual = self._mended = 0.0
         self._wait: Wait | None = None
         self._mendings = 0
         self._last_workers: tuple[Worker, ...] = ()
@@ -110,6 +110,7 @@ class LoaderObserver:
             rate=self._rate(active, final),
             wait_share=min(1.0, (track.waited + ongoing) / active) if active else 0.0,
             active_for=active,
+            stalled_for=self._mended + max(self._usual, ongoing),
             wait=wait,
             workers=workers,
             lost=tuple(replace(b, error=self._resolved(b.error)) for b in [*lost, *track.past_losses]),
@@ -127,6 +128,7 @@ class LoaderObserver:
         track = self.track
         serial, waiter = track.wait, track.waiter
         if track.mendings != self._mendings:  # a wait that had to be ended is not a usual one
+            self._mended += self._wait.seconds if self._wait else 0
             self._mendings, self._wait = track.mendings, None
         if serial != self._serial or not waiter:
             self._usual = max(self._usual, self._wait.seconds if self._wait else 0)

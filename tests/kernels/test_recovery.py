@@ -73,6 +73,7 @@ def test_every_sample_arrives_once_and_in_order(kernel, act, code, options):
     assert (cell.finding["code"], cell.finding["severity"]) == (code, "note")
     assert "on sample 21" in cell.text or code == "worker-killed"
     assert "Random augmentations" in cell.text
+    assert "damaged file" not in cell.text
 
 
 def test_a_death_while_the_loop_computes_raises_nothing_there(kernel):

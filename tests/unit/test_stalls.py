@@ -60,9 +60,12 @@ def test_a_blocked_cell(kernel, usual, stuck):
     assert verdicts(Evidence(kernel=kernel, usual_block=usual)) == [("cell-stuck", "warning")] * stuck
 
 
-@pytest.mark.parametrize(("share", "expected"), [(0.2, []), (0.8, SLOW)])
-def test_a_loop_that_waits_for_data(share, expected):
-    loader = Loader(1, "Rows", wait_share=share, active_for=30, delivered=50)
+@pytest.mark.parametrize(
+    ("share", "stalled", "expected"),
+    [(0.2, 0, []), (0.8, 0, SLOW), (0.8, 5, SLOW), (0.6, 15, []), (1, 29, [])],
+)
+def test_a_loop_that_waits_for_data(share, stalled, expected):
+    loader = Loader(1, "Rows", wait_share=share, active_for=30, stalled_for=stalled, delivered=50)
 
     assert verdicts(Evidence(loaders=(loader,))) == expected
 
