@@ -11,6 +11,7 @@ import multiprocessing.queues
 import re
 import threading
 from multiprocessing.reduction import ForkingPickler
+from multiprocessing.util import is_exiting
 from typing import Any
 
 from nbguard.agent.facts import describe
@@ -80,7 +81,8 @@ class SenderWatch:
         with contextlib.suppress(Exception):
             facts = describe(error, depth=0)
             task, self._words[word.SENDING] = self._words[word.SENDING] - 1, 0
-            if task >= 0:
+            # Nobody waits for a leaving worker's batch, and its own tidying up can make the sending fail.
+            if task >= 0 and self._words[word.PHASE] != word.DONE and not is_exiting():
                 part = _part_named(batch, facts.message) or _cuda_part(batch)
                 epoch = self._words[word.EPOCH]
                 self._slot.note("lost", task=task, epoch=epoch, error=codec.encode(facts), part=part)

@@ -44,6 +44,30 @@ def test_a_lost_batch_that_the_loop_never_reaches_is_only_a_warning(kernel):
     assert all(finding["severity"] != "error" for finding in cell.findings)
 
 
+@pytest.mark.parametrize("flags", ["", "--recover"])
+def test_a_batch_that_fails_because_its_worker_is_leaving_is_not_lost(kernel, flags):
+    """After a `break`, a worker removes its temporary folder while its other thread still needs it."""
+    kernel.ok("""
+        from multiprocessing import util
+        class Late:
+            def __reduce__(self):
+                util.Finalize(None, time.sleep, (0.5,), exitpriority=0)
+                open("packing", "w").close()
+                while not util.is_exiting(): time.sleep(0.01)
+                raise FileNotFoundError(2, "No such file or directory")
+    """)
+
+    cell = kernel.ok(f"""
+        %%guarded_train {flags}
+        for _ in DataLoader(Rows(Late, at=1), num_workers=2, collate_fn=list):
+            while not os.path.exists("packing"): time.sleep(0.01)
+            break
+        os.remove("packing")
+    """)
+
+    assert (cell.report["findings"], cell.stderr) == ([], "")
+
+
 def test_the_loaders_own_timeout_is_left_to_raise(kernel):
     cell = kernel.run(f"%%guarded_train\nlist({LOSES.format(', timeout=2')})")
 
