@@ -33,9 +33,8 @@ def make_transformer(transform_cell: Callable[[str], str]) -> Callable[[list[str
         blank = next((number for number, line in enumerate(body) if line.strip()), len(body))
         # The body goes through IPython on its own, since it may begin with another cell magic.
         rest = transform_cell("".join(body[blank:])).splitlines(keepends=True) if body[blank:] else []
-        start = (
-            f"get_ipython().run_line_magic({START!r}, {flags!r})  # %%guarded_train\n"  # tracebacks show it
-        )
+        # Tracebacks show this line, so its comment says what the user wrote.
+        start = f"get_ipython().run_line_magic({START!r}, {flags!r})  # %%guarded_train\n"
         return [start, *["\n"] * blank, *rest]
 
     return guard_cell

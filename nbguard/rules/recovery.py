@@ -97,9 +97,8 @@ def with_notes(
             yield replace(alarm, evidence=(*alarm.evidence, *(f"Earlier: {line}" for line in lines)))
         elif listed:
             last = listed[-1].finding
-            fixes = [
-                fix for fix in last.fixes if ".Subset(" not in fix.code
-            ]  # the sample did load in the end
+            # The sample did load in the end, so there is no need to leave it out.
+            fixes = [fix for fix in last.fixes if ".Subset(" not in fix.code]
             # A deadlock that comes back with each fork is cured by spawn, which is the user's choice to make.
             fixes.sort(key=lambda fix: not (count > 1 and '"spawn"' in fix.code))
             title = (
