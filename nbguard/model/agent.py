@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
+# done: told to stop. interrupted: left by itself, as on SIGINT. unknown: it has no agent.
 Phase = Literal["starting", "init", "idle", "loading", "collating", "done", "interrupted", "unknown"]
 
 

@@ -16,7 +16,6 @@ from nbguard.model.gpu import GpuState
 from nbguard.model.ranks import Place
 from nbguard.model.report import Report
 
-# done: told to stop. interrupted: left by itself, as on SIGINT. unknown: it has no agent.
 Resource = Literal["descriptors", "shm", "memory", "gpu"]
 
 

@@ -10,6 +10,7 @@ from dataclasses import replace
 from types import FrameType
 
 from nbguard.loader.tap import Tap
+from nbguard.loader.track import Track
 from nbguard.model import signs
 from nbguard.model.evidence import Evidence, Host, Loader, Process, Rank
 from nbguard.model.gpu import GpuState
@@ -61,12 +62,11 @@ class Collector:
     def saw_nothing(self) -> bool:
         return not (self._tap.tracks or self.cell.thread_errors or self.ranks.any_begun)
 
+    def _begun_tracks(self) -> list[Track]:
+        return [track for track in self._tap.tracks if track.epoch]
+
     def glance(self, now: float, timeout: float | None) -> Glance:
-        tracks, progress, host = (
-            [track for track in self._tap.tracks if track.epoch],
-            self.progress,
-            self.host(),
-        )
+        tracks, progress, host = self._begun_tracks(), self.progress, self.host()
         news = not host.glance(now, progress)
         for track in tracks:
             news |= track.key not in self.observers or self.observers[track.key].glance(now, timeout)
@@ -113,7 +113,7 @@ class Collector:
         return self.ranks.observe(now, final), place
 
     def _observe_loaders(self, now: float, timeout: float | None, final: bool) -> None:
-        tracks = [track for track in self._tap.tracks if track.epoch]
+        tracks = self._begun_tracks()
         self.observers = {t.key: self.observers.get(t.key) or LoaderObserver(t, self._scene) for t in tracks}
         self._loaders = {}  # stale evidence must not outlive a failure here
         self._loaders = {
