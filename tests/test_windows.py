@@ -25,6 +25,19 @@ def kernel(tmp_path_factory):
         yield started
 
 
+@pytest.fixture(autouse=True)
+def sound_heap(kernel):
+    """A damaged heap crashes some later cell, or none, so look for it after each test."""
+    yield
+    verdict = kernel.ok("""
+        import ctypes
+        kernel32 = ctypes.WinDLL("kernel32")
+        kernel32.GetProcessHeap.restype = ctypes.c_void_p
+        bool(kernel32.HeapValidate(ctypes.c_void_p(kernel32.GetProcessHeap()), 0, None))
+    """)
+    assert verdict.result == "True"
+
+
 def on_the_console():
     handle = ctypes.c_void_p(__import__("msvcrt").get_osfhandle(sys.__stderr__.fileno()))
     text, read = ctypes.create_unicode_buffer(200_000), ctypes.c_ulong()

@@ -7,9 +7,11 @@ home=${NBGUARD_ENVIRONMENTS:-$PWD/.environments}/wine
 python=$home/python
 packages=$python/Lib/site-packages
 
-export WINEPREFIX=$home/prefix WINEDEBUG=-all
-# Ask for no Mono or Gecko, and prefer Microsoft's C runtime, since numpy needs more than Wine's has.
-export WINEDLLOVERRIDES="mscoree,mshtml=;ucrtbase=n,b"
+export WINEPREFIX=$home/prefix WINEDEBUG=${WINEDEBUG:--all}
+# Ask for no Mono or Gecko, and prefer Microsoft's runtimes. numpy needs more than Wine's ucrtbase has,
+# and with Wine 8's msvcp140 an error that torch raises from C++ can corrupt the heap.
+runtimes=ucrtbase,vcruntime140,vcruntime140_1,msvcp140,msvcp140_1,msvcp140_2,msvcp140_atomic_wait,concrt140
+export WINEDLLOVERRIDES="mscoree,mshtml=;$runtimes=n,b"
 export KMP_AFFINITY=disabled  # torch's OpenMP asks about NUMA in a way that Wine cannot answer
 export WINEPATH="Z:$python;Z:$python/Library/bin" PYTHONPATH="Z:$PWD"
 
