@@ -11,6 +11,7 @@ from typing import Any
 
 from nbguard.views import text
 from nbguard.views.console import Console
+from nbguard.watch import child, lineage
 from nbguard.watch import current as process
 from nbguard.watch.guard import Guard
 from nbguard.watch.options import Options
@@ -64,17 +65,22 @@ class guard:
             self._guard = outer
             self._exit.callback(setattr, outer, "options", outer.options)
             outer.options = replace(outer.options, **self._given)
-        elif shell is not None:
+            if isinstance(outer.surface, child.Quiet):
+                outer.surface.echo = outer.surface.echo or Console()
+        elif shell is not None and lineage.cell_label is None:  # a forked child has only a copy of the shell
             self._enter_shell(shell)
         else:
-            station = Station()
-            self._exit.callback(station.close)
-            started = self._guard = Guard(
-                Options(**self._given), Setting(sys._getframe(1).f_globals), station, Console()
-            )
-            self._exit.push(lambda kind, error, traceback: _finish(started, error))
-            started.start()
+            self._enter_script(sys._getframe(1).f_globals)
         return self
+
+    def _enter_script(self, namespace: dict[str, Any]) -> None:
+        setting, station = Setting(namespace, one_block=True), Station()
+        if parent := child.running_parent():  # so that its card shows this process too
+            setting, station = child.under(parent, namespace, one_block=True)
+        self._exit.callback(station.close)
+        started = self._guard = Guard(Options(**self._given), setting, station, Console())
+        self._exit.push(lambda kind, error, traceback: _finish(started, error))
+        started.start()
 
     def _enter_shell(self, shell: Any) -> None:
         from nbguard.notebook.extension import current

@@ -9,6 +9,7 @@ home=${NBGUARD_ENVIRONMENTS:-$PWD/.environments}
 declare -A stacks=(
   [oldest]="python=3.10 pytorch-cpu=2.0 numpy<2 mkl<2024.1 | ipykernel==6.29.* ipython==8.12.* ipywidgets==8.0.* jupyter-server==2.4.* psutil==5.9.* cloudpickle==3.0.* jinja2==3.0.* traitlets==5.9.* nvidia-ml-py==12.535.* py-spy==0.4.0 setuptools<70"
   [middle]="python=3.12 pytorch-cpu=2.6 numpy | ipykernel==6.29.* ipython==9.*"
+  [newest-torch]="python=3.13 pytorch-cpu numpy | ipykernel>=7 ipython>=9"
   [newest]="python=3.14 pytorch-cpu numpy | ipykernel>=7 ipython>=9"
 )
 

@@ -193,6 +193,8 @@ class Rank:
     at: float = 0  # Unix time of its last sign of life
     alive: bool = True
     death: Death | None = None  # it is gone, and its guard did not see it go
+    began: float = 0  # Unix time
+    age: float = 0  # seconds since `at`
 
     @property
     def place(self) -> Place:
@@ -229,4 +231,5 @@ class Evidence:
     logged: tuple[Error, ...] = ()  # what a pasted log tells of, beyond its loader's failures
     place: Place | None = None
     ranks: tuple[Rank, ...] = ()
+    awaits_children_for: float = 0  # for this long, the kernel has done nothing else
     last_words: tuple[str, ...] = ()  # of stderr, which ranks share with the kernel

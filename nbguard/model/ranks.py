@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 from nbguard.model.code import Frames
 
+JOINING, ON_THE_GPU = "init_process_group", "a collective on the GPU"  # names of collectives
+
 
 @dataclass(frozen=True)
 class Collective:
@@ -15,13 +17,16 @@ class Collective:
     seconds: float
     usual: float = 0  # the longest earlier one
     frames: Frames = ()
+    needs: tuple[int, ...] = ()  # the ranks that take part; empty if the call does not say
+    group: str = ""  # its process group's name, likewise
 
 
 @dataclass(frozen=True)
 class Place:
-    """What a process knows of its own part. Only one that a guard has started has this."""
+    """What a process knows of its own part. Only a rank has this, or a process that a guard has started."""
 
     program: str = ""
-    rank: int | None = None  # None until it has a process group
+    rank: int | None = None  # None until it begins to join a process group
     world: int = 0
     collective: Collective | None = None
+    one_block: bool = False  # only a `with` block is guarded, so the guard's end is not the program's

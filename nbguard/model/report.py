@@ -92,6 +92,7 @@ class Report:
     ranks: tuple[RankStatus, ...] = ()
     gpus: tuple[Gpu, ...] = ()
     gpu_note: str = ""  # why there are none, or why their figures are old
+    rank: int | None = None  # of the guarded process itself, if it is one of several
 
     @property
     def alarms(self) -> tuple[Finding, ...]:

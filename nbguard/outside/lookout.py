@@ -6,12 +6,15 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
+from nbguard import rules
 from nbguard.model.codec import FormatError
+from nbguard.model.evidence import Freeze, Process
 from nbguard.model.kernel import KernelStatus
-from nbguard.model.report import Report
-from nbguard.outside import silence
+from nbguard.model.report import Report, State
+from nbguard.outside import recalled
 from nbguard.outside.postmortem import post_mortem
-from nbguard.outside.silence import Silence
+from nbguard.probes import silence
+from nbguard.probes.silence import Silence
 from nbguard.record import layout, reading
 from nbguard.record.reading import Record
 from nbguard.rules.status import verdict
@@ -64,8 +67,16 @@ class Lookout:
             return status
         report = status.report or Report()
         if owner.here and status.age >= silence.SILENT_S:
-            spell = spell if spell and spell.continues(record, now) else Silence(record, now)
+            if not (spell and spell.continues(record, now)):
+                spell = Silence(record, now, recalled.saved_sources(record))
             self._silences[record.folder] = spell
-            if evidence := spell.observe(record, now):
-                report = silence.report_on(record, evidence, now)
+            if kernel := spell.observe(record, now):
+                report = _while_silent(record, kernel, now)
         return replace(status, state=verdict(report), report=report)
+
+
+def _while_silent(record: Record, kernel: Process, now: float) -> Report:
+    evidence = replace(recalled.last_evidence(record), kernel=kernel, freeze=Freeze(now - record.heartbeat))
+    findings = rules.diagnose(evidence)
+    state: State = "frozen" if findings[0].alarm else "running"
+    return recalled.report_on(record, evidence, findings + record.state.report.findings, state, now)

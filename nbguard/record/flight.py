@@ -42,6 +42,12 @@ def make_root(root: Path) -> None:
     root.mkdir(mode=0o700, exist_ok=True)
 
 
+def discard(folder: Path) -> None:
+    with contextlib.suppress(OSError):  # Windows keeps a mapped file, so first make it no record
+        (folder / layout.OWNER).unlink()
+    shutil.rmtree(folder, ignore_errors=True)
+
+
 class FlightRecord:
     """Its methods raise OSError when the disk refuses."""
 
@@ -118,9 +124,10 @@ class FlightRecord:
         if len(text) <= layout.MOST_STATE:
             write_whole(self.folder / layout.STATE, text)
 
-    def remove(self) -> None:
+    def close(self) -> None:
         with contextlib.suppress(OSError):
             os.close(self.faults)
-        with contextlib.suppress(OSError):  # Windows keeps a mapped file, so first make it no record
-            (self.folder / layout.OWNER).unlink()
-        shutil.rmtree(self.folder, ignore_errors=True)
+
+    def remove(self) -> None:
+        self.close()
+        discard(self.folder)

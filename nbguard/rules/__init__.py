@@ -110,7 +110,7 @@ def diagnose(evidence: Evidence) -> tuple[Finding, ...]:
         for finding in watch(evidence)
         if not (failed and finding.code in stalls.CODES and finding.loader in {None, *failed})
     ]
-    if any(finding.code == "rank-stuck" for finding in explained):
+    if any(finding.code == "rank-stuck" and finding.alarm for finding in explained):
         watched = [finding for finding in watched if finding.code != "cell-stuck"]
     findings: dict[str, Finding] = {}
     for finding in sorted([*explained, *watched], key=lambda finding: (rank(finding), not finding.stop)):

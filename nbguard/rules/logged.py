@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from nbguard.model.agent import Handle
 from nbguard.model.evidence import Evidence
 from nbguard.model.report import Finding, Fix, Severity
-from nbguard.rules import deaths, gpu_state, handles, last_batch, limits, ranks, wording
+from nbguard.rules import collectives, deaths, gpu_state, handles, last_batch, limits, wording
 from nbguard.rules.failures import Failure
 
 _GUARD = Fix("Run it again in a guarded cell, which names the line and the sample", "%%guarded_train")
@@ -58,8 +58,8 @@ _SIGNS = (
         r"Watchdog caught collective operation timeout|Timed out waiting \d+ms for (?:recv|send) operation",
         "rank-stuck",
         "A rank waited in a collective that another rank never joined",
-        ranks.SAME_CALLS,
-        (ranks.SAME_BATCHES,),
+        collectives.SAME_CALLS,
+        (collectives.SAME_BATCHES,),
     ),
     _Sign(
         r"[Pp]rocess ?\d+ ?terminated with|ChildFailedError",

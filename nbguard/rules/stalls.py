@@ -165,7 +165,10 @@ def _give_a_limit(there: str, blocked: bool) -> Fix:
 def _blocked_cell(evidence: Evidence) -> Finding | None:
     kernel, place = evidence.kernel, evidence.place
     # A rank cannot see its siblings or its parent, so only a lock of its own proves anything.
-    if place and (place.collective or not (kernel.subject and waits.is_private(kernel.subject))):
+    dependent = place is not None and (place.rank is not None or not place.one_block)
+    if (place and place.collective) or (
+        dependent and not (kernel.subject and waits.is_private(kernel.subject))
+    ):
         return None
     timed_out = evidence.timeout is not None and kernel.still_for >= evidence.timeout
     if not (timed_out or kernel.still_for >= _blocked_limit(evidence)) or not waits.is_blocked(kernel):
@@ -190,11 +193,11 @@ def _stuck_cell(evidence: Evidence, seconds: float, blocked: bool, loader: Loade
     lines += [
         f"Earlier, a thread ended with {wording.headline(error)}" for error in evidence.thread_errors[:2]
     ]
-    where = f" at {own.place}" if own else ""
+    where, state = f" at {own.place}" if own else "", "blocked" if blocked else "loading one batch"
     return Finding(
         "cell-stuck",
         "warning",
-        f"The cell has been {'blocked' if blocked else 'loading one batch'} for {duration(seconds)}{where}",
+        f"{wording.runner(evidence)} has been {state} for {duration(seconds)}{where}",
         tuple(lines),
         (_give_a_limit(own.place if own else "this wait", blocked),),
         "It is waiting, and nothing that could end its wait is running. No DataLoader worker is to blame."

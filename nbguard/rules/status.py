@@ -81,5 +81,7 @@ def rank_statuses(evidence: Evidence) -> tuple[RankStatus, ...]:
 def _doing(rank: Rank) -> str:
     if rank.death:
         return "gone"
+    if rank.evidence.freeze:
+        return "paused" if rank.evidence.kernel.stopped else "not answering"
     collective = rank.place.collective
     return f"in {collective.name}" if collective and collective.seconds >= 2 else rank.report.state

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import Literal
 
 from nbguard.model.code import Frames, Thread
@@ -13,6 +14,14 @@ Kind = Literal["lock", "pipe", "child", "sleep", "socket", "disk", "person", "ru
 BLOCKING = ("lock", "pipe", "child")
 _RECENT_S = 2.0  # a process that was active this recently may be about to release something
 
+_LAUNCHERS = (
+    "/torch/multiprocessing/spawn.py",
+    "/torch/distributed/launcher/",
+    "/multiprocessing/popen_",
+    "/subprocess.py",
+    "/IPython/utils/_process_",
+    "/IPython/core/magics/script.py",
+)
 _BY_WCHAN: tuple[tuple[str, Kind], ...] = (
     ("nanosleep|sigtimedwait|pause", "sleep"),
     ("pipe_(read|write|wait)|wait_for_partner|fifo_open", "pipe"),
@@ -130,6 +139,13 @@ def is_blocked(process: Process, neighbours: Iterable[Process] = ()) -> bool:
     if subject is None or kind_of(subject) not in BLOCKING:
         return False
     return next(releasers(process, neighbours), None) is None
+
+
+def only_awaits_children(process: Process) -> bool:
+    """It will do nothing more until a process that it has started does."""
+    if (subject := process.subject) is None or any(releasers(replace(process, children=()))):
+        return False
+    return kind_of(subject) in BLOCKING or any(frame.within(*_LAUNCHERS) for frame in subject.frames)
 
 
 def doing(process: Process) -> str:

@@ -85,3 +85,7 @@ def edited_cell(evidence: Evidence, old: str, new: str) -> str:
     pattern = re.compile(rf"^([ \t]*){re.escape(old)}[ \t]*$", re.MULTILINE)
     cell, count = pattern.subn(lambda match: match[1] + new, evidence.cell)
     return f"%%guarded_train\n{cell}" if count else ""
+
+
+def runner(evidence: Evidence) -> str:
+    return "The cell" if evidence.cell or evidence.glimpse else "The program"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import textwrap
 
 from nbguard.model.report import Report
 from nbguard.views import text
@@ -22,7 +23,9 @@ class Console:
 
     def show(self, report: Report) -> None:
         final = report.state != "running"
-        blocks = {(f.code, f.severity): text.finding_text(f) for f in report.findings if f.alarm or final}
+        # A long wait in a collective is only a note, but it may be all that this rank ever has to say.
+        due = [f for f in report.findings if f.alarm or final or f.code == "rank-stuck"]
+        blocks = {(f.code, f.severity): text.finding_text(f) for f in due}
         fresh = [block for key, block in blocks.items() if key not in self._printed]
         fresh += [notice for notice in report.notices if notice not in self._printed]
         self._printed.update(blocks, report.notices)
@@ -30,7 +33,10 @@ class Console:
             fresh.append(text.status_line(report))
         if fresh and sys.stderr is not None:
             self.shown = True
-            print(*fresh, sep="\n", file=sys.stderr, flush=True)
+            # Ranks share a terminal, so their lines get torch's own label, and go in one write.
+            label = "" if report.rank is None else f"[rank{report.rank}]: "
+            sys.stderr.write(textwrap.indent("\n".join(fresh), label) + "\n")
+            sys.stderr.flush()
 
     def print_hidden(self, text: str) -> None:
         """Nothing is hidden from a terminal."""

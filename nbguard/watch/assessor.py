@@ -83,6 +83,7 @@ class Assessor:
             ranks=rank_statuses(evidence),
             gpus=evidence.gpu.devices,
             gpu_note=gpu_note(evidence.gpu),
+            rank=evidence.place.rank if evidence.place else None,
         )
 
 

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import multiprocessing.util
 import os
 import sys
 import threading
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -15,33 +15,50 @@ from nbguard.model import codec
 from nbguard.model.report import Report
 from nbguard.record import layout
 from nbguard.record.reading import Record
-from nbguard.watch import current
+from nbguard.watch import current, lineage
 from nbguard.watch.guard import Guard
 from nbguard.watch.options import Options
-from nbguard.watch.setting import Setting
+from nbguard.watch.setting import Setting, Surface
 from nbguard.watch.station import Station
 
 
-class _Silent:
-    """The cell's guard reads this one's record, and does the talking."""
+class Quiet:
+    """The cell's guard reads this one's record and does the talking, so it speaks only if asked to."""
 
     wants_report = True
 
-    def show(self, report: Report) -> None: ...
+    def __init__(self) -> None:
+        self.echo: Surface | None = None
+
+    def show(self, report: Report) -> None:
+        if self.echo:
+            self.echo.show(report)
 
     def print_hidden(self, text: str) -> None: ...
 
 
-def guard_this_process(folder: str, cell_label: Callable[[str], str] | None) -> None:
-    parent = Record(Path(folder))
-    if current.guard or not parent.running or threading.current_thread() is not threading.main_thread():
+def running_parent() -> Record | None:
+    """The record of the guard that started this process, if that is still running."""
+    with contextlib.suppress(KeyError, OSError, ValueError):
+        parent = Record(Path(os.environ[lineage.VARIABLE]))
+        if parent.running and parent.owner.here:
+            return parent
+    return None
+
+
+def under(parent: Record, namespace: dict[str, Any], one_block: bool = False) -> tuple[Setting, Station]:
+    label = lineage.cell_label
+    program = "" if label else os.path.basename(sys.argv[0])
+    setting = Setting(namespace, cell_label=label or (lambda file: ""), program=program, one_block=one_block)
+    return setting, Station(within=parent.folder / layout.RANKS, lean=not one_block)
+
+
+def guard_this_process() -> None:
+    parent = running_parent()
+    if current.guard or not parent or threading.current_thread() is not threading.main_thread():
         return
-    program = "" if cell_label else os.path.basename(sys.argv[0])
-    setting = Setting(
-        vars(sys.modules["__main__"]), cell_label=cell_label or (lambda file: ""), program=program
-    )
-    station = Station(within=Path(folder, layout.RANKS))
-    guard = Guard(codec.decode(Options, parent.options), setting, station, _Silent())
+    options = codec.decode(Options, parent.options)
+    guard = Guard(options, *under(parent, vars(sys.modules["__main__"])), Quiet())
     guard.start()
     pid, stock_exit, stock_hook = os.getpid(), sys.exit, sys.excepthook
     handled: list[BaseException | None] = [None]

@@ -1,12 +1,13 @@
-"""In a rank: which rank it is, and how long it has been inside one collective.
+"""In a rank: which rank it is, how long it has been inside one collective, and whom that needs.
 
-gloo's waits sleep and NCCL's spin, so CPU use says nothing. A wait goes on while the call's frame is
-the same one, which is held so that its identity cannot be reused.
+gloo's waits sleep and NCCL's spin, so CPU use does not tell whether a wait goes on. It does while the
+call's frame is the same one. That frame is marked, since holding it would keep its callers' tensors alive.
 """
 
 from __future__ import annotations
 
 import contextlib
+import os
 import sys
 import traceback
 from dataclasses import replace
@@ -14,52 +15,106 @@ from types import FrameType
 
 from nbguard.agent.facts import frames_from
 from nbguard.model.evidence import Evidence
-from nbguard.model.ranks import Collective, Place
+from nbguard.model.ranks import JOINING, ON_THE_GPU, Collective, Place
 from nbguard.rules import waits
 from nbguard.watch.loaders import Scene
+from nbguard.watch.setting import Setting
 
 _C10D = "torch.distributed.distributed_c10d"
 _DDP = "torch.nn.parallel.distributed"
+_PICKLING = ("_object_to_tensor", "_tensor_to_object")  # inside a collective, but waiting for nobody
+_MARK = "__nbguard_since__"
 
 
 class PlaceObserver:
-    def __init__(self, scene: Scene, program: str) -> None:
-        self._scene, self._place = scene, Place(program)
-        self._frame: FrameType | None = None
-        self._since = self._seconds = self._usual = 0.0
+    def __init__(self, scene: Scene, setting: Setting) -> None:
+        """A process that no guard has started has a place only while it is one rank of several."""
+        self._scene, self._is_child = scene, setting.program is not None
+        self._place = Place(setting.program or "", one_block=setting.one_block)
+        self._last: Collective | None = None
+        self._usual = 0.0
 
-    def observe(self, now: float, evidence: Evidence, final: bool) -> Place:
-        with contextlib.suppress(KeyError, AttributeError, RuntimeError):
-            if self._place.rank is None:
-                group = sys.modules[_C10D].GroupMember.WORLD
-                self._place = Place(self._place.program, group.rank(), group.size())
-        top = None if final or self._place.rank is None else sys._current_frames().get(self._scene.thread)
-        frame, name = _collective(top, evidence) if top else (None, "")
-        if frame is not self._frame:
-            self._frame, self._since, self._usual = frame, now, max(self._usual, self._seconds)
-        self._seconds = now - self._since if frame else 0.0
-        if frame and not name.isidentifier():  # the frame is the user's own, and outlasts the wait
-            waited = evidence.gpu.wait.seconds if evidence.gpu.wait else evidence.kernel.still_for
-            self._seconds = min(self._seconds, waited)
-        if frame is None:
-            return self._place
-        frames = self._scene.sources.frames(frames_from(frame))
-        return replace(self._place, collective=Collective(name, self._seconds, self._usual, frames))
+    def locate(self) -> Place | None:
+        if known := _rank_and_world(self._scene.thread):
+            self._place = replace(self._place, rank=known[0], world=known[1])
+        return self._place if self._is_child or self._place.world > 1 else None
+
+    def observe(self, now: float, evidence: Evidence, final: bool) -> Place | None:
+        place = self.locate()
+        if place is None or place.rank is None or final:
+            return place
+        top = sys._current_frames().get(self._scene.thread)
+        last, self._last = self._last, self._collective(top, now, evidence) if top else None
+        if last and last.name != JOINING and not (self._last and self._last.seconds >= last.seconds):
+            self._usual = max(self._usual, last.seconds)
+        if top is None or self._last is None:
+            return place
+        frames = self._scene.sources.frames(frames_from(next(reversed(_calls(top)), top)))
+        return replace(place, collective=replace(self._last, usual=self._usual, frames=frames))
+
+    def _collective(self, top: FrameType, now: float, evidence: Evidence) -> Collective | None:
+        if calls := _calls(top):
+            call = calls[-1]
+            if calls[0].f_code.co_name in _PICKLING:
+                call.f_locals.pop(_MARK, None)
+                return None
+            needs, group = _partners(call)
+            return Collective(call.f_code.co_name, _age(call, now), needs=needs, group=group)
+        if _module(top) == _DDP:
+            return Collective("DistributedDataParallel", _age(top, now))
+        # The rest wait in C++, for work that was begun earlier, in a frame that outlasts the wait.
+        subject, still_for = evidence.kernel.subject, evidence.kernel.still_for
+        if subject and still_for and waits.kind_of(subject) in ("lock", "sleep"):
+            if _module(top).startswith("torch.autograd"):
+                return Collective("the all_reduce of backward()", still_for)
+            if waits.in_native_code(subject) and ".wait()" in subject.frames[-1].source:
+                return Collective("an asynchronous collective", still_for)
+        return Collective(ON_THE_GPU, evidence.gpu.wait.seconds) if evidence.gpu.wait else None
 
 
-def _collective(top: FrameType, evidence: Evidence) -> tuple[FrameType | None, str]:
+def _module(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))
+
+
+def _calls(top: FrameType) -> list[FrameType]:
+    """torch.distributed's own frames near the top of the stack, innermost first."""
     stack = [frame for frame, _ in traceback.walk_stack(top)][:8]
-    if calls := [frame for frame in stack if frame.f_globals.get("__name__") == _C10D]:
-        return calls[-1], calls[-1].f_code.co_name
-    if top.f_globals.get("__name__") == _DDP:
-        return top, "DistributedDataParallel"
-    # These wait in C++, for work that was begun earlier.
-    subject = evidence.kernel.subject
-    asleep = (
-        subject is not None and waits.kind_of(subject) in ("lock", "sleep") and evidence.kernel.still_for > 0
-    )
-    if asleep and top.f_globals.get("__name__", "").startswith("torch.autograd"):
-        return top, "the all_reduce of backward()"
-    if asleep and subject and waits.in_native_code(subject) and ".wait()" in subject.frames[-1].source:
-        return top, "an asynchronous collective"
-    return (top, "a collective on the GPU") if evidence.gpu.wait else (None, "")
+    return [frame for frame in stack if _module(frame) == _C10D]
+
+
+def _age(frame: FrameType, now: float) -> float:
+    return now - float(frame.f_locals.setdefault(_MARK, now))
+
+
+def _rank_and_world(thread: int) -> tuple[int, int] | None:
+    with contextlib.suppress(KeyError, AttributeError, RuntimeError):
+        group = sys.modules[_C10D].GroupMember.WORLD
+        return group.rank(), group.size()
+    top = sys._current_frames().get(thread) if _C10D in sys.modules else None
+    for frame, _ in traceback.walk_stack(top) if top else ():
+        if frame.f_code.co_name == JOINING and _module(frame) == _C10D:
+            with contextlib.suppress(KeyError, TypeError, ValueError):
+                return _setting(frame, "rank"), _setting(frame, "world_size")
+    return None
+
+
+def _setting(joining: FrameType, name: str) -> int:
+    given = int(joining.f_locals[name])
+    return given if given >= 0 else int(os.environ[name.upper()])
+
+
+def _partners(call: FrameType) -> tuple[tuple[int, ...], str]:
+    """The ranks that the call needs, and its group's name. Both are empty where it does not say."""
+    c10d, code = sys.modules[_C10D], call.f_code
+    if "group" not in code.co_varnames[: code.co_argcount] or code.co_name == "destroy_process_group":
+        return (), ""
+    try:
+        given = call.f_locals
+        group = given["group"] or c10d.GroupMember.WORLD
+        members, name = tuple(c10d._world.pg_group_ranks[group]), str(c10d._world.pg_names[group])
+        if side := {"send": "dst", "recv": "src"}.get(code.co_name[:4]):
+            peer, within = given.get(side), given.get(f"group_{side}")
+            members = (int(peer),) if peer is not None else () if within is None else (members[within],)
+    except (LookupError, AttributeError, TypeError):
+        return (), ""
+    return members, name

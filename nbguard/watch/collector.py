@@ -39,12 +39,13 @@ class Collector:
         self.cell = CellObserver(scene)
         self._system_root = setting.system_root
         self.ranks = RankObserver(record.ranks if record else None, scene.sources)
-        self._place = None if setting.program is None else PlaceObserver(scene, setting.program)
+        self.place = PlaceObserver(scene, setting)
+        self._is_child = setting.program is not None
         self._host: HostObserver | None = None
         self.observers: dict[int, LoaderObserver] = {}
         self._loaders: dict[int, Loader] = {}
         self._kernel, self._gauges = Process(os.getpid()), Host()
-        self._spell = self._usual_block = 0.0
+        self._spell = self._usual_block = self._engaged_at = 0.0
         self._progress_then = self._progress_glanced = self._mendings = 0
         self.wants_stacks = False
         self._gpus, self._gpu_waits, self._gpu = (
@@ -71,7 +72,7 @@ class Collector:
         for track in tracks:
             news |= track.key not in self.observers or self.observers[track.key].glance(now, timeout)
         # Only a look times a collective, or reads the records of ranks.
-        among_ranks = self._place is not None or self.ranks.any_alive
+        among_ranks = self._is_child or self.ranks.any_alive
         news = news or (among_ranks and progress == self._progress_glanced)
         self._progress_glanced = progress
         return Glance(
@@ -102,6 +103,7 @@ class Collector:
             evidence,
             ranks=ranks,
             place=place,
+            awaits_children_for=now - self._engaged_at if ranks else 0,
             usual_block=self._time_blocks(evidence),
             thread_errors=tuple(self.cell.thread_errors),
         )
@@ -109,8 +111,7 @@ class Collector:
     def _observe_ranks(
         self, now: float, evidence: Evidence, final: bool
     ) -> tuple[tuple[Rank, ...], Place | None]:
-        place = self._place.observe(now, evidence, final) if self._place else None
-        return self.ranks.observe(now, final), place
+        return self.ranks.observe(now, final), self.place.observe(now, evidence, final)
 
     def _observe_loaders(self, now: float, timeout: float | None, final: bool) -> None:
         tracks = self._begun_tracks()
@@ -125,9 +126,12 @@ class Collector:
 
     def _observe_cell(self, now: float, loaders: tuple[Loader, ...]) -> None:
         workers = {worker.process.pid for loader in loaders for worker in loader.workers}
-        look = self.wants_stacks or any(observer.looking for observer in self.observers.values())
+        look = any(observer.looking for observer in self.observers.values())
+        look = look or self.wants_stacks or self.ranks.any_blocked
         self._kernel = Process(os.getpid())
         self._kernel = self.cell.observe(now, self.progress, workers, look)
+        if not waits.only_awaits_children(self._kernel):
+            self._engaged_at = now
 
     def _observe_gpus(self, now: float, base: Evidence, final: bool) -> None:
         if base.error and signs.CUDA.search(base.error.full_text):

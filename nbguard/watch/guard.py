@@ -52,7 +52,7 @@ if hasattr(os, "register_at_fork"):
 class Guard:
     def __init__(self, options: Options, setting: Setting, station: Station, surface: Surface) -> None:
         self.report = Report()
-        self._setting, self._station, self._surface = setting, station, surface
+        self._setting, self._station, self.surface = setting, station, surface
         self._safety = Safety()
         self._safety.run("record", lambda: station.open(setting.system_root), once=True)
         self._hidden = HiddenOutput(station.relay, surface)
@@ -111,8 +111,10 @@ class Guard:
         oom_kills = self._collector.host().kills_before
         if self._recorder and self._station.record:
             self._recorder.begin(self._setting.cells, oom_kills, vars(self.options))
-            if self._setting.program is None:
+            if self._setting.program is None or self._setting.one_block:
                 self._undo.append(("rank", lineage.announce(str(self._station.record.folder))))
+            if self._setting.program is not None:  # it may die before its first look, and needs a name
+                self._recorder.write(self.report, Evidence(place=self._collector.place.locate()))
             mailbox = Mailbox(self._station.record.mailbox, self._recorder.run)
             self._commands = Commands(
                 mailbox, {"stop": self._stop_on_request, "recover": self._recover_on_request}
@@ -180,7 +182,7 @@ class Guard:
     def _is_uneventful(self) -> bool:
         """True of most cells under `auto`: it ended before the first look, and nobody will see its report."""
         stderr = self._hidden.folder
-        told = self._surface.wants_report or self.report.elapsed or stderr.errors or stderr.asserts
+        told = self.surface.wants_report or self.report.elapsed or stderr.errors or stderr.asserts
         return not told and self._collector.saw_nothing
 
     def stacks(self) -> Evidence:
@@ -228,7 +230,7 @@ class Guard:
 
     def publish(self) -> None:
         self.report = replace(self.report, notices=self._safety.notices, noise=self._hidden.folder.noise)
-        self._safety.run("display", lambda: self._surface.show(self.report))
+        self._safety.run("display", lambda: self.surface.show(self.report))
         if recorder := self._recorder:
             self._safety.run("record", lambda: recorder.write(self.report, self._assessor.evidence))
 

@@ -49,11 +49,15 @@ def await_training() -> None:
         return
     hooks = [
         WhenImported("torch.utils.data.dataloader", lambda module: _trap(module.DataLoader, "__iter__")),
-        WhenImported(
-            "torch.distributed.distributed_c10d", lambda module: _trap(module, "_new_process_group_helper")
-        ),
+        WhenImported("torch.distributed.distributed_c10d", _trap_joining),
     ]
     _undo.extend(hook.cancel for hook in hooks)
+
+
+def _trap_joining(c10d: ModuleType) -> None:
+    """`init_process_group` is imported by name everywhere, so the traps are on what it calls."""
+    _trap(c10d, "rendezvous")
+    _trap(c10d, "_new_process_group_helper")
 
 
 def _trap(owner: type | ModuleType, name: str) -> None:
@@ -73,7 +77,7 @@ def _trap(owner: type | ModuleType, name: str) -> None:
             if not (processes and processes.current_process().daemon):
                 from nbguard.watch.child import guard_this_process
 
-                guard_this_process(os.environ[VARIABLE], cell_label)
+                guard_this_process()
         return (vars(owner)[name] if in_place else stock)(*args, **kwargs)
 
     setattr(owner, name, sprung)

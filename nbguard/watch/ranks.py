@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import shutil
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -13,10 +12,13 @@ import psutil
 
 from nbguard.logs.last_words import fault_in
 from nbguard.model.codec import FormatError
-from nbguard.model.evidence import Death, Rank
+from nbguard.model.evidence import Death, Evidence, Freeze, Rank
+from nbguard.probes.silence import SILENT_S, Silence
 from nbguard.probes.sources import Sources
 from nbguard.record import reading
+from nbguard.record.flight import discard
 from nbguard.record.reading import Record
+from nbguard.rules import waits
 
 _EVERY_S = 0.5
 _MOST = 64
@@ -27,6 +29,7 @@ class RankObserver:
         self._folder, self._sources = folder, sources
         self._began, self._read_at = time.time(), -_EVERY_S
         self._ranks: dict[Path, Rank] = {}
+        self._silences: dict[Path, Silence] = {}
 
     @property
     def any_begun(self) -> bool:
@@ -36,6 +39,14 @@ class RankObserver:
     def any_alive(self) -> bool:
         return any(rank.alive for rank in self._ranks.values())
 
+    @property
+    def any_blocked(self) -> bool:
+        """While another waits in a collective. It then matters what the cell itself is doing."""
+        living = [rank for rank in self._ranks.values() if rank.alive]
+        return any(rank.place.collective for rank in living) and any(
+            waits.is_blocked(rank.evidence.kernel) for rank in living if not rank.place.collective
+        )
+
     def observe(self, now: float, final: bool) -> tuple[Rank, ...]:
         if self._folder and (final or now - self._read_at >= _EVERY_S):
             self._read_at = now
@@ -43,21 +54,45 @@ class RankObserver:
                 if folder not in self._ranks or self._ranks[folder].alive:
                     with contextlib.suppress(FormatError), reading.explained(folder):
                         self._read(Record(folder))
-        ranks = sorted(self._ranks.values(), key=lambda rank: (not rank.alive, -rank.at * (not rank.alive)))[
-            :_MOST
-        ]
-        return tuple(sorted(ranks, key=lambda rank: (rank.place.rank or 0, rank.pid)))
+            self._drop_superseded()
+        ranks = sorted(self._ranks.values(), key=lambda rank: (not rank.alive, -rank.at))
+        aged = (replace(rank, age=time.time() - rank.at) for rank in ranks[:_MOST])
+        return tuple(sorted(aged, key=lambda rank: (rank.place.rank or 0, rank.pid)))
 
     def _read(self, record: Record) -> None:
         alive = record.owner.alive  # first, so that what is read next is its last word
         if record.run.began >= self._began:
-            rank = Rank(record.owner.pid, record.evidence, record.state.report, record.heartbeat, alive)
+            evidence = self._while_silent(record) if alive and record.running else None
+            evidence, report = evidence or record.evidence, record.state.report
+            rank = Rank(record.owner.pid, evidence, report, record.heartbeat, alive, began=record.run.began)
             if not alive and record.running:
                 name, frames = fault_in(record.faults()) or ("", ())
                 rank = replace(rank, death=Death(None, name, self._sources.frames(frames)))
             self._ranks[record.folder] = rank
         if not alive:
-            shutil.rmtree(record.folder, ignore_errors=True)
+            discard(record.folder)
+
+    def _drop_superseded(self) -> None:
+        """A script may enter one guard after another."""
+        latest = {rank.pid: rank for rank in sorted(self._ranks.values(), key=lambda rank: rank.began)}
+        for folder, rank in list(self._ranks.items()):
+            if rank is not latest[rank.pid]:
+                del self._ranks[folder]
+                discard(folder)
+
+    def _while_silent(self, record: Record) -> Evidence | None:
+        """A rank that is stopped, or whose GIL is held, cannot say so, and its record is out of date."""
+        now, spell = time.time(), self._silences.pop(record.folder, None)
+        if now - record.heartbeat < SILENT_S:
+            return None
+        if not (spell and spell.continues(record, now)):
+            spell = Silence(record, now, self._sources)
+        self._silences[record.folder] = spell
+        if (process := spell.observe(record, now)) is None:
+            return None
+        last = record.evidence
+        place = last.place and replace(last.place, collective=None)
+        return replace(last, kernel=process, place=place, freeze=Freeze(now - record.heartbeat))
 
     def end_all(self) -> None:
         """The cell that started them has been stopped, and they would wait for ever."""

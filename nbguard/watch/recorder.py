@@ -19,6 +19,11 @@ _EVERY_S = 0.9
 _POINTS = 120
 
 
+def _memory(evidence: Evidence) -> int:
+    workers = (worker for loader in evidence.loaders for worker in loader.workers if not worker.ended)
+    return evidence.kernel.rss + sum(worker.process.rss for worker in workers)
+
+
 class Recorder:
     def __init__(self, record: FlightRecord, cell_id: str) -> None:
         self._record, self._cell_id = record, cell_id
@@ -66,19 +71,13 @@ class Recorder:
     def _extend_timeline(self, evidence: Evidence) -> None:
         seconds = evidence.elapsed - (self._timeline[-1].at if self._timeline else 0)
         if seconds >= _EVERY_S / 2:
-            loaders = [
-                *evidence.loaders,
-                *(each for rank in evidence.ranks for each in rank.evidence.loaders),
-            ]
-            delivered = sum(loader.delivered for loader in loaders)
-            workers = [w.process.rss for loader in evidence.loaders for w in loader.workers if not w.ended]
+            everyone = [evidence, *(rank.evidence for rank in evidence.ranks)]
+            delivered = sum(loader.delivered for each in everyone for loader in each.loaders)
+            rss = _memory(evidence) + sum(_memory(rank.evidence) for rank in evidence.ranks if rank.alive)
             rate, self._delivered = max(0, delivered - self._delivered) / seconds, delivered
             busy = [gpu.utilisation for gpu in evidence.gpu.devices if gpu.utilisation is not None]
             used = [gpu.memory_used for gpu in evidence.gpu.devices if gpu.memory_used is not None]
-            rss, gpus = (
-                evidence.kernel.rss + sum(workers),
-                (max(busy, default=None), sum(used) if used else None),
-            )
+            gpus = max(busy, default=None), sum(used) if used else None
             self._timeline.append(Point(evidence.elapsed, round(rate, 2), rss, *gpus))
 
     def abandon(self) -> None:

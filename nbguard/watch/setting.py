@@ -33,4 +33,5 @@ class Setting:
     cells: Callable[[Callable[[str], bool]], Iterable[Cell]] = field(default=lambda saved: ())
     leaving: Callable[[], bool] = field(default=lambda: False)
     program: str | None = None  # set in a process that another guard's cell has started
+    one_block: bool = False  # of a script, which may go on after it
     system_root: Path = Path("/")

@@ -20,13 +20,19 @@ from nbguard.watch.watchdog import Watchdog
 
 class Station:
     def __init__(
-        self, terminal: int | None = None, notebook: str = "", kernel_id: str = "", within: Path | None = None
+        self,
+        terminal: int | None = None,
+        notebook: str = "",
+        kernel_id: str = "",
+        within: Path | None = None,
+        lean: bool = False,
     ) -> None:
         """`terminal` is the descriptor that the user's terminal is on, or None to leave stderr alone.
 
-        `within` is a folder of another process's record. That process has the companion, and tidies up.
+        `within` is a folder of another process's record, and that process tidies up. A `lean` record
+        there has no companion.
         """
-        self._within = within
+        self._within, self._lean = within, lean
         self._terminal, self._notebook, self._kernel_id = terminal, notebook, kernel_id
         self._pid = os.getpid()
         self.record: FlightRecord | None = None
@@ -42,7 +48,8 @@ class Station:
         if self.record and self.record.exists:
             return
         if self._within:
-            self.record = FlightRecord(self._within, self.owner(), small=True)
+            self.record = FlightRecord(self._within, self.owner(), small=self._lean)
+            self.relay = None if self._lean else StderrRelay(self.record.new_stderr(), self._terminal)
             return
         self.close()
         self.trouble = ""
@@ -75,5 +82,7 @@ class Station:
         relay, record, self.relay, self.record = self.relay, self.record, None, None
         if relay:
             relay.close()
-        if record:
+        if record and self._within:
+            record.close()
+        elif record:
             record.remove()

@@ -19,6 +19,18 @@ def fetch():
     queue.Queue().get()
 for batch in DataLoader(Rows(fetch), batch_size=4, num_workers=2): pass
 """
+RANKS = """
+%%guarded_train
+import tempfile, torch.distributed as dist
+os.environ["GLOO_SOCKET_IFNAME"], store = "lo", tempfile.mkdtemp(dir=os.getcwd())
+def work(rank):
+    dist.init_process_group("gloo", init_method=f"file://{store}/store", rank=rank, world_size=2)
+    for step, batch in enumerate(DataLoader(Rows(), num_workers=1)):
+        if rank == 1 and step == 9:
+            threading.Event().wait()
+        dist.all_reduce(batch)
+torch.multiprocessing.start_processes(work, nprocs=2, start_method="fork")
+"""
 FROZEN = """
 %%guarded_train
 libc, mutex = ctypes.PyDLL(None), ctypes.create_string_buffer(64)
@@ -63,6 +75,18 @@ def test_a_healthy_run_and_a_reload(open_tab, server):
     expect(sidebar).to_contain_text("of 2,250")
     sidebar.get_by_role("button", name="Stop the cell").click()
     expect(tab.output(1)).to_contain_text("nbguard stopped")
+
+
+def test_each_rank_shows_with_its_workers_until_the_cell_is_stopped(open_tab):
+    tab = open_tab(RANKS)
+    output, sidebar = tab.run(1), tab.open_sidebar()
+
+    expect(verdict(sidebar)).to_contain_text("Stuck")
+    expect(sidebar).to_contain_text("Rank 1 never came to all_reduce")
+    expect(sidebar.get_by_role("heading", name="Rank 0: in all_reduce")).to_be_visible()
+    expect(sidebar.locator("tbody tr")).to_have_count(2)
+    sidebar.get_by_role("button", name="Stop the cell").click()
+    expect(output).to_contain_text("TrainingStopped")
 
 
 @pytest.mark.parametrize("app", ["lab", "notebook"])

@@ -6,7 +6,7 @@ import pytest
 
 pytestmark = pytest.mark.linux
 JOB = """
-import ctypes, os, signal, sys, threading, time, torch, torch.distributed as dist
+import ctypes, multiprocessing, os, signal, sys, threading, time, torch, torch.distributed as dist
 from torch.utils.data import DataLoader
 
 def spin_in_collectives():
@@ -28,6 +28,23 @@ def work(rank, act="pass", first="pass"):
         dist.all_reduce(batch)
     dist.destroy_process_group()
 
+def uneven(rank):
+    dist.init_process_group("gloo", rank=rank, world_size=2, init_method=os.environ["STORE"])
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
+    for batch in DataLoader(torch.ones(5 - rank, 2)):
+        model(batch).sum().backward()
+    dist.barrier()
+
+class SlowToLoad:
+    def __reduce__(self):
+        return load_slowly, ()
+
+def load_slowly():
+    time.sleep(8 * dist.get_rank())
+
+def freeze():
+    ctypes.PyDLL(None).pause()
+
 def nap():
     threading.Event().wait()
 
@@ -40,7 +57,7 @@ if __name__ == "__main__":
 def launch(kernel):
     kernel.write("job.py", JOB)
 
-    def start(*arguments, method="fork", flags=""):
+    def start(*arguments, method="fork", flags="", work="work"):
         kernel.ok(f"""
             import job
             os.environ.update(GLOO_SOCKET_IFNAME="lo", STORE="file://{kernel.folder}/{os.urandom(4).hex()}")
@@ -53,9 +70,7 @@ def launch(kernel):
                 f"!{{sys.executable}} -m torch.distributed.run {endpoint} --nproc_per_node=2 job.py {words}"
             )
         else:
-            line = (
-                f"torch.multiprocessing.start_processes(job.work, {arguments!r}, 2, start_method={method!r})"
-            )
+            line = f"torch.multiprocessing.start_processes(job.{work}, {arguments!r}, 2, start_method={method!r})"
         return kernel.start(f"%%guarded_train {flags}\n{line}")
 
     return start
@@ -94,6 +109,89 @@ def test_a_rank_that_never_comes(kernel, launch, act, first, words):
     assert words in text
     assert "dist.all_reduce(batch)" in text
     kernel.ok("for child in multiprocessing.active_children(): child.kill(); child.join()")
+
+
+@pytest.mark.parametrize(
+    ("act", "words"),
+    [
+        ("os.kill(os.getpid(), signal.SIGSTOP)", "Rank 1 is stopped by a signal"),
+        ("freeze()", "Rank 1 is frozen in a call that holds the GIL, at job.py"),
+        ("multiprocessing.Queue().get()", "Rank 1 is blocked"),
+    ],
+)
+def test_a_rank_that_cannot_move_is_ended_by_the_timeout(launch, act, words):
+    cell = launch(act, flags="--timeout 6").wait()
+
+    assert (cell.error[:15], cell.alarms) == ("TrainingStopped", {"rank-stuck"})
+    assert words in cell.text
+
+
+def test_ddp_with_uneven_batches_and_a_barrier_after_them(launch):
+    cell = launch(work="uneven", flags="--timeout 6").wait()
+
+    assert cell.finding["title"].startswith("Rank 1 never came to the all_reduce of backward()")
+    assert "Rank 1 is in barrier, at job.py" in cell.text
+    assert "rank 0 has had 5, rank 1 has had 4" in cell.text
+
+
+def test_two_ranks_that_both_receive(launch):
+    cell = launch("pass", "dist.recv(torch.ones(1), 1 - rank)", flags="--timeout 6").wait()
+
+    assert cell.finding["title"].startswith("Ranks 0, 1 have waited for each other in recv")
+
+
+def test_a_rank_that_unpickles_inside_a_collective_is_healthy(launch):
+    cell = launch("pass", "dist.broadcast_object_list([SlowToLoad()])", flags="--timeout 6").wait()
+
+    assert (cell.status, cell.alarms) == ("ok", set())
+
+
+def test_a_rank_that_the_cell_will_feed_is_healthy(kernel, launch):
+    launch().wait()
+
+    kernel.quiet("""
+        %%guarded_train --timeout 6
+        os.environ["STORE"] += "again"
+        job.inbox = multiprocessing.Queue()
+        ranks = torch.multiprocessing.start_processes(job.work, ("inbox.get()",), 2, False, start_method="fork")
+        time.sleep(9)
+        job.inbox.put(None)
+        while not ranks.join(): pass
+    """)
+
+
+def test_a_rank_that_exits_at_once_is_known_by_its_number(launch):
+    cell = launch("pass", "rank and os._exit(3)").wait()
+
+    assert cell.finding["title"] == "Rank 1 died with exit code 3"
+
+
+def test_a_script_with_guards_of_its_own_reports_to_stderr_and_to_the_card(kernel):
+    kernel.write("job.py", JOB)
+    kernel.write(
+        "own.py",
+        """
+        import job, nbguard
+        for rows in (3, 8):
+            try:
+                with nbguard.guard() as watch:
+                    list(job.DataLoader(range(rows), num_workers=1, collate_fn=job.collate))
+            except nbguard.TrainingStopped: pass
+            print("state:", watch.report["state"])
+        """,
+    )
+
+    cell = kernel.run("%%guarded_train\n!LOSE=1 {sys.executable} own.py")
+
+    assert all(words in cell.stdout for words in ("state: finished", "ERROR [batch-lost]", "state: stopped"))
+    assert [rank["name"] for rank in cell.report["ranks"]] == ["own.py"]
+    assert cell.finding["title"].startswith("own.py: Worker 0 could not send")
+
+
+def test_a_guard_inside_a_rank_labels_its_lines(launch):
+    cell = launch("pass", "with __import__('nbguard').guard(): pass", method="torchrun").wait()
+
+    assert all(f"[rank{rank}]: nbguard: finished" in cell.stdout for rank in (0, 1))
 
 
 def test_a_rank_that_validates_is_healthy(launch):

@@ -1,4 +1,4 @@
-"""A kernel that lives while its watchdog is silent: is it working, and where is it?"""
+"""A guarded process that lives while its watchdog is silent: is it working, and where is it?"""
 
 from __future__ import annotations
 
@@ -7,20 +7,18 @@ import threading
 import time
 from dataclasses import replace
 
-from nbguard import rules
 from nbguard.logs.tracebacks import parse_dump
 from nbguard.model.code import Thread
-from nbguard.model.evidence import Evidence, Freeze
-from nbguard.model.report import Report, State
-from nbguard.outside import recalled
+from nbguard.model.evidence import Process
 from nbguard.probes import pyspy, threads
 from nbguard.probes.processes import ProcessProbe
+from nbguard.probes.sources import Sources
 from nbguard.record import layout
 from nbguard.record.reading import Record
-from nbguard.rules.kernel import FROZEN_S
 
 SILENT_S = 3.0  # with no heartbeat, before a closer look begins
-CONFIRM_S = 1.0  # of that look, so that a kernel which has just been woken gets its turn
+CONFIRM_S = 1.0  # of that look, so that a process which has just been woken gets its turn
+_STILL_S = 8.0  # with no work either, so that its stack is there by the time of a warning
 _LONGEST_GAP_S = 5.0  # between two readings; after a longer one, we may have been asleep ourselves
 _ENOUGH_DUMPS = 200_000  # characters, so that asking again and again cannot swell the record
 
@@ -28,8 +26,9 @@ _ENOUGH_DUMPS = 200_000  # characters, so that asking again and again cannot swe
 class Silence:
     """One spell of it. `observe` never waits: stacks are fetched on a thread."""
 
-    def __init__(self, record: Record, now: float) -> None:
+    def __init__(self, record: Record, now: float, sources: Sources) -> None:
         self._heartbeat, self._began, self._read_at = record.heartbeat, now, now
+        self._sources = sources
         self._probe = ProcessProbe(record.owner.pid, now, gil_held=True)
         self._probe.observe(now, io=False)  # ZeroMQ's threads answer Jupyter all the while
         self._worked_at = record.heartbeat
@@ -40,21 +39,22 @@ class Silence:
     def continues(self, record: Record, now: float) -> bool:
         return record.heartbeat == self._heartbeat and now - self._read_at < _LONGEST_GAP_S
 
-    def observe(self, record: Record, now: float) -> Evidence | None:
+    def observe(self, record: Record, now: float) -> Process | None:
         self._read_at = now
         if now - self._began < CONFIRM_S:
             return None
-        kernel = self._probe.observe(now, io=False)
-        if kernel.stopped or now - kernel.still_for > self._began + 0.01:
-            self._worked_at = now if kernel.stopped else now - kernel.still_for
-        still = now - self._worked_at >= FROZEN_S - 2
+        process = self._probe.observe(now, io=False)
+        if process.stopped or now - process.still_for > self._began + 0.01:
+            self._worked_at = now if process.stopped else now - process.still_for
+        still = now - self._worked_at >= _STILL_S
         if self._fetcher is None or (still and not self._fetched_while_still):
             self._fetched_while_still = still
-            self._fetcher = threading.Thread(target=self._fetch, args=(record, still), daemon=True)
+            self._fetcher = threading.Thread(
+                target=self._fetch, args=(record, still), name="nbguard-stacks", daemon=True
+            )
             self._fetcher.start()
-        subject = replace(threads.with_wait(kernel.pid, self._subject), role="subject")
-        kernel = replace(kernel, still_for=now - self._worked_at, threads=(subject,))
-        return replace(recalled.last_evidence(record), kernel=kernel, freeze=Freeze(now - self._heartbeat))
+        subject = replace(threads.with_wait(process.pid, self._subject), role="subject")
+        return replace(process, still_for=now - self._worked_at, threads=(subject,))
 
     def await_stacks(self) -> None:
         if self._fetcher:
@@ -74,10 +74,4 @@ class Silence:
                 dump = parse_dump(record.faults())
                 found = replace(self._subject, frames=dump[-1][1]) if dump else None
             if found:
-                self._subject = replace(found, frames=recalled.saved_sources(record).frames(found.frames))
-
-
-def report_on(record: Record, evidence: Evidence, now: float) -> Report:
-    findings = rules.diagnose(evidence)
-    state: State = "frozen" if findings[0].alarm else "running"
-    return recalled.report_on(record, evidence, findings + record.state.report.findings, state, now)
+                self._subject = replace(found, frames=self._sources.frames(found.frames))
