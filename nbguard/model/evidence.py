@@ -195,6 +195,7 @@ class Rank:
     death: Death | None = None  # it is gone, and its guard did not see it go
     began: float = 0  # Unix time
     age: float = 0  # seconds since `at`
+    exit_code: int | None = None  # known only if torchrun has called it a failure
 
     @property
     def place(self) -> Place:

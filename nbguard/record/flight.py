@@ -42,6 +42,10 @@ def make_root(root: Path) -> None:
     root.mkdir(mode=0o700, exist_ok=True)
 
 
+def note_exit(record: str, pid: int, exit_code: int) -> None:
+    write_whole(Path(record, layout.RANKS, layout.EXIT.format(pid=pid)), json.dumps({"exit_code": exit_code}))
+
+
 def discard(folder: Path) -> None:
     with contextlib.suppress(OSError):  # Windows keeps a mapped file, so first make it no record
         (folder / layout.OWNER).unlink()

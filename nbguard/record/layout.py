@@ -12,6 +12,7 @@ END = "end.json"  # the companion's account of the kernel's death
 SEEN = "seen"  # exists once the death has been shown, or is known to have been asked for
 MAILBOX = "mailbox"
 RANKS = "ranks"  # holds a record for each process that the running cell has started
+EXIT = "{pid}.exit"  # in that folder: how the process ended, by its launcher's account
 
 RING_CAPACITY = 1024 * 1024
 GPU_CAPACITY = 128 * 1024

@@ -71,6 +71,12 @@ def _one_job(evidence: Evidence) -> list[Rank]:
     return sorted(ranks, key=lambda rank: rank.place.rank or 0) if distinct else []
 
 
+def is_frozen(rank: Rank) -> bool:
+    process = rank.evidence.kernel
+    on_disk = process.subject is not None and waits.kind_of(process.subject) == "disk"
+    return rank.evidence.freeze is not None and process.still_for >= stalls.BLOCKED_S and not on_disk
+
+
 def _why_absent(rank: Rank, evidence: Evidence, in_sight: int) -> str:
     """Empty if it may yet come, as a rank does that is validating or saving a checkpoint."""
     process, subject = rank.evidence.kernel, rank.evidence.kernel.subject
@@ -79,9 +85,8 @@ def _why_absent(rank: Rank, evidence: Evidence, in_sight: int) -> str:
     if process.stopped:
         return f"is {waits.doing(process)}"
     if rank.evidence.freeze:
-        working = process.still_for < stalls.BLOCKED_S or (subject and waits.kind_of(subject) == "disk")
         # Some of torch's own calls hold the GIL while they wait, perhaps for a rank that is out of sight.
-        return "" if working or in_sight < rank.place.world else "is frozen in a call that holds the GIL"
+        return "is frozen in a call that holds the GIL" * (is_frozen(rank) and in_sight >= rank.place.world)
     if any(finding.code == "worker-stuck" for finding in rank.report.alarms):
         return "waits for a stuck worker"
     if process.still_for < _SETTLED_S or subject is None or not waits.is_blocked(process):

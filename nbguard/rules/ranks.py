@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import re
+import signal
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from nbguard.model.code import Error, own_frame
 from nbguard.model.evidence import Evidence, Rank
+from nbguard.model.exits import signal_name
 from nbguard.model.report import Finding, Fix
-from nbguard.rules import collectives, wording
+from nbguard.model.units import duration
+from nbguard.rules import collectives, waits, wording
 from nbguard.rules.collectives import SAME_BATCHES, SAME_CALLS, names
 from nbguard.rules.failures import Failure
 
@@ -20,15 +23,29 @@ _ECHO = re.compile(
     r"|Socket closed"
 )
 _TIMED_OUT = re.compile(r"Timed out waiting \d+ms|collective operation timeout")
-_LAUNCHER_SAYS = re.compile(r"process (\d+) terminated with (?:signal (\w+)|exit code (-?\d+))")
+_SPAWN_SAYS = re.compile(r"process (\d+) terminated with (?:signal (\w+)|exit code (-?\d+))")
+_ELASTIC_SAYS = re.compile(r"exitcode *: (-?\d+) \(pid: (\d+)\)")
+_ALONE_FIRST = " first. One process is easier to debug than several"
+_LESS_MEMORY = Fix(
+    "Something outside killed it, most often for lack of memory. Each rank holds its own dataset and model, "
+    "so try fewer ranks or workers"
+)
+_MORE_TIME = (
+    Fix(
+        "If it was only slow, as when it validates or saves, allow more time",
+        "dist.init_process_group(..., timeout=datetime.timedelta(hours=2))",
+    ),
+)
 
 
 def diagnose(evidence: Evidence, explainers: Explainers) -> list[Finding]:
     """With one root cause: a rank's own finding explains its death, and why the others wait."""
     ranks = evidence.ranks
     own = [_of(rank, f) for rank in ranks for f in rank.report.findings if f.code != "rank-stuck" or f.alarm]
+    own += filter(None, map(_frozen_script, ranks))
     trouble = _first_failure(evidence, explainers) or collectives.diagnose(evidence)
     inside = [bool(rank.place.collective) for rank in ranks if rank.alive]
+    inside += [bool(evidence.place.collective)] if evidence.place else []
     alarm = trouble is not None and trouble.alarm
     # A collective on the GPU may be waiting for a rank that is at work.
     if any(inside) and (alarm or not all(inside)):  # rank-stuck tells of these, with both sides
@@ -59,6 +76,15 @@ def _of(rank: Rank, finding: Finding) -> Finding:
     )
 
 
+def _launchers_word(rank: Rank, evidence: Evidence) -> str:
+    """How it ended, if a launcher has called that a failure, and did not itself bring it about."""
+    told, code = evidence.error.message if evidence.error else "", rank.exit_code
+    if (said := _SPAWN_SAYS.search(told)) and said[1] == str(rank.place.rank):
+        return said[2] or f"exit code {said[3]}"
+    code = next((int(each) for each, pid in _ELASTIC_SAYS.findall(told) if int(pid) == rank.pid), code)
+    return "" if not code or code == -signal.SIGTERM else signal_name(code) or f"exit code {code}"
+
+
 def _first_failure(evidence: Evidence, explainers: Explainers) -> Finding | None:
     ranks = sorted(evidence.ranks, key=lambda rank: rank.at)
     raised = [
@@ -66,8 +92,7 @@ def _first_failure(evidence: Evidence, explainers: Explainers) -> Finding | None
     ]
     echoes = [rank for rank, error in raised if _ECHO.search(error.text)]
     late = [(rank, error) for rank, error in raised if _TIMED_OUT.search(error.text)]
-    said = _LAUNCHER_SAYS.search(evidence.error.message) if evidence.error else None
-    errors = {rank.pid: error for rank, error in raised if rank not in echoes and (rank, error) not in late}
+    errors = {rank.pid for rank, error in raised if rank not in echoes and (rank, error) not in late}
     failed = [
         rank
         for rank in ranks
@@ -75,44 +100,58 @@ def _first_failure(evidence: Evidence, explainers: Explainers) -> Finding | None
     ]
     if late and not failed:
         rank, error = late[0]
-        return _absence(f"{rank.name} gave up waiting for the other ranks", error)
+        absent = [each for each in ranks if not (each.evidence.error or each.place.collective)]
+        absent = [each for each in absent if each.place.rank is not None and each.at >= rank.began]
+        whom = names(absent).lower() if absent else "the other ranks"
+        return _absence(f"{rank.name} gave up waiting for {whom}", error, absent)
+    failed = failed or [rank for rank in ranks if not rank.evidence.error and _launchers_word(rank, evidence)]
     # A launcher ends the others with a signal, so being gone is a failure only with a witness.
-    vanished = [rank for rank in ranks if rank.death and (echoes or said)]
-    failed = failed or [rank for rank in vanished if said and str(rank.place.rank) == said[1]] or vanished
+    failed = failed or [rank for rank in ranks if rank.death and echoes]
     if failed and (failed[0].place.rank is not None or failed[0].death):
-        manner = (said[2] or f"exit code {said[3]}") if said and str(failed[0].place.rank) == said[1] else ""
-        return _crashed(
-            failed[0], manner, [rank for rank in echoes if rank is not failed[0]], evidence, explainers
-        )
-    if (
-        echoes
-        and (done := [rank for rank in ranks if rank.report.state == "finished"])
-        and echoes[0].evidence.error
-    ):
-        return _absence(
-            f"{names(done)} had finished while {echoes[0].name.lower()} still needed it",
-            echoes[0].evidence.error,
-        )
+        return _crashed(failed[0], [rank for rank in echoes if rank is not failed[0]], evidence, explainers)
+    done = [rank for rank in ranks if rank.report.state == "finished"]
+    if echoes and done and (echo := echoes[0].evidence.error):
+        return _absence(f"{names(done)} had finished while {echoes[0].name.lower()} still needed it", echo)
     return None
 
 
-def _absence(title: str, error: Error) -> Finding:
-    lines = (*wording.whereabouts(error.frames), wording.headline(error))
-    return Finding("rank-stuck", "error", title, lines, (SAME_BATCHES,), SAME_CALLS)
+def _absence(title: str, error: Error, absent: Iterable[Rank] = ()) -> Finding:
+    lines = [*wording.whereabouts(error.frames), wording.headline(error)]
+    for rank in absent:
+        if (subject := rank.evidence.kernel.subject) and (own := own_frame(subject.frames)):
+            lines.append(f"{rank.name} was last seen at {own.quoted}")
+    return Finding(
+        "rank-stuck", "error", title, tuple(lines), (SAME_BATCHES, *_MORE_TIME * bool(absent)), SAME_CALLS
+    )
 
 
-def _crashed(
-    rank: Rank, manner: str, echoes: list[Rank], evidence: Evidence, explainers: Explainers
-) -> Finding:
+def _frozen_script(rank: Rank) -> Finding | None:
+    """Not a rank, since some of torch.distributed's calls hold the GIL while they wait."""
+    process = rank.evidence.kernel
+    if rank.place.rank is not None or not collectives.is_frozen(rank):
+        return None
+    frames = process.subject.frames if process.subject else ()
+    return Finding(
+        "cell-stuck",
+        "warning",
+        f"{rank.name} has been frozen for {duration(process.still_for)}",
+        (*wording.whereabouts(frames), f"It is {waits.doing(process)}, and has done no work in that time"),
+        (Fix("Interrupt the cell, and update the library that is called there"),),
+        "A call into native code holds Python's global lock (the GIL), and has not returned.",
+    )
+
+
+def _crashed(rank: Rank, echoes: list[Rank], evidence: Evidence, explainers: Explainers) -> Finding:
     error, death = rank.evidence.error, rank.death
     frames = error.frames if error else death.frames if death else ()
-    manner = error.kind if error else (death and death.signal) or manner
+    manner = error.kind if error else (death and death.signal) or _launchers_word(rank, evidence)
     words = evidence.last_words if death and death.signal == "SIGABRT" else ()
     lines = [wording.headline(error)] if error else [f"Last words: {line}" for line in words]
     lines += wording.whereabouts(frames)
     lines += [f"{names(echoes)} then lost the connection, which only echoes this"] if echoes else []
     own = own_frame(frames)
-    title = f"{rank.name} {'failed' if error else 'died'}{f' with {manner}' if manner else ''}"
+    verb = "died" if death else "was stopped" if rank.report.state == "stopped" else "failed"
+    title = f"{rank.name} {verb}{f' with {manner}' if manner else ''}"
     last = Failure(None, Error("", "\n".join(words), frames), of_a_rank=True)
     if words and (cause := next(filter(None, (explain(last, evidence) for explain in explainers)), None)):
         return replace(
@@ -120,16 +159,9 @@ def _crashed(
             title=f"{title}. {cause.title}",
             evidence=tuple(dict.fromkeys([*cause.evidence, *lines[len(words) :]])),
         )
+    alone, title = rank.place.rank is None, title + (f" at {own.place}" if own else "")
+    fix = Fix(f"Mend {'that line' if own else 'that process'}" + _ALONE_FIRST * (not alone))
+    why = "" if alone else "This was the first failure. When one rank ends, the others fail or are ended too."
     return Finding(
-        "rank-crashed",
-        "error",
-        title + (f" at {own.place}" if own else ""),
-        tuple(lines),
-        (
-            Fix(
-                f"Mend {'that line' if own else 'that rank'} first. One process is easier to debug "
-                "than several"
-            ),
-        ),
-        "This was the first failure. When one rank ends, the others fail or are ended too.",
+        "rank-crashed", "error", title, tuple(lines), (_LESS_MEMORY if manner == "SIGKILL" else fix,), why
     )

@@ -15,6 +15,7 @@ from nbguard.rules.failures import cell_waits_for
 
 CODES = ("worker-stuck", "cell-stuck", "slow-loader")
 BLOCKED_S, BUSY_S, TIMES_USUAL = 10.0, 60.0, 5
+_HEAD_START_S = 5.0  # for the cell's guard, which can tell who waits for a blocked rank
 # Ending or replacing workers happens inside a wait, but is no wait for a batch.
 _CHORES = ("_shutdown_workers", "_replace_workers", "_excused")
 _SLOW_SHARE, _SLOW_AFTER_S, _SLOW_AFTER_BATCHES = 0.5, 10.0, 10
@@ -171,6 +172,10 @@ def _blocked_cell(evidence: Evidence) -> Finding | None:
     ):
         return None
     timed_out = evidence.timeout is not None and kernel.still_for >= evidence.timeout
+    if place and place.rank is not None and not (place.one_block or evidence.cell):
+        timed_out = (
+            timed_out and kernel.still_for >= max(evidence.timeout or 0, _HEAD_START_S) + _HEAD_START_S
+        )
     if not (timed_out or kernel.still_for >= _blocked_limit(evidence)) or not waits.is_blocked(kernel):
         return None
     finding = _stuck_cell(evidence, kernel.still_for, blocked=True)

@@ -7,7 +7,9 @@ call's frame is the same one. That frame is marked, since holding it would keep 
 from __future__ import annotations
 
 import contextlib
+import linecache
 import os
+import re
 import sys
 import traceback
 from dataclasses import replace
@@ -23,6 +25,8 @@ from nbguard.watch.setting import Setting
 _C10D = "torch.distributed.distributed_c10d"
 _DDP = "torch.nn.parallel.distributed"
 _PICKLING = ("_object_to_tensor", "_tensor_to_object")  # inside a collective, but waiting for nobody
+_ASYNCHRONOUS = "an asynchronous collective"
+_POLLING = re.compile(r"\s*while not .*\.is_completed\(\)")
 _MARK = "__nbguard_since__"
 
 
@@ -33,6 +37,7 @@ class PlaceObserver:
         self._place = Place(setting.program or "", one_block=setting.one_block)
         self._last: Collective | None = None
         self._usual = 0.0
+        self._polling = -1, 0.0  # at what progress, and since when
 
     def locate(self) -> Place | None:
         if known := _rank_and_world(self._scene.thread):
@@ -62,13 +67,18 @@ class PlaceObserver:
             return Collective(call.f_code.co_name, _age(call, now), needs=needs, group=group)
         if _module(top) == _DDP:
             return Collective("DistributedDataParallel", _age(top, now))
+        if _polls(top):
+            progress = sum(loader.delivered for loader in evidence.loaders)
+            if not (self._last and self._polling[0] == progress):
+                self._polling = progress, now
+            return Collective(_ASYNCHRONOUS, now - self._polling[1])
         # The rest wait in C++, for work that was begun earlier, in a frame that outlasts the wait.
         subject, still_for = evidence.kernel.subject, evidence.kernel.still_for
         if subject and still_for and waits.kind_of(subject) in ("lock", "sleep"):
             if _module(top).startswith("torch.autograd"):
                 return Collective("the all_reduce of backward()", still_for)
             if waits.in_native_code(subject) and ".wait()" in subject.frames[-1].source:
-                return Collective("an asynchronous collective", still_for)
+                return Collective(_ASYNCHRONOUS, still_for)
         return Collective(ON_THE_GPU, evidence.gpu.wait.seconds) if evidence.gpu.wait else None
 
 
@@ -80,6 +90,14 @@ def _calls(top: FrameType) -> list[FrameType]:
     """torch.distributed's own frames near the top of the stack, innermost first."""
     stack = [frame for frame, _ in traceback.walk_stack(top)][:8]
     return [frame for frame in stack if _module(frame) == _C10D]
+
+
+def _polls(top: FrameType) -> bool:
+    """In `while not work.is_completed():`, or in a body of that loop which does nothing."""
+    at = top.f_lineno or 0
+    before, line = (linecache.getline(top.f_code.co_filename, number) for number in (at - 1, at))
+    idle = re.match(r"\s*(pass\b|continue\b|(time\.)?sleep\()", line) and before.rstrip().endswith(":")
+    return bool(_POLLING.match(before if idle else line))
 
 
 def _age(frame: FrameType, now: float) -> float:

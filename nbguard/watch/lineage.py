@@ -14,6 +14,7 @@ import os
 import sys
 from collections.abc import Callable
 from types import ModuleType
+from typing import Any
 
 from nbguard.loader.importhook import WhenImported
 
@@ -50,6 +51,7 @@ def await_training() -> None:
     hooks = [
         WhenImported("torch.utils.data.dataloader", lambda module: _trap(module.DataLoader, "__iter__")),
         WhenImported("torch.distributed.distributed_c10d", _trap_joining),
+        WhenImported("torch.distributed.elastic.multiprocessing.errors", _overhear_launcher),
     ]
     _undo.extend(hook.cancel for hook in hooks)
 
@@ -58,6 +60,23 @@ def _trap_joining(c10d: ModuleType) -> None:
     """`init_process_group` is imported by name everywhere, so the traps are on what it calls."""
     _trap(c10d, "rendezvous")
     _trap(c10d, "_new_process_group_helper")
+
+
+def _overhear_launcher(errors: ModuleType) -> None:
+    """A rank that is killed can say nothing, and only torchrun knows that it was the first to go."""
+    failure: Any = getattr(errors, "ProcessFailure", object)
+    if (stock := vars(failure).get("__post_init__")) is None:
+        return
+
+    def noted(self: Any) -> None:
+        stock(self)
+        with contextlib.suppress(Exception):
+            from nbguard.record.flight import note_exit
+
+            note_exit(os.environ[VARIABLE], self.pid, self.exitcode)
+
+    failure.__post_init__ = noted
+    _undo.append(lambda: setattr(failure, "__post_init__", stock))
 
 
 def _trap(owner: type | ModuleType, name: str) -> None:

@@ -11,17 +11,27 @@ from pathlib import Path
 import psutil
 
 from nbguard.logs.last_words import fault_in
+from nbguard.model import codec
 from nbguard.model.codec import FormatError
 from nbguard.model.evidence import Death, Evidence, Freeze, Rank
+from nbguard.model.report import LoaderStatus, Report
 from nbguard.probes.silence import SILENT_S, Silence
 from nbguard.probes.sources import Sources
-from nbguard.record import reading
+from nbguard.record import layout, reading
+from nbguard.record.files import read_json
 from nbguard.record.flight import discard
 from nbguard.record.reading import Record
 from nbguard.rules import waits
 
 _EVERY_S = 0.5
 _MOST = 64
+
+
+def _as_far_as_it_got(record: Record) -> Report:
+    """Its last report is out of date, but its pulse has the exact batch."""
+    report, pulse = record.state.report, record.pulse
+    last = LoaderStatus(0, "", "", pulse[layout.EPOCH], pulse[layout.BATCH], pulse[layout.TOTAL] or None)
+    return replace(report, loaders=(last,) if last.epoch else ())
 
 
 class RankObserver:
@@ -55,6 +65,7 @@ class RankObserver:
                     with contextlib.suppress(FormatError), reading.explained(folder):
                         self._read(Record(folder))
             self._drop_superseded()
+            self._read_exits(self._folder)
         ranks = sorted(self._ranks.values(), key=lambda rank: (not rank.alive, -rank.at))
         aged = (replace(rank, age=time.time() - rank.at) for rank in ranks[:_MOST])
         return tuple(sorted(aged, key=lambda rank: (rank.place.rank or 0, rank.pid)))
@@ -68,9 +79,19 @@ class RankObserver:
             if not alive and record.running:
                 name, frames = fault_in(record.faults()) or ("", ())
                 rank = replace(rank, death=Death(None, name, self._sources.frames(frames)))
+            if rank.death or evidence.freeze:
+                rank = replace(rank, report=_as_far_as_it_got(record))
             self._ranks[record.folder] = rank
         if not alive:
             discard(record.folder)
+
+    def _read_exits(self, within: Path) -> None:
+        for folder, rank in self._ranks.items():
+            path = within / layout.EXIT.format(pid=rank.pid)
+            with contextlib.suppress(FormatError, OSError):
+                if not rank.alive and rank.exit_code is None and (end := read_json(path)):
+                    self._ranks[folder] = replace(rank, exit_code=codec.decode(reading.End, end).exit_code)
+                    path.unlink()
 
     def _drop_superseded(self) -> None:
         """A script may enter one guard after another."""

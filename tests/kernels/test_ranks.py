@@ -6,7 +6,7 @@ import pytest
 
 pytestmark = pytest.mark.linux
 JOB = """
-import ctypes, multiprocessing, os, signal, sys, threading, time, torch, torch.distributed as dist
+import ctypes, datetime, multiprocessing, os, signal, sys, threading, time, torch, torch.distributed as dist
 from torch.utils.data import DataLoader
 
 def spin_in_collectives():
@@ -41,6 +41,18 @@ class SlowToLoad:
 
 def load_slowly():
     time.sleep(8 * dist.get_rank())
+
+def polled(batch, stock=dist.all_reduce):
+    work = stock(batch, async_op=True)
+    while not work.is_completed():
+        pass
+
+def grow_impatient():
+    group, stock = dist.new_group(timeout=datetime.timedelta(seconds=5)), dist.all_reduce
+    dist.all_reduce = lambda batch: stock(batch, group=group)
+
+def doze():
+    time.sleep(60)
 
 def freeze():
     ctypes.PyDLL(None).pause()
@@ -117,6 +129,7 @@ def test_a_rank_that_never_comes(kernel, launch, act, first, words):
         ("os.kill(os.getpid(), signal.SIGSTOP)", "Rank 1 is stopped by a signal"),
         ("freeze()", "Rank 1 is frozen in a call that holds the GIL, at job.py"),
         ("multiprocessing.Queue().get()", "Rank 1 is blocked"),
+        ("nap()", "Rank 1 is blocked"),
     ],
 )
 def test_a_rank_that_cannot_move_is_ended_by_the_timeout(launch, act, words):
@@ -132,6 +145,32 @@ def test_ddp_with_uneven_batches_and_a_barrier_after_them(launch):
     assert cell.finding["title"].startswith("Rank 1 never came to the all_reduce of backward()")
     assert "Rank 1 is in barrier, at job.py" in cell.text
     assert "rank 0 has had 5, rank 1 has had 4" in cell.text
+
+
+def test_a_rank_that_polls_its_collective(launch):
+    cell = launch("nap()", "dist.all_reduce = polled", flags="--timeout 6").wait()
+
+    assert cell.finding["title"].startswith("Rank 1 never came to an asynchronous collective")
+
+
+def test_the_groups_own_timeout_names_who_was_late(launch):
+    cell = launch("doze()", "grow_impatient()").wait()
+
+    assert cell.finding["title"] == "Rank 0 gave up waiting for rank 1"
+    assert "in doze: time.sleep(60)" in cell.text
+
+
+def test_a_frozen_script(kernel):
+    kernel.write("job.py", JOB)
+    kernel.write("frozen.py", "import job\nfor _ in job.DataLoader(range(8)): job.freeze()")
+
+    cell = kernel.start("%%guarded_train\n!{sys.executable} frozen.py").wait_for_alarm()
+    finding = cell.finding
+    kernel.manager.interrupt_kernel()
+    cell.wait()
+
+    assert finding["title"].startswith("frozen.py has been frozen for")
+    assert "in freeze" in finding["evidence"][0]
 
 
 def test_two_ranks_that_both_receive(launch):
@@ -210,7 +249,9 @@ LAST_WORDS = "os.write(2, b'  what():  CUDA error: unspecified launch failure');
         ("1 / 0", "fork", "rank-crashed", "Rank 1 failed with ZeroDivisionError"),
         ("1 / 0", "torchrun", "rank-crashed", "Rank 1 failed with ZeroDivisionError"),
         ("ctypes.string_at(0)", "spawn", "rank-crashed", "Rank 1 died with SIGSEGV"),
-        ("os.kill(os.getpid(), 9)", "fork", "rank-crashed", "Rank 1 died"),
+        ("os.kill(os.getpid(), 9)", "fork", "rank-crashed", "Rank 1 died with SIGKILL"),
+        ("os.kill(os.getpid(), 9)", "torchrun", "rank-crashed", "Rank 1 died with SIGKILL"),
+        ("sys.exit(3)", "torchrun", "rank-crashed", "Rank 1 failed with exit code 3"),
         (LAST_WORDS, "fork", "cuda-fault", "Rank 1 died with SIGABRT"),
         ("sys.exit(0)", "fork", "rank-stuck", "Rank 1 had finished while rank 0"),
     ],
