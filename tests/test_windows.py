@@ -119,6 +119,35 @@ def test_the_search_for_a_bad_sample(kernel):
     assert (cell.finding["code"], cell.finding["samples"]) == ("index-out-of-range", [21])
 
 
+def test_a_script_without_the_main_guard(kernel):
+    kernel.write("train.py", "from torch.utils.data import *\nlist(DataLoader(range(8), num_workers=1))")
+
+    cell = kernel.run('%%guarded_train\n!"{sys.executable}" train.py')
+
+    assert cell.finding["code"] == "missing-main-guard"
+    assert [rank["name"] for rank in cell.report["ranks"]] == ["train.py"]
+
+
+def test_ranks_that_wait_for_each_other_are_ended(kernel):
+    kernel.write(
+        "job.py",
+        """
+        import torch, torch.distributed as dist
+        def work(rank):
+            dist.init_process_group("gloo", store=dist.FileStore("store", 2), rank=rank, world_size=2)
+            if rank == 1:
+                dist.recv(torch.ones(1), 0)
+            dist.barrier()
+        """,
+    )
+
+    cell = kernel.run("%%guarded_train --timeout 8\nimport job; torch.multiprocessing.spawn(job.work, (), 2)")
+
+    assert (cell.error[:15], cell.finding["code"]) == ("TrainingStopped", "rank-stuck")
+    assert all(call in cell.text for call in ("dist.recv(", "dist.barrier()"))
+    assert [finding["code"] for finding in cell.findings] == ["rank-stuck"]
+
+
 def test_the_kernels_crash(kernel):
     assert kernel.run(f"%%guarded_train\nos.write(2, b'last words')\n{CRASH}").status == "died"
 

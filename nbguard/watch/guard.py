@@ -255,6 +255,8 @@ class Guard:
         if now - self._fired_at < _FIRE_EVERY_S:
             return
         self._fired_at, self._fires = now, self._fires + 1
+        if self._stopper.is_held_up:  # on Windows, only their end ends a wait for processes
+            self._collector.ranks.end_all()
         if self._fires == _FIRES_BEFORE_SAYING_SO:
             self._safety.notify("nbguard cannot stop this cell inside a native call. Restart the kernel.")
 

@@ -86,14 +86,16 @@ def _trap(owner: type | ModuleType, name: str) -> None:
     @functools.wraps(stock)
     def sprung(*args: object, **kwargs: object) -> object:
         __tracebackhide__ = True
-        if not _undo:  # somebody has wrapped this in turn
+        processes = sys.modules.get("multiprocessing")
+        process = processes and processes.current_process()
+        # A spawned child that is importing the main script does not yet know whether it is a worker.
+        if not _undo or getattr(process, "_inheriting", False):  # with no `_undo`, this has been wrapped
             return stock(*args, **kwargs)
         in_place = vars(owner)[name] is sprung
         while _undo:
             _undo.pop()()
         with contextlib.suppress(Exception):
-            processes = sys.modules.get("multiprocessing")
-            if not (processes and processes.current_process().daemon):
+            if not (process and process.daemon):
                 from nbguard.watch.child import guard_this_process
 
                 guard_this_process()

@@ -51,6 +51,11 @@ class Stopper:
             if signal.getsignal(number) is not None:
                 self._former, self._signal = signal.signal(number, self._on_signal), number
 
+    @property
+    def is_held_up(self) -> bool:
+        """The exception is set, and the thread is in a call that has not returned to raise it."""
+        return self.thread in TrainingStopped._messages
+
     def cancel(self) -> None:
         self._pending = None
         if TrainingStopped._messages.pop(self.thread, None):

@@ -286,6 +286,22 @@ def test_a_plain_script_and_the_users_own_sitecustomize(kernel):
     assert cell.finding["title"].startswith("plain.py: Worker 0 could not send")
 
 
+def test_a_scripts_spawned_workers_are_not_taken_for_scripts(kernel):
+    kernel.write(
+        "peeks.py",
+        """
+        from torch.utils.data import DataLoader
+        next(iter(DataLoader(range(8))))
+        if __name__ == "__main__":
+            list(DataLoader(range(8), num_workers=1, multiprocessing_context="spawn"))
+        """,
+    )
+
+    cell = kernel.quiet("%%guarded_train\n!{sys.executable} peeks.py")
+
+    assert [rank["name"] for rank in cell.report["ranks"]] == ["peeks.py"]
+
+
 def test_spawning_a_function_from_a_cell(kernel):
     cell = kernel.run("%%guarded_train\ndef run(rank): pass\ntorch.multiprocessing.spawn(run)")
 
