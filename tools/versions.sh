@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Run the main kernel tests on the oldest and newest versions that nbguard supports. Needs micromamba.
-# Usage: tools/versions.sh [oldest|middle|newest]... [-- pytest options]
+# Usage: tools/versions.sh [oldest|middle|newest-torch|newest]... [-- pytest options]
 set -euo pipefail
 cd "$(dirname "$0")/.."
 home=${NBGUARD_ENVIRONMENTS:-$PWD/.environments}
@@ -16,8 +16,8 @@ declare -A stacks=(
 names=()
 while [ $# -gt 0 ] && [ "$1" != -- ]; do names+=("$1"); shift; done
 [ $# -gt 0 ] && shift
-[ ${#names[@]} -gt 0 ] || names=(oldest middle newest)
-[ $# -gt 0 ] || set -- tests/kernels/test_{magic,loaders,deaths,stopping,shipping,culprits,recovery}.py
+[ ${#names[@]} -gt 0 ] || names=(oldest middle newest-torch newest)
+[ $# -gt 0 ] || set -- tests/kernels/test_{magic,loaders,deaths,stopping,shipping,culprits,recovery,ranks}.py
 
 status=0
 for name in "${names[@]}"; do

@@ -23,12 +23,16 @@ _ECHO = re.compile(
     r"|Socket closed"
 )
 _TIMED_OUT = re.compile(r"Timed out waiting \d+ms|collective operation timeout")
+_MISMATCH = re.compile(r"op\.preamble\.length <= op\.nbytes")  # gloo's
 _SPAWN_SAYS = re.compile(r"process (\d+) terminated with (?:signal (\w+)|exit code (-?\d+))")
 _ELASTIC_SAYS = re.compile(r"exitcode *: (-?\d+) \(pid: (\d+)\)")
 _ALONE_FIRST = " first. One process is easier to debug than several"
 _LESS_MEMORY = Fix(
-    "Something outside killed it, most often for lack of memory. Each rank holds its own dataset and model, "
-    "so try fewer ranks or workers"
+    "It left no word of why, as when the system kills it for lack of memory. Each process holds its own copy "
+    "of the dataset, so try fewer ranks or workers"
+)
+_SAME_SHAPES = Fix(
+    "The ranks sent different amounts of data. Check that each makes this call, with the same shape"
 )
 _MORE_TIME = (
     Fix(
@@ -160,8 +164,9 @@ def _crashed(rank: Rank, echoes: list[Rank], evidence: Evidence, explainers: Exp
             evidence=tuple(dict.fromkeys([*cause.evidence, *lines[len(words) :]])),
         )
     alone, title = rank.place.rank is None, title + (f" at {own.place}" if own else "")
-    fix = Fix(f"Mend {'that line' if own else 'that process'}" + _ALONE_FIRST * (not alone))
     why = "" if alone else "This was the first failure. When one rank ends, the others fail or are ended too."
-    return Finding(
-        "rank-crashed", "error", title, tuple(lines), (_LESS_MEMORY if manner == "SIGKILL" else fix,), why
-    )
+    if _MISMATCH.search(" ".join(lines)):
+        return Finding("rank-crashed", "error", title, tuple(lines), (_SAME_SHAPES, SAME_BATCHES), SAME_CALLS)
+    fix = Fix(f"Mend {'that line' if own else 'that process'}" + _ALONE_FIRST * (not alone))
+    killed = death is not None and not frames and manner in ("", "SIGKILL")
+    return Finding("rank-crashed", "error", title, tuple(lines), (_LESS_MEMORY if killed else fix,), why)

@@ -160,6 +160,13 @@ def test_the_groups_own_timeout_names_who_was_late(launch):
     assert "in doze: time.sleep(60)" in cell.text
 
 
+def test_tensors_of_different_shapes(launch):
+    cell = launch("dist.all_reduce(torch.ones(1000))").wait()
+
+    assert cell.finding["code"] == "rank-crashed"
+    assert "with the same shape" in cell.finding["fixes"][0]["summary"]
+
+
 def test_a_frozen_script(kernel):
     kernel.write("job.py", JOB)
     kernel.write("frozen.py", "import job\nfor _ in job.DataLoader(range(8)): job.freeze()")
