@@ -14,13 +14,13 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from nbguard.logs.phrases import ANCHORS, OTHERS
+from nbguard.logs.tracebacks import unstyled
 from nbguard.model.code import Error, Frame
 
 _OVERLAP, _BEFORE, _AFTER = 16_000, 12_000, 1500  # characters
 _EACH, _TRIES = 3, 8  # for one phrase: errors kept in all, and places tried in each piece
 _LOOSE = " \t\r\n'\"`\0"
 _SQUASH = bytes(range(256)).lower(), _LOOSE.encode()
-_ESCAPES = re.compile(r"\x1b\[[\d;?]{0,40}[A-Za-z]")
 _QUOTES = {0x2018: "'", 0x2019: "'", 0x201C: '"', 0x201D: '"', 0x201E: '"', 0xA0: " ", 0x2013: "-", 0: ""}
 _PREFIX = re.compile(
     r"(?:[ \t]*(?:\[?\d{4}-\d\d-\d\d[T ][\d:.,]+Z?\]?|\[?\d\d:\d\d:\d\d[\d.,]*\]?|\[(?:rank ?|default)\d+\]:?"
@@ -73,7 +73,7 @@ def _windows(pieces: Iterable[str]) -> Iterator[tuple[str, int, int]]:
     for piece in pieces:
         for at in range(0, len(piece), 1 << 20):
             part = piece[at : at + (1 << 20)]
-            text += _ESCAPES.sub("", part) if "\x1b" in part else part
+            text += unstyled(part)
             if len(text) > 1 << 19:
                 yield text, start, len(text) - _AFTER
                 text, start = text[-_OVERLAP:], _OVERLAP - _AFTER

@@ -10,7 +10,7 @@ import re
 from dataclasses import dataclass
 
 from nbguard.logs.last_words import assert_in
-from nbguard.logs.tracebacks import HEADER, parse_tracebacks
+from nbguard.logs.tracebacks import HEADER, parse_tracebacks, unstyled
 from nbguard.model.code import Error
 from nbguard.model.units import counted
 
@@ -120,7 +120,7 @@ class Folder:
         return self._message(text, now) if text else ""
 
     def _message(self, text: str, now: float) -> str:
-        if _NOISE.search(text):
+        if _NOISE.search(unstyled(text)):
             self.noise += 1
             return ""
         if text.isspace():
@@ -152,5 +152,5 @@ def _clip(text: str) -> str:
 
 def _excerpt(message: str) -> str:
     """Enough to recognise the message above, without printing it a second time."""
-    last = message.strip().rpartition("\n")[2]
+    last = unstyled(message).strip().rpartition("\n")[2]
     return last[: min(32, len(last) // 2)] + "…"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from nbguard.logs.tracebacks import parse_dump
+from nbguard.logs.tracebacks import parse_dump, unstyled
 from nbguard.model.code import Frames
 from nbguard.model.signs import DEVICE_ASSERT
 
@@ -34,7 +34,8 @@ def fault_in(text: str) -> tuple[str, Frames] | None:
 
 
 def last_words(text: str) -> tuple[str, ...]:
-    whole = (line.rpartition("\r")[2].strip("\0 ") for line in text.replace("\r\n", "\n").split("\n"))
+    text = unstyled(text).replace("\r\n", "\n")
+    whole = (line.rpartition("\r")[2].strip("\0 ") for line in text.split("\n"))
     lines = (assert_in(line) or line[:_LONGEST] for line in whole)
     kept = list(dict.fromkeys(line for line in lines if line.strip() and not _CLUTTER.match(line)))
     # A C++ exception gives its reason first, and advice after it.

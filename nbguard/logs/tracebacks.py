@@ -13,6 +13,12 @@ _RAISED = re.compile(r"(?:\w+\.)*(?P<kind>\w+)(?::\s?(?P<message>.*))?")
 _PASSED_ON = re.compile(r"Caught \w+ in DataLoader worker process (\d{1,9})\.")
 _DUMP = re.compile(r"(?P<current>Current thread|Thread|Stack)\b.*\(most recent call first\):")
 _ESCAPE = re.compile(r"\\(x[89a-f][0-9a-f]|u[0-9a-f]{4}|U000[0-9a-f]{5})")
+_STYLE = re.compile(r"\x1b\[[\d;?]{0,40}[A-Za-z]")
+
+
+def unstyled(text: str) -> str:
+    """Python 3.13 colours its tracebacks, and a kernel tells its children to do so even into a pipe."""
+    return _STYLE.sub("", text) if "\x1b" in text else text
 
 
 def _frame(line: str) -> Frame | None:
@@ -23,7 +29,7 @@ def _frame(line: str) -> Frame | None:
 def parse_tracebacks(text: str) -> list[Error]:
     """Each traceback in `text`. A message runs to the next traceback, or to the end."""
     errors = []
-    for section in text.replace("\r\n", "\n").split(HEADER)[1:]:
+    for section in unstyled(text).replace("\r\n", "\n").split(HEADER)[1:]:
         frames: list[Frame] = []
         lines = section.split("\n")
         for number, line in enumerate(lines):

@@ -87,9 +87,9 @@ def _module(frame: FrameType) -> str:
 
 
 def _calls(top: FrameType) -> list[FrameType]:
-    """torch.distributed's own frames near the top of the stack, innermost first."""
+    """torch.distributed's own frames near the top of the stack, innermost first, less its decorators."""
     stack = [frame for frame, _ in traceback.walk_stack(top)][:8]
-    return [frame for frame in stack if _module(frame) == _C10D]
+    return [frame for frame in stack if _module(frame) == _C10D and frame.f_code.co_name != "wrapper"]
 
 
 def _polls(top: FrameType) -> bool:

@@ -79,6 +79,16 @@ def _overhear_launcher(errors: ModuleType) -> None:
     _undo.append(lambda: setattr(failure, "__post_init__", stock))
 
 
+def _too_early(process: object, arguments: tuple[object, ...]) -> bool:
+    """A child that is importing the main script does not yet know whether it is a worker.
+
+    To start workers there is an error. A forkserver must report that itself, since it has no agent.
+    """
+    doomed = any(getattr(loader, "num_workers", 0) for loader in arguments[:1])
+    spawned = "--multiprocessing-fork" in sys.orig_argv
+    return hasattr(process, "_inheriting") and (spawned or not doomed)
+
+
 def _trap(owner: type | ModuleType, name: str) -> None:
     if (stock := vars(owner).get(name)) is None:
         return
@@ -88,8 +98,7 @@ def _trap(owner: type | ModuleType, name: str) -> None:
         __tracebackhide__ = True
         processes = sys.modules.get("multiprocessing")
         process = processes and processes.current_process()
-        # A spawned child that is importing the main script does not yet know whether it is a worker.
-        if not _undo or getattr(process, "_inheriting", False):  # with no `_undo`, this has been wrapped
+        if not _undo or _too_early(process, args):  # with no `_undo`, somebody has wrapped this in turn
             return stock(*args, **kwargs)
         in_place = vars(owner)[name] is sprung
         while _undo:

@@ -18,10 +18,13 @@ def spin_in_collectives():
 def collate(rows):
     return threading.Lock() if os.environ.get("LOSE") and rows == [5] else torch.tensor(rows)
 
+def load(rows):
+    return DataLoader(range(rows), num_workers=1, collate_fn=collate, multiprocessing_context="fork")
+
 def work(rank, act="pass", first="pass"):
     dist.init_process_group("gloo", rank=rank, world_size=2, init_method=os.environ.get("STORE", "env://"))
     exec(first)
-    for step, batch in enumerate(DataLoader(range(8), num_workers=1, collate_fn=collate, multiprocessing_context="fork")):
+    for step, batch in enumerate(load(8)):
         time.sleep(0.1)
         if rank == 1 and step == 4:
             exec(act, globals())
@@ -221,7 +224,7 @@ def test_a_script_with_guards_of_its_own_reports_to_stderr_and_to_the_card(kerne
         for rows in (3, 8):
             try:
                 with nbguard.guard() as watch:
-                    list(job.DataLoader(range(rows), num_workers=1, collate_fn=job.collate))
+                    list(job.load(rows))
             except nbguard.TrainingStopped: pass
             print("state:", watch.report["state"])
         """,
@@ -280,9 +283,7 @@ def test_a_ranks_lost_batch_is_the_root_cause(launch):
 
 def test_a_plain_script_and_the_users_own_sitecustomize(kernel):
     kernel.write("sitecustomize.py", "print('my own')")
-    kernel.write(
-        "plain.py", "import job\nlist(job.DataLoader(range(8), num_workers=1, collate_fn=job.collate))"
-    )
+    kernel.write("plain.py", "import job\nlist(job.load(8))")
     kernel.write("job.py", JOB)
     kernel.ok("former = os.getenv('PYTHONPATH', ''); os.environ['PYTHONPATH'] = f'{os.getcwd()}:{former}'")
 
@@ -307,6 +308,16 @@ def test_a_scripts_spawned_workers_are_not_taken_for_scripts(kernel):
     cell = kernel.quiet("%%guarded_train\n!{sys.executable} peeks.py")
 
     assert [rank["name"] for rank in cell.report["ranks"]] == ["peeks.py"]
+
+
+@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+def test_a_script_without_the_main_guard(kernel, method):
+    loader = f"DataLoader(range(8), num_workers=1, multiprocessing_context={method!r})"
+    kernel.write("bare.py", f"from torch.utils.data import DataLoader\nlist({loader})")
+
+    cell = kernel.run("%%guarded_train\n!{sys.executable} bare.py")
+
+    assert cell.finding["code"] == "missing-main-guard"
 
 
 def test_spawning_a_function_from_a_cell(kernel):

@@ -53,3 +53,16 @@ def test_half_a_command_is_held_back(before, cut):
     data = before.replace(b"\0", b"") + companion.END[:cut]
 
     assert companion._split_unfinished(data)[1] == companion.END[:cut]
+
+
+def test_a_coloured_traceback_reads_like_a_plain_one():
+    def printed(kind, message):
+        place = '  File \x1b[35m"train.py"\x1b[0m, line \x1b[35m7\x1b[0m, in \x1b[35mload\x1b[0m'
+        return f"{HEADER}\n{place}\n\x1b[1;35m{kind}\x1b[0m: \x1b[35m{message}\x1b[0m\n"
+
+    folder, failure = Folder(), printed("ValueError", "bad")
+
+    shown = folder.feed(failure + printed("AssertionError", "can only test a child process"), 0)
+
+    assert (shown, folder.noise) == (failure, 1)
+    assert [(error.text, error.frames[0].line) for error in folder.errors] == [("ValueError: bad", 7)]
