@@ -21,6 +21,7 @@ from nbguard.loader.pool import ATTRIBUTE, Pool
 from nbguard.loader.track import Track
 
 _JOIN_S, _GRACE_S = 2.0, 0.5
+_EXIT_S = 5.0  # for a worker that has given up reading its dataset to unload torch and exit
 _SIGNS_OF_DEATH = (
     "ConnectionResetError",
     "ConnectionRefusedError",
@@ -35,8 +36,10 @@ def _pooled(tracks: Iterable[Track]) -> list[tuple[Any, Pool]]:
     return [(iterator, pool) for iterator, pool in live if iterator is not None and pool and pool.state]
 
 
-def await_gone(members: list[Member], enough: Callable[[Iterable[bool]], bool]) -> bool:
-    deadline = time.monotonic() + _GRACE_S
+def await_gone(
+    members: list[Member], enough: Callable[[Iterable[bool]], bool], seconds: float = _GRACE_S
+) -> bool:
+    deadline = time.monotonic() + seconds
     while True:
         for member in members:
             member.refresh()
@@ -49,7 +52,8 @@ def await_deaths(tracks: Iterable[Track]) -> None:
     """A dying worker's sockets close, and so fail the loop, a moment before its exit can be seen."""
     for track in tracks:
         if track.pool and track.error and track.error.kind in _SIGNS_OF_DEATH:
-            await_gone(track.pool.members, any)
+            hung_up = track.starting and track.error.kind == "BrokenPipeError"
+            await_gone(track.pool.members, any, _EXIT_S if hung_up else _GRACE_S)
 
 
 def retire_all(tracks: Iterable[Track]) -> None:

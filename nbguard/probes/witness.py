@@ -19,6 +19,7 @@ from nbguard.record.files import read_json, write_whole
 from nbguard.record.ring import RingFile
 
 _LOOK_EVERY_S, _STILL_LOOKS = 2.0, 3
+_PIDFD_OPEN = 434  # the system call's number, on x86, Arm, POWER and RISC-V alike
 
 
 def await_death(kernel: int, folder: str) -> None:
@@ -39,19 +40,42 @@ def _wait(kernel: int, folder: str) -> dict[str, Any]:
             return {}
         _winapi.WaitForSingleObject(handle, _winapi.INFINITE)
         return {"exit_code": _winapi.GetExitCodeProcess(handle)}
-    with contextlib.suppress(AttributeError, OSError, ValueError):  # not Linux, or an old one
-        _watch_for_freezes(kernel, RingFile(os.path.join(folder, layout.JOURNAL), writable=False).words)
+    if sys.platform == "linux":
+        with contextlib.suppress(ImportError, OSError, ValueError):
+            _watch_for_freezes(kernel, RingFile(os.path.join(folder, layout.JOURNAL), writable=False).words)
     while os.getppid() == kernel:
         time.sleep(0.05 if sys.platform == "linux" else 0.5)
     return _read_zombie(kernel)
 
 
+def _pidfd(pid: int) -> int | None:
+    """A descriptor that is ready once the process has died. Linux has them since 5.3."""
+    if hasattr(os, "pidfd_open"):
+        with contextlib.suppress(OSError):
+            return os.pidfd_open(pid)
+    else:  # conda's Python is built without it
+        import ctypes
+
+        if (descriptor := ctypes.CDLL(None).syscall(_PIDFD_OPEN, pid, 0)) >= 0:
+            return int(descriptor)
+    return None
+
+
+def _outlives_a_pause(kernel: int, ending: int | None) -> bool:
+    if ending is not None:
+        return os.getppid() == kernel and not select.select([ending], [], [], _LOOK_EVERY_S)[0]
+    until = time.monotonic() + _LOOK_EVERY_S
+    while os.getppid() == kernel and time.monotonic() < until:
+        time.sleep(0.05)
+    return os.getppid() == kernel
+
+
 def _watch_for_freezes(kernel: int, pulse: memoryview) -> None:
     """Until it dies. A frozen kernel gets restarted, so have it write its stacks while it still can."""
-    ending, still, beat = os.pidfd_open(kernel), 0, 0
+    ending, still, beat = _pidfd(kernel), 0, 0
     before: dict[str, int] = {}
     most = POLLING_SHARE * _LOOK_EVERY_S * os.sysconf("SC_CLK_TCK")
-    while os.getppid() == kernel and not select.select([ending], [], [], _LOOK_EVERY_S)[0]:
+    while _outlives_a_pause(kernel, ending):
         silent, beat = pulse[layout.HEARTBEAT] == beat and pulse[layout.RUNNING], pulse[layout.HEARTBEAT]
         ticks = _ticks_by_thread(kernel) if silent else {}
         idle = all(count - before.get(thread, count) <= most for thread, count in ticks.items())

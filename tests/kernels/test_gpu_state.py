@@ -120,7 +120,7 @@ def test_out_of_memory_names_the_holders_and_can_be_freed(kernel, nvml):
         cache = [on_gpu(1) for _ in range(20)]
         def step():
             activations = on_gpu(64)
-            raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB.")
+            raise torch.cuda.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB.")
         step()
     """)
 

@@ -1,6 +1,7 @@
 """`nbguard inspect`, on kernels that never loaded nbguard."""
 
 import json
+import time
 
 import psutil
 import pytest
@@ -14,9 +15,12 @@ pytestmark = pytest.mark.linux
 def inspect(start_kernel):
     def run(source):
         kernel = start_kernel(load=False)
-        kernel.start(f"print('begun', flush=True)\n{source}").wait(lambda cell: cell.stdout)
+        cell = kernel.start(f"print('begun', flush=True)\n{source}").wait(lambda cell: cell.stdout)
         if "spawn" in source:
             eventually(lambda: any(c.status() == "zombie" for c in psutil.Process(kernel.pid).children()))
+        settled = time.monotonic() + 1
+        if "BrokenPipeError" in cell.wait(lambda cell: time.monotonic() > settled).error:
+            pytest.skip("this Python raises where older ones hang")
         done = run_command("inspect", kernel.pid, "--json")
         if "system refuses" in done.stderr:
             pytest.skip(done.stderr)

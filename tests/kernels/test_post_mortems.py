@@ -1,5 +1,8 @@
 """What the next kernel, and the command line, say of one that died or froze."""
 
+import subprocess
+import sys
+
 import pytest
 
 from tests.cgroups import Cgroup
@@ -124,3 +127,29 @@ def test_the_users_own_faulthandler_is_left_alone(kernel):
     )
 
     assert kernel.ok("faulthandler.is_enabled()").result == "True"
+
+
+@pytest.mark.parametrize(
+    "lack", ["del os.pidfd_open", "witness._pidfd = lambda pid: None"], ids=["conda", "old Linux"]
+)
+def test_a_freeze_is_seen_without_pidfd_open(lack):
+    """The witness's parent stands for a kernel whose heartbeat has stopped."""
+    watching = f"""if True:
+        import os, signal
+        from nbguard.probes import witness
+        from nbguard.record import layout
+        os.pidfd_open = None
+        {lack}
+        witness._LOOK_EVERY_S = 0.1
+        pulse = {{layout.HEARTBEAT: 1, layout.RUNNING: 1, layout.STACK_SIGNAL: signal.SIGUSR1}}
+        witness._watch_for_freezes(os.getppid(), pulse | {{layout.WATCHDOG_THREAD: os.getppid()}})
+    """
+    frozen = f"""if True:
+        import signal, subprocess, sys
+        signal.signal(signal.SIGUSR1, lambda *_: sys.exit("asked for its stacks"))
+        subprocess.run([sys.executable, "-c", {watching!r}])
+    """
+
+    done = subprocess.run([sys.executable, "-c", frozen], capture_output=True, text=True, timeout=60)
+
+    assert done.stderr == "asked for its stacks\n"

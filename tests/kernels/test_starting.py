@@ -15,7 +15,7 @@ def test_a_class_from_a_cell(kernel, payload):
             def __getitem__(self, i): return i
         for batch in DataLoader(Photos(), {SPAWN}): pass
     """).wait_for_alarm()
-    if payload:
+    if cell.report["state"] == "running" and payload:
         kernel.manager.interrupt_kernel()
 
     assert (cell.wait().status, cell.finding["code"]) == ("error", "cell-definition")
@@ -74,5 +74,5 @@ def test_a_large_dataset_that_its_worker_cannot_unpickle_is_stopped(kernel):
         list(DataLoader([Fragile(), bytes(10**7)], {SPAWN}))
     """)
 
-    assert cell.error.startswith("TrainingStopped")
+    assert cell.error.startswith(("TrainingStopped", "BrokenPipeError"))  # the newest Pythons do not hang
     assert cell.finding["code"] == "unpicklable-dataset"
