@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Run the main kernel tests on the oldest and newest versions that nbguard supports. Needs micromamba.
+# Run the kernel tests on the versions that nbguard supports, at 7 minutes a stack. Needs micromamba.
 # Usage: tools/versions.sh [oldest|middle|newest-torch|newest]... [-- pytest options]
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -17,7 +17,7 @@ names=()
 while [ $# -gt 0 ] && [ "$1" != -- ]; do names+=("$1"); shift; done
 [ $# -gt 0 ] && shift
 [ ${#names[@]} -gt 0 ] || names=(oldest middle newest-torch newest)
-[ $# -gt 0 ] || set -- tests/kernels/test_{magic,loaders,deaths,stopping,shipping,culprits,recovery,ranks}.py
+[ $# -gt 0 ] || set -- tests/kernels tests/test_{cli,script}.py --ignore=tests/kernels/test_{chaos,storm}.py
 
 status=0
 for name in "${names[@]}"; do

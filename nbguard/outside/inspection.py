@@ -20,7 +20,7 @@ from nbguard.probes.sources import Sources
 from nbguard.rules import waits
 
 LOOK_S = 4.0
-_MOST_CHILDREN = 32
+_MOST_CHILDREN, _RETRIES = 32, 6
 
 
 @dataclass(frozen=True)
@@ -57,11 +57,18 @@ def inspect(pid: int, notebook: Path | None = None, seconds: float = LOOK_S) -> 
     return Report(findings, "inspected", seconds), evidence
 
 
+def _dump(pid: int) -> list[tuple[Thread, dict[str, int]]]:
+    """A busy process tears one reading in five or so, and one with locals most often."""
+    with contextlib.suppress(pyspy.Unavailable):
+        return pyspy.dump_with_numbers(pid)
+    for _ in range(_RETRIES):
+        with contextlib.suppress(pyspy.Torn):
+            return pyspy.dump_with_numbers(pid, locals_too=False)
+    return pyspy.dump_with_numbers(pid, locals_too=False)
+
+
 def _read(pid: int) -> _Sight:
-    try:
-        found = pyspy.dump_with_numbers(pid)
-    except pyspy.Unavailable:  # an unpaused process can change under the reader, and locals most of all
-        found = pyspy.dump_with_numbers(pid, locals_too=False)
+    found = _dump(pid)
     if not found:
         raise pyspy.Unavailable(f"Process {pid} has no Python thread.")
     subject, numbers = min(

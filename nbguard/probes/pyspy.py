@@ -20,6 +20,10 @@ class Unavailable(Exception):
     """py-spy is missing, or may not read that process. The message says which."""
 
 
+class Torn(Unavailable):
+    """The process is not paused, and it changed under the reader. Another try may succeed."""
+
+
 def program() -> str | None:
     return shutil.which(
         "py-spy", path=os.pathsep.join([sysconfig.get_path("scripts"), os.getenv("PATH", "")])
@@ -41,7 +45,8 @@ def dump_with_numbers(pid: int, locals_too: bool = True) -> list[tuple[Thread, d
             command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_DEADLINE_S, check=False
         )
         if done.returncode:
-            raise Unavailable(_refusal(pid, (done.stderr + done.stdout).decode("utf-8", "replace")))
+            said = (done.stderr + done.stdout).decode("utf-8", "replace")
+            raise (Torn if "Failed to get stack traces" in said else Unavailable)(_refusal(pid, said))
         return [(_thread(thread), _numbers(thread)) for thread in json.loads(done.stdout)]
     except (OSError, ValueError, KeyError, subprocess.TimeoutExpired) as error:
         raise Unavailable(f"py-spy failed: {error}") from error

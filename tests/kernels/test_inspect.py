@@ -6,6 +6,8 @@ import time
 import psutil
 import pytest
 
+from nbguard.outside import inspection
+from nbguard.probes import pyspy
 from tests.kernel import eventually, run_command
 
 pytestmark = pytest.mark.linux
@@ -69,3 +71,24 @@ def test_a_healthy_kernel_raises_no_alarm(inspect, source):
 
     assert {finding["severity"] for finding in report["findings"]} <= {"note"}
     assert "Kernel (pid" in report["stacks"]
+
+
+def test_torn_readings_are_tried_again(start_kernel, tmp_path, monkeypatch):
+    if (real := pyspy.program()) is None:
+        pytest.skip("py-spy is not installed")
+    flaky = tmp_path / "py-spy"
+    flaky.write_text(
+        f'#!/bin/sh\necho >> "$0.tries"\n[ $(wc -l < "$0.tries") -gt 4 ] && exec "{real}" "$@"\n'
+        "echo Error: Failed to get stack traces >&2; exit 1\n"
+    )
+    flaky.chmod(0o700)
+    monkeypatch.setattr(pyspy, "program", lambda: str(flaky))
+
+    try:
+        report, _ = inspection.inspect(start_kernel(load=False, prelude="").pid, seconds=0.2)
+    except pyspy.Unavailable as reason:
+        if "system refuses" not in str(reason):
+            raise
+        pytest.skip(str(reason))
+
+    assert report.state == "inspected"

@@ -116,7 +116,11 @@ def test_a_frozen_kernel_now_and_after_its_restart(kernel):
 def test_long_work_with_the_gil_held_is_only_a_note(kernel):
     kernel.start("%%guarded_train\nsum(range(10**12))")
 
-    (status,) = eventually(lambda: [k for k in kernel.command("status")["kernels"] if k["age"] > 11])
+    (status,) = eventually(
+        lambda: [
+            k for k in kernel.command("status")["kernels"] if k["age"] > 11 and k["state"] != "not-guarded"
+        ]
+    )
 
     assert (status["state"], status["findings"][0]["severity"]) == ("slow", "note")
 
