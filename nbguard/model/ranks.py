@@ -29,4 +29,5 @@ class Place:
     rank: int | None = None  # None until it begins to join a process group
     world: int = 0
     collective: Collective | None = None
+    nccl: bool = False  # its collectives may run on a GPU, and so make progress with no use of the CPU
     one_block: bool = False  # only a `with` block is guarded, so the guard's end is not the program's

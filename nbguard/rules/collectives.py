@@ -109,8 +109,13 @@ def _awaited(rank: Rank, call: Collective, ranks: list[Rank]) -> list[Rank]:
         return []
     absent = [other for other in partners if not _answers(other, rank, call)]
     # Calls that match move data, which takes CPU time. Joining may sleep in a slow name lookup instead.
-    asleep = all(each.evidence.kernel.still_for >= _SETTLED_S for each in (rank, *partners))
+    asleep = all(map(_is_asleep, (rank, *partners)))
     return absent or (partners if all_seen and asleep and call.name != JOINING else [])
+
+
+def _is_asleep(rank: Rank) -> bool:
+    process = rank.evidence.kernel
+    return not rank.place.nccl and all(each.still_for >= _SETTLED_S for each in (process, *process.children))
 
 
 def _answers(other: Rank, rank: Rank, call: Collective) -> bool:

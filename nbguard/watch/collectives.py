@@ -19,6 +19,7 @@ from nbguard.agent.facts import frames_from
 from nbguard.model.evidence import Evidence
 from nbguard.model.ranks import JOINING, ON_THE_GPU, Collective, Place
 from nbguard.rules import waits
+from nbguard.watch.gpus import cuda_in_use
 from nbguard.watch.loaders import Scene
 from nbguard.watch.setting import Setting
 
@@ -55,7 +56,9 @@ class PlaceObserver:
         if top is None or self._last is None:
             return place
         frames = self._scene.sources.frames(frames_from(next(reversed(_calls(top)), top)))
-        return replace(place, collective=replace(self._last, usual=self._usual, frames=frames))
+        return replace(
+            place, collective=replace(self._last, usual=self._usual, frames=frames), nccl=_may_be_nccl()
+        )
 
     def _collective(self, top: FrameType, now: float, evidence: Evidence) -> Collective | None:
         if calls := _calls(top):
@@ -75,7 +78,13 @@ class PlaceObserver:
         # The rest wait in C++, for work that was begun earlier, in a frame that outlasts the wait.
         subject, still_for = evidence.kernel.subject, evidence.kernel.still_for
         if subject and still_for and waits.kind_of(subject) in ("lock", "sleep"):
-            if _module(top).startswith("torch.autograd"):
+            # For a GPU, other threads do the work of backward(), which may include compiling it.
+            others = [
+                frame for each in evidence.kernel.threads if each is not subject for frame in each.frames
+            ]
+            if _module(top).startswith("torch.autograd") and not any(
+                f.within("/torch/autograd/") for f in others
+            ):
                 return Collective("the all_reduce of backward()", still_for)
             if waits.in_native_code(subject) and ".wait()" in subject.frames[-1].source:
                 return Collective(_ASYNCHRONOUS, still_for)
@@ -102,6 +111,12 @@ def _polls(top: FrameType) -> bool:
 
 def _age(frame: FrameType, now: float) -> float:
     return now - float(frame.f_locals.setdefault(_MARK, now))
+
+
+def _may_be_nccl() -> bool:
+    with contextlib.suppress(KeyError, AttributeError, RuntimeError, ValueError):
+        return cuda_in_use() and any(each[0] != "gloo" for each in sys.modules[_C10D]._world.pg_map.values())
+    return True
 
 
 def _rank_and_world(thread: int) -> tuple[int, int] | None:

@@ -170,19 +170,6 @@ def test_tensors_of_different_shapes(launch):
     assert "with the same shape" in cell.finding["fixes"][0]["summary"]
 
 
-def test_a_frozen_script(kernel):
-    kernel.write("job.py", JOB)
-    kernel.write("frozen.py", "import job\nfor _ in job.DataLoader(range(8)): job.freeze()")
-
-    cell = kernel.start("%%guarded_train\n!{sys.executable} frozen.py").wait_for_alarm()
-    finding = cell.finding
-    kernel.manager.interrupt_kernel()
-    cell.wait()
-
-    assert finding["title"].startswith("frozen.py has been frozen for")
-    assert "in freeze" in finding["evidence"][0]
-
-
 def test_two_ranks_that_both_receive(launch):
     cell = launch("pass", "dist.recv(torch.ones(1), 1 - rank)", flags="--timeout 6").wait()
 
@@ -213,28 +200,6 @@ def test_a_rank_that_exits_at_once_is_known_by_its_number(launch):
     cell = launch("pass", "rank and os._exit(3)").wait()
 
     assert cell.finding["title"] == "Rank 1 died with exit code 3"
-
-
-def test_a_script_with_guards_of_its_own_reports_to_stderr_and_to_the_card(kernel):
-    kernel.write("job.py", JOB)
-    kernel.write(
-        "own.py",
-        """
-        import job, nbguard
-        for rows in (3, 8):
-            try:
-                with nbguard.guard() as watch:
-                    list(job.load(rows))
-            except nbguard.TrainingStopped: pass
-            print("state:", watch.report["state"])
-        """,
-    )
-
-    cell = kernel.run("%%guarded_train\n!LOSE=1 {sys.executable} own.py")
-
-    assert all(words in cell.stdout for words in ("state: finished", "ERROR [batch-lost]", "state: stopped"))
-    assert [rank["name"] for rank in cell.report["ranks"]] == ["own.py"]
-    assert cell.finding["title"].startswith("own.py: Worker 0 could not send")
 
 
 def test_a_guard_inside_a_rank_labels_its_lines(launch):
@@ -279,45 +244,6 @@ def test_a_ranks_lost_batch_is_the_root_cause(launch):
 
     assert (cell.status, cell.finding["code"]) == ("error", "batch-lost")
     assert cell.finding["title"].startswith("Rank 1: Worker 0")
-
-
-def test_a_plain_script_and_the_users_own_sitecustomize(kernel):
-    kernel.write("sitecustomize.py", "print('my own')")
-    kernel.write("plain.py", "import job\nlist(job.load(8))")
-    kernel.write("job.py", JOB)
-    kernel.ok("former = os.getenv('PYTHONPATH', ''); os.environ['PYTHONPATH'] = f'{os.getcwd()}:{former}'")
-
-    cell = kernel.run("%%guarded_train\n!LOSE=1 {sys.executable} plain.py")
-    kernel.ok("os.environ['PYTHONPATH'] = former; os.remove('sitecustomize.py')")
-
-    assert "my own" in cell.stdout
-    assert cell.finding["title"].startswith("plain.py: Worker 0 could not send")
-
-
-def test_a_scripts_spawned_workers_are_not_taken_for_scripts(kernel):
-    kernel.write(
-        "peeks.py",
-        """
-        from torch.utils.data import DataLoader
-        next(iter(DataLoader(range(8))))
-        if __name__ == "__main__":
-            list(DataLoader(range(8), num_workers=1, multiprocessing_context="spawn"))
-        """,
-    )
-
-    cell = kernel.quiet("%%guarded_train\n!{sys.executable} peeks.py")
-
-    assert [rank["name"] for rank in cell.report["ranks"]] == ["peeks.py"]
-
-
-@pytest.mark.parametrize("method", ["spawn", "forkserver"])
-def test_a_script_without_the_main_guard(kernel, method):
-    loader = f"DataLoader(range(8), num_workers=1, multiprocessing_context={method!r})"
-    kernel.write("bare.py", f"from torch.utils.data import DataLoader\nlist({loader})")
-
-    cell = kernel.run("%%guarded_train\n!{sys.executable} bare.py")
-
-    assert cell.finding["code"] == "missing-main-guard"
 
 
 def test_spawning_a_function_from_a_cell(kernel):

@@ -27,6 +27,14 @@ def outside(wait, seconds=30, **fields):
     return Evidence(kernel=process(wait, seconds), place=Place(), **fields)
 
 
+def on_nccl(state):
+    return replace(state, place=replace(state.place, nccl=True))
+
+
+def with_a_busy_child(state):
+    return replace(state, kernel=replace(state.kernel, children=(process("compute", 0),)))
+
+
 def job(*states, world=None, **changes):
     """`changes` are to the last rank."""
     places = [replace(each.place, rank=n, world=world or len(states)) for n, each in enumerate(states)]
@@ -57,6 +65,8 @@ HEALTHY = {
     "a long send": job(inside("send", needs=(1,)), inside("recv", needs=(0,))),
     "a long backward": job(inside(BACKWARD), inside("all_reduce")),
     "a long GPU step": job(inside("barrier"), inside(ON_THE_GPU)),
+    "NCCL's blocking wait": job(*[on_nccl(inside("all_reduce", wait="sleep"))] * 2),
+    "a compiler at work": job(*[with_a_busy_child(inside(BACKWARD, wait="lock"))] * 2),
     "a slow name lookup": job(inside(JOINING, wait="sleep"), inside(JOINING, wait="sleep")),
     "a third may release": job(inside("barrier", needs=()), outside("lock"), outside("compute")),
     "others on another machine": job(*[inside("barrier", needs=(0, 1, 2), wait="lock")] * 2, world=3),
