@@ -22,7 +22,7 @@ from nbguard.loader.override import WorkerOverride
 from nbguard.loader.patches import Patches
 from nbguard.loader.pool import Pool
 from nbguard.loader.repairs import Repairs
-from nbguard.loader.teardown import retire
+from nbguard.loader.teardown import await_hung_up, retire
 from nbguard.loader.track import NO_TRACK, Track
 from nbguard.loader.tracks import Tracks, find_pool
 from nbguard.record.layout import BATCH, EPOCH, TOTAL
@@ -303,6 +303,8 @@ class Tap:
         with self._careful():
             if isinstance(error, Exception):
                 track.fail(error)
+            if track.pool and track.starting and isinstance(error, BrokenPipeError):
+                await_hung_up(track.pool)
             # After a failed start, nothing else would end the workers that did start.
             if track.pool and (self.stopping or track.starting):
                 retire(iterator)

@@ -21,7 +21,7 @@ from nbguard.loader.pool import ATTRIBUTE, Pool
 from nbguard.loader.track import Track
 
 _JOIN_S, _GRACE_S = 2.0, 0.5
-_EXIT_S = 5.0  # for a worker that has given up reading its dataset to unload torch and exit
+_EXIT_S = 5.0  # for a failed worker to unload torch and exit
 _SIGNS_OF_DEATH = (
     "ConnectionResetError",
     "ConnectionRefusedError",
@@ -52,8 +52,12 @@ def await_deaths(tracks: Iterable[Track]) -> None:
     """A dying worker's sockets close, and so fail the loop, a moment before its exit can be seen."""
     for track in tracks:
         if track.pool and track.error and track.error.kind in _SIGNS_OF_DEATH:
-            hung_up = track.starting and track.error.kind == "BrokenPipeError"
-            await_gone(track.pool.members, any, _EXIT_S if hung_up else _GRACE_S)
+            await_gone(track.pool.members, any)
+
+
+def await_hung_up(pool: Pool) -> None:
+    """The newest worker has stopped reading its dataset. Killing it now would hide why."""
+    await_gone(pool.members[-1:], all, _EXIT_S)
 
 
 def retire_all(tracks: Iterable[Track]) -> None:

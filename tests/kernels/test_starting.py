@@ -76,3 +76,26 @@ def test_a_large_dataset_that_its_worker_cannot_unpickle_is_stopped(kernel):
 
     assert cell.error.startswith(("TrainingStopped", "BrokenPipeError"))  # the newest Pythons do not hang
     assert cell.finding["code"] == "unpicklable-dataset"
+
+
+@pytest.mark.linux
+def test_a_worker_that_hangs_up_before_it_exits(start_kernel):
+    """The newest Pythons close their copy of the worker's end of the pipe, and so raise."""
+    kernel = start_kernel()
+    kernel.ok("""
+        import atexit, multiprocessing.util as util
+        def spawn(path, words, descriptors, stock=util.spawnv_passfds):
+            pid = stock(path, words, descriptors)
+            if "--multiprocessing-fork" in words:
+                os.dup2(0, descriptors[-2])
+            return pid
+        util.spawnv_passfds = spawn
+        class Call:
+            def __init__(self, *call): self.call = call
+            def __reduce__(self): return self.call[0], self.call[1:]
+        rows = [Call(atexit.register, time.sleep, 1), Call(int, "not a number"), bytes(10**7)]
+    """)
+
+    cell = kernel.run(f"%%guarded_train\nlist(DataLoader(rows, {SPAWN}))")
+
+    assert (cell.error[:15], cell.finding["code"]) == ("BrokenPipeError", "unpicklable-dataset")
