@@ -107,7 +107,7 @@ def test_recovery(kernel, act):
 
     cell = kernel.quiet(loop("flaky", "--recover"))
 
-    assert cell.result == "64"
+    assert (cell.result, cell.finding["repaired"]) == ("64", True)
     assert "Replaced the workers" in cell.text
 
 

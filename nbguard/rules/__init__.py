@@ -92,7 +92,9 @@ WATCHERS: tuple[Callable[[Evidence], Iterable[Finding]], ...] = (
 
 
 def rank(finding: Finding) -> tuple[int, int]:
-    return ("error", "warning", "note").index(finding.severity), CODES.index(finding.code)
+    """Of the notes, one that tells of a recovery comes first."""
+    tier = ("error", "warning", "note").index(finding.severity) + (not (finding.alarm or finding.repaired))
+    return tier, CODES.index(finding.code)
 
 
 def diagnose(evidence: Evidence) -> tuple[Finding, ...]:

@@ -80,10 +80,10 @@ def test_a_large_dataset_that_its_worker_cannot_unpickle_is_stopped(kernel):
 
 @pytest.mark.linux
 def test_a_worker_that_hangs_up_before_it_exits(start_kernel):
-    """The newest Pythons close their copy of the worker's end of the pipe, and so raise."""
+    """The newest Pythons close their copy of its end of the pipe, so the write fails while it still lives."""
     kernel = start_kernel()
     kernel.ok("""
-        import atexit, multiprocessing.util as util
+        import multiprocessing.util as util
         def spawn(path, words, descriptors, stock=util.spawnv_passfds):
             pid = stock(path, words, descriptors)
             if "--multiprocessing-fork" in words:
@@ -93,9 +93,18 @@ def test_a_worker_that_hangs_up_before_it_exits(start_kernel):
         class Call:
             def __init__(self, *call): self.call = call
             def __reduce__(self): return self.call[0], self.call[1:]
-        rows = [Call(atexit.register, time.sleep, 1), Call(int, "not a number"), bytes(10**7)]
+        hang_up = "import os, sys; os.close(sys._getframe(1).f_locals['parent_sentinel'])"
+        rows = [Call(exec, hang_up, {}), Call(int, "not a number"), bytes(10**7)]
     """)
 
     cell = kernel.run(f"%%guarded_train\nlist(DataLoader(rows, {SPAWN}))")
 
     assert (cell.error[:15], cell.finding["code"]) == ("BrokenPipeError", "unpicklable-dataset")
+
+
+def test_a_recovery_is_told_before_what_was_sent(kernel):
+    cell = kernel.quiet(
+        f"%%guarded_train --recover\nlist(DataLoader(Rows(lambda: threading.RLock()), collate_fn=list, {SPAWN}));"
+    )
+
+    assert [finding["code"] for finding in cell.findings] == ["batch-lost", "cell-definition"]
