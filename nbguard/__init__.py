@@ -11,12 +11,17 @@ if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
 
     from nbguard.api import guard
+    from nbguard.watch.current import stopped_run
     from nbguard.watch.stop import TrainingStopped
 
 __version__ = "0.1.0"
-__all__ = ["TrainingStopped", "guard"]
+__all__ = ["TrainingStopped", "guard", "stopped_run"]
 
-_HOMES = {"guard": "nbguard.api", "TrainingStopped": "nbguard.watch.stop"}
+_HOMES = {
+    "guard": "nbguard.api",
+    "TrainingStopped": "nbguard.watch.stop",
+    "stopped_run": "nbguard.watch.current",
+}
 
 
 def __getattr__(name: str) -> Any:

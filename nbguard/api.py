@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import signal
 import sys
+import threading
 from dataclasses import replace
 from types import TracebackType
 from typing import Any
@@ -28,7 +29,8 @@ class guard:
     observe: report only; never stop or repair.
 
     In a notebook the report is a card, and elsewhere it goes to stderr. Inside another guard, the
-    options that are given here apply until the block ends.
+    options that are given here apply until the block ends. While another thread's guard runs, only
+    `workers` applies, and only to this thread's loaders.
     """
 
     def __init__(
@@ -61,7 +63,10 @@ class guard:
 
     def __enter__(self) -> guard:
         shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
-        if outer := process.guard:
+        if (outer := process.guard) and outer.thread != threading.get_ident():
+            self._guard = outer
+            self._exit.enter_context(outer.shared_with_this_thread(self._given))
+        elif outer:
             self._guard = outer
             self._exit.callback(setattr, outer, "options", outer.options)
             outer.options = replace(outer.options, **self._given)

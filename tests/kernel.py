@@ -13,6 +13,9 @@ import psutil
 import pytest
 from jupyter_client.manager import KernelManager
 
+from nbguard.record import layout, mailbox
+from nbguard.record.reading import Record
+
 MIME = "application/vnd.nbguard.report+json"
 PRELUDE = """\
 import ctypes, multiprocessing, os, queue, signal, subprocess, sys, threading, time, warnings
@@ -195,6 +198,11 @@ class Kernel:
         done = run_command(*words, "--json", env=self.env)
         assert done.returncode == 0, done.stderr
         return json.loads(done.stdout)
+
+    def ask(self, command):
+        """As the sidebar does."""
+        (folder,) = self.records
+        return mailbox.send(folder, Record(folder).pulse[layout.RUN], command)
 
     def restart(self, now=False):
         """As a front end does it. Gives the cell that loads nbguard in the new kernel."""

@@ -2,8 +2,9 @@
 import { JupyterFrontEnd } from '@jupyterlab/application';
 import { Clipboard, Dialog, showDialog } from '@jupyterlab/apputils';
 import { KernelAPI } from '@jupyterlab/services';
+import { ReadonlyPartialJSONObject } from '@lumino/coreutils';
 
-import { alarms, Detail, isRunning } from './api';
+import { alarms, isRunning, Status } from './api';
 import { Cards } from './cards';
 import { Monitor, Outcome } from './monitor';
 
@@ -27,18 +28,26 @@ export function addCommands(app: JupyterFrontEnd, monitor: Monitor, cards: Cards
   const { api } = monitor;
   const server = app.serviceManager.serverSettings;
 
+  /** The sidebar's buttons say which kernel they mean. The palette means the notebook in front. */
   function add(
     id: string,
     label: string,
-    applies: (status: Detail) => boolean,
-    act: (status: Detail) => Promise<Outcome | null>,
+    applies: (status: Status) => boolean,
+    act: (status: Status) => Promise<Outcome | null>,
   ): void {
+    const target = (args: ReadonlyPartialJSONObject) => {
+      const status = monitor.statusOf(String(args.kernel ?? monitor.front));
+      return status && applies(status) ? status : undefined;
+    };
     app.commands.addCommand(id, {
-      label,
-      isEnabled: () => monitor.detail !== null && applies(monitor.detail),
-      execute: async () => {
-        const status = monitor.detail;
-        if (status && applies(status)) {
+      label: args => {
+        const name = !args.kernel && monitor.front && monitor.nameIfElsewhere(monitor.front);
+        return name ? `${label} (${name})` : label;
+      },
+      isEnabled: args => target(args) !== undefined,
+      execute: async args => {
+        const status = target(args);
+        if (status) {
           monitor.tell(
             status.kernel_id,
             await act(status).catch(error => ({ message: String(error.message) })),
@@ -49,7 +58,8 @@ export function addCommands(app: JupyterFrontEnd, monitor: Monitor, cards: Cards
     });
   }
 
-  function begin(status: Detail, message: string): void {
+  function begin(status: Status, message: string): void {
+    monitor.choose(status.kernel_id);
     void app.commands.execute(COMMANDS.open);
     monitor.tell(status.kernel_id, { message });
   }
@@ -62,7 +72,7 @@ export function addCommands(app: JupyterFrontEnd, monitor: Monitor, cards: Cards
       : { message: acknowledged ? text : `${text} ${NO_ANSWER}`, offerRestart: !acknowledged };
   });
 
-  const mendable = (status: Detail) =>
+  const mendable = (status: Status) =>
     status.state === 'stuck' && alarms(status).some(finding => finding.worker !== null);
   add(COMMANDS.recover, 'Recover', mendable, async status => {
     begin(status, 'Asking the kernel to replace its workers…');
@@ -113,10 +123,14 @@ export function addCommands(app: JupyterFrontEnd, monitor: Monitor, cards: Cards
   add(
     COMMANDS.copy,
     'Copy the report',
-    status => Boolean(monitor.outcome?.markdown || status.markdown),
+    status => Boolean(monitor.outcomeOf(status.kernel_id)?.markdown || status.report),
     async status => {
-      const inspected = monitor.outcome?.markdown ? monitor.outcome : undefined;
-      Clipboard.copyToSystem(inspected?.markdown ?? status.markdown);
+      const outcome = monitor.outcomeOf(status.kernel_id);
+      const inspected = outcome?.markdown ? outcome : undefined;
+      const shown = monitor.detail?.kernel_id === status.kernel_id ? monitor.detail : null;
+      Clipboard.copyToSystem(
+        inspected?.markdown ?? (shown ?? (await api.detail(status.kernel_id))).markdown,
+      );
       return { ...inspected, message: 'Copied as Markdown, without home paths and tokens.' };
     },
   );
@@ -146,7 +160,7 @@ export function addCommands(app: JupyterFrontEnd, monitor: Monitor, cards: Cards
       buttons: [Dialog.cancelButton(), Dialog.warnButton({ label: 'Restart' })],
     });
     if (!button.accept) {
-      return monitor.outcome ?? null;
+      return monitor.outcomeOf(status.kernel_id) ?? null;
     }
     const [panel] = monitor.panelsOf(status.kernel_id);
     await (panel

@@ -36,6 +36,7 @@ function activate(
     new Api(app.serviceManager.serverSettings),
     notebooks,
     app.serviceManager,
+    app.shell,
   );
   const live = (render: () => React.ReactNode) =>
     ReactWidget.create(<UseSignal signal={monitor.changed}>{render}</UseSignal>);
@@ -71,17 +72,24 @@ function activate(
   statusBar?.registerStatusItem(ID, {
     align: 'left',
     rank: 900,
-    item: live(
-      () =>
-        monitor.detail && (
+    item: live(() => {
+      const status = monitor.statusOf(monitor.front);
+      const show = () => {
+        monitor.choose('');
+        open();
+      };
+      return (
+        status && (
           <button
             className={monitor.trouble ? 'nbg-status nbg-stale' : 'nbg-status'}
-            onClick={open}
+            onClick={show}
           >
-            nbguard <VerdictMark state={monitor.detail.state} />
+            {['nbguard', monitor.nameIfElsewhere(status.kernel_id)].filter(Boolean).join(' · ')}{' '}
+            <VerdictMark state={status.state} />
           </button>
-        ),
-    ),
+        )
+      );
+    }),
     isActive: () => inStatusBar,
     activeStateChanged: monitor.changed,
   });

@@ -1,4 +1,5 @@
 /** What the server last said of every kernel, and in detail of the one that is followed. */
+import { JupyterFrontEnd } from '@jupyterlab/application';
 import { INotebookTracker, NotebookPanel } from '@jupyterlab/notebook';
 import { ServerConnection, ServiceManager } from '@jupyterlab/services';
 import { Poll } from '@lumino/polling';
@@ -31,6 +32,7 @@ export class Monitor {
     readonly api: Api,
     private notebooks: INotebookTracker,
     private services: ServiceManager.IManager,
+    private shell: JupyterFrontEnd.IShell,
   ) {
     // A hidden tab keeps polling: that is when a death must still reach its cell.
     this.poll = new Poll({
@@ -39,6 +41,7 @@ export class Monitor {
       standby: 'never',
     });
     notebooks.currentChanged.connect(() => this.choose(''));
+    shell.currentChanged?.connect(() => this.changed.emit());
   }
 
   set seconds(interval: number) {
@@ -49,20 +52,33 @@ export class Monitor {
     };
   }
 
-  /** The kernel picked from the list, or else the active notebook's. */
+  /** The kernel of the notebook in front, or of the one that was last in front. */
+  get front(): string {
+    return this.notebooks.currentWidget?.sessionContext.session?.kernel?.id ?? '';
+  }
+
+  /** The sidebar's: the kernel picked from its list, or else the front one. */
   get followed(): string {
-    const picked = this.kernels.some(kernel => kernel.kernel_id === this.chosen);
-    return picked
-      ? this.chosen
-      : (this.notebooks.currentWidget?.sessionContext.session?.kernel?.id ?? '');
+    return this.statusOf(this.chosen) ? this.chosen : this.front;
+  }
+
+  statusOf(kernel: string): Status | undefined {
+    return this.kernels.find(status => status.kernel_id === kernel);
+  }
+
+  /** The kernel's name, unless its notebook is what the user is looking at. */
+  nameIfElsewhere(kernel: string): string {
+    return this.panelsOf(kernel).some(panel => panel === this.shell.currentWidget)
+      ? ''
+      : this.nameOf(kernel);
   }
 
   get detail(): Detail | null {
     return this.latest?.kernel_id === this.followed ? this.latest : null;
   }
 
-  get outcome(): Outcome | undefined {
-    return this.outcomes.get(this.followed);
+  outcomeOf(kernel: string): Outcome | undefined {
+    return this.outcomes.get(kernel);
   }
 
   choose(kernel: string): void {
@@ -112,9 +128,7 @@ export class Monitor {
         }
       }
       const id = this.followed;
-      this.latest = this.kernels.some(kernel => kernel.kernel_id === id)
-        ? await this.api.detail(id).catch(() => this.latest)
-        : null;
+      this.latest = this.statusOf(id) ? await this.api.detail(id).catch(() => this.latest) : null;
       this.trouble = '';
       this.polled.emit();
     } catch (error) {

@@ -22,16 +22,19 @@ def frames_from(frame: FrameType | None) -> Frames:
 
 
 def python_threads() -> dict[int, Thread]:
-    """Every Python thread of this process, by `threading.get_ident()`."""
+    """Every Python thread of this process, by `threading.get_ident()`.
+
+    One that `_thread` or native code started has neither a name nor a known native id.
+    """
     frames = sys._current_frames()
     try:
-        return {
-            thread.ident: Thread(
-                thread.name, frames_from(frames[thread.ident]), native_id=thread.native_id or 0
-            )
-            for thread in threading.enumerate()
-            if thread.ident is not None and thread.ident in frames
-        }
+        known = {thread.ident: (thread.name, thread.native_id or 0) for thread in threading.enumerate()}
+        known.setdefault(threading.get_ident(), ("nbguard-agent", threading.get_native_id()))
+        threads = {}
+        for ident in frames:
+            name, native_id = known.get(ident, (str(ident), 0))
+            threads[ident] = Thread(name, frames_from(frames[ident]), native_id=native_id)
+        return threads
     finally:
         frames.clear()  # it holds this very frame, a cycle that would keep every thread's locals alive
 
@@ -55,3 +58,12 @@ def describe(error: BaseException, depth: int = 3) -> Error:
         frames[-_MOST_FRAMES:],
         cause=describe(cause, depth - 1) if cause is not None and depth else None,
     )
+
+
+def chain(error: BaseException | None) -> list[BaseException]:
+    """An exception, and all that led to it."""
+    errors = [] if error is None else [error]
+    for each in errors:
+        earlier = [e for e in (each.__cause__, each.__context__) if e is not None]
+        errors += [e for e in earlier if all(e is not known for known in errors)]
+    return errors

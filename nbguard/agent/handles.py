@@ -110,7 +110,17 @@ class HandleWatch:
         else:
             target = value.path()
         owner = type(node.parent.value).__name__ if siblings and node.parent else ""
-        yield _Suspect(node, Handle(node.path, kind, str(target), owner), descriptor)
+        among = _among(node)
+        replaced = node.parent if among else node
+        fixed = not (replaced and self._inherited.is_assignable(replaced))
+        handle = Handle(node.path, kind, str(target), owner, type(value).__name__, among, fixed)
+        yield _Suspect(node, handle, descriptor)
+
+
+def _among(node: Node) -> str:
+    held: Any = node.parent.value if node.parent else None
+    items = held.values() if type(held) is dict else held if type(held) in (list, tuple) else ()
+    return type(held).__name__ if items and all(type(item) is type(node.value) for item in items) else ""
 
 
 def handle_kind(value: object) -> Any:

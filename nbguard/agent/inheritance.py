@@ -51,6 +51,12 @@ class Inheritance:
             if is_a(node.value, "_thread", "lock", "RLock") and repr(node.value).startswith("<locked")
         ]
 
+    def is_assignable(self, node: Node) -> bool:
+        """From a function that a cell defines, and that is given the dataset."""
+        root = [node, *node.ancestors()][-1].path
+        ours = root == "dataset" or self._globals.get(root, {}).get("__name__") == "__main__"
+        return ours and node.evaluable and not (node.parent and isinstance(node.parent.value, tuple))
+
     def in_place(self, node: Node) -> bool:
         """False once the worker has put something of its own where `node` was."""
         if node.parent is None:

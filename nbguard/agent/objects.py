@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+_NO_STEP = "[...]"
 _ATOMS = frozenset({str, bytes, int, float, bool, complex, type(None)})
 _SEQUENCES: tuple[Any, ...] = (list, tuple, collections.deque, set, frozenset)
 
@@ -20,6 +21,11 @@ class Node:
     path: str  # an expression for it, such as "dataset.readers[0]"
     value: Any
     parent: Node | None = None
+
+    @property
+    def evaluable(self) -> bool:
+        """Whether the path, as Python, gives the value. A set's member has none, nor has an odd key."""
+        return _NO_STEP not in self.path
 
     def ancestors(self) -> Iterator[Node]:
         node = self.parent
@@ -61,12 +67,19 @@ def children(value: Any, width: int) -> list[tuple[str, Any]]:
         return [(".func", value.func), (".args", value.args), (".keywords", value.keywords)]
     if issubclass(cls, dict):
         items = list(itertools.islice(dict.items(value), width))
-        return [(f"[{key!r:.40}]" if type(key) in _ATOMS else "[...]", item) for key, item in items]
+        return [(_step_to(key), item) for key, item in items]
     for base in _SEQUENCES:
         if issubclass(cls, base):
             items = list(itertools.islice(base.__iter__(value), width))
-            return [(f"[{index}]", item) for index, item in enumerate(items)]
-    return [(f".{name}", item) for name, item in itertools.islice(attributes(value).items(), width)]
+            return [
+                (_NO_STEP if base in (set, frozenset) else f"[{at}]", item) for at, item in enumerate(items)
+            ]
+    named = itertools.islice(attributes(value).items(), width)
+    return [(f".{name}" if str(name).isidentifier() else _NO_STEP, item) for name, item in named]
+
+
+def _step_to(key: object) -> str:
+    return f"[{key!r}]" if type(key) in _ATOMS and len(repr(key)) <= 60 else _NO_STEP
 
 
 def walk(
@@ -75,8 +88,9 @@ def walk(
     limit: int = 5000,
     width: int = 100,
     leaf: Callable[[Any], bool] = lambda value: False,
+    private: bool = True,
 ) -> Iterator[Node]:
-    """Up to `limit` objects under `roots`, each once, nearest first."""
+    """Up to `limit` objects under `roots`, each once, nearest first. `private`: also by `._name`."""
     queue = collections.deque(Node(path, value) for path, value in roots)
     seen: dict[int, Any] = {}  # the value keeps the id from being reused
     while queue and len(seen) < limit:
@@ -89,7 +103,9 @@ def walk(
             with contextlib.suppress(RuntimeError):  # another thread is changing it
                 steps = children(node.value, width)
                 queue.extend(
-                    Node(node.path + step, item, node) for step, item in steps if type(item) not in _ATOMS
+                    Node(node.path + step, item, node)
+                    for step, item in steps
+                    if type(item) not in _ATOMS and (private or step[:2] != "._")
                 )
 
 

@@ -57,7 +57,8 @@ class StackService:
                 if (asked := words[word.STACKS_ASKED]) != answered:
                     threads = [
                         codec.encode(replace(thread, frames=worker_frames(thread.frames)[-_MOST_FRAMES:]))
-                        for thread in python_threads().values()
+                        for ident, thread in reversed(python_threads().items())
+                        if ident != threading.get_ident()
                     ]
                     self._slot.note("stacks", asked=asked, threads=threads[:_MOST_THREADS])
                     answered = asked

@@ -1,7 +1,11 @@
 """From a failed step to the bad sample, with nothing but what the CPU still knows.
 
-bounds    what the live embeddings and losses accept
-child     a disposable process, which runs
-scan      fetch the last few batches again, and hold each part against each bound
-judge     which part feeds which layer, and so which sample broke it
+layers     which models the failing code uses, and what the user calls them
+bounds     what their embeddings and losses accept
+argument   on a CPU, the tensor that the failing call was given
+child      a disposable process, cut off from the kernel's connections, which runs
+samples    fetching samples again, and either
+matching   on a CPU: which part of which batch is that argument (`alignment`), or
+scan       on a GPU: each part against each bound, for
+judge      which part feeds which layer, and so which sample broke it
 """

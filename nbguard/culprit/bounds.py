@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
-import contextlib
 import linecache
 import re
-import traceback
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from types import FrameType
 from typing import Any
 
-from nbguard.agent.objects import is_a, is_tensor, walk
+from nbguard.agent.objects import is_a
+from nbguard.culprit.layers import Layer, heads
 from nbguard.loader.variables import Variable
-from nbguard.model.culprit import Kind
+from nbguard.model.culprit import INDEXED, LOSS_INPUT, LOSS_TARGET, ONE_HOT, Kind
 
 _MOST = 32
-_HEADS = ("Linear", "Conv1d", "Conv2d", "Conv3d", "ConvTranspose2d", "ConvTranspose3d")
 _IGNORED = re.compile(r"ignore_index\s*=\s*(-?\w+)")
+_ONE_HOT = re.compile(r"one_hot\((?:[^(),]|\([^()]*\))+,\s*(?:num_classes\s*=\s*)?(\w+)\s*\)")
+_COMPILED = re.compile(r"index out of bounds: 0 <= \w+ < (\d+)")
 
 
 @dataclass(frozen=True)
@@ -26,129 +25,64 @@ class Bound:
     size: int = 0  # values run from 0 to size - 1; a probability's from 0 to 1
     layer: str = ""
     ignored: tuple[int, ...] = ()
-    nan_only: bool = False  # for the loss's input, which no sample feeds directly
-    values: tuple[str, ...] = ()  # the bad ones, where the failing call's own tensor can be read
+    recipe: str = ""  # the layer's
+    suspect: bool = True  # else it did not fail, and only shows what a part is meant for
+
+    @property
+    def nan_only(self) -> bool:
+        """No sample feeds a loss's input directly, so only a NaN can be traced from one to the other."""
+        return self.layer == LOSS_INPUT
 
 
-def _held(module: Any, name: str) -> Any:
-    state = vars(module)
-    return next((each[name] for each in (state, state.get("_parameters", {})) if name in each), None)
-
-
-def named_modules(candidates: list[Variable]) -> dict[int, tuple[str, Any]]:
-    """By id, each under the name that the user would call it: from the largest model that holds it."""
-    found = [
-        (node.path, node.value)
-        for variable in candidates
-        for node in walk(
-            [(variable.name, variable.value)],
-            limit=60,
-            leaf=lambda v: is_a(v, "torch", "Module", "Tensor", "Dataset"),
-        )
-        if is_a(node.value, "torch", "Module")
-    ]
-    families = [list(_family(path, module)) for path, module in found]
-    modules: dict[int, tuple[str, Any]] = {}
-    for family in sorted(families, key=lambda family: (-len(family), family[0][0].count("."))):
-        for path, module in family:
-            modules.setdefault(id(module), (path, module))
-    return modules
-
-
-def _family(path: str, root: Any) -> Iterator[tuple[str, Any]]:
-    pending, seen = [(path, root)], set()
-    while pending:
-        path, module = pending.pop()
-        if module is not None and id(module) not in seen:
-            seen.add(id(module))
-            yield path, module
-            inner = vars(module).get("_modules", {}).items()
-            pending += reversed(
-                [(f"{path}[{key}]" if key.isdecimal() else f"{path}.{key}", m) for key, m in inner]
-            )
-
-
-def live_bounds(kinds: tuple[Kind, ...], candidates: list[Variable], frames: list[FrameType]) -> list[Bound]:
-    modules = list(named_modules(candidates).values())
-    bounds = []
-    if "index" in kinds:
-        embeddings = [(path, m) for path, m in modules if is_a(m, "torch", "Embedding", "EmbeddingBag")]
-        bounds += [Bound("index", vars(module)["num_embeddings"], path) for path, module in embeddings]
-    if "label" in kinds:
-        ignored = _ignored(modules, candidates, frames)
-        bounds += [Bound("label", size, path, ignored) for path, size in _heads(modules)]
-    if "probability" in kinds:
-        bounds += [Bound("probability"), Bound("probability", nan_only=True)]
-    return bounds[:_MOST]
-
-
-def _heads(modules: list[tuple[str, Any]]) -> list[tuple[str, int]]:
-    """Layers whose width no later layer takes in, and each model's last: one of them scores the classes."""
-    layers = [
-        (
-            path,
-            state.get("in_features", state.get("in_channels")),
-            state.get("out_features", state.get("out_channels")),
-        )
-        for path, module in modules
-        if is_a(module, "torch", *_HEADS) and (state := vars(module))
-    ]
-    heads = []
-    for at, (path, _, width) in enumerate(layers):
-        model = re.split(r"[.\[]", path)[0]
-        later = [takes for other, takes, _ in layers[at + 1 :] if re.split(r"[.\[]", other)[0] == model]
-        flattened = any(takes and width and takes % width == 0 for takes in later[:1]) and width > 16
-        if width and width > 1 and width not in later and not flattened:
-            heads.append((path, width))
-    return heads
-
-
-def _ignored(
-    modules: list[tuple[str, Any]], candidates: list[Variable], frames: list[FrameType]
-) -> tuple[int, ...]:
-    values = {vars(module).get("ignore_index") for _, module in modules}
+def live_bounds(
+    kinds: tuple[Kind, ...],
+    said: str,
+    layers: list[Layer],
+    candidates: list[Variable],
+    frames: list[FrameType],
+) -> list[Bound]:
+    """`kinds` are those that the assert, whose words are `said`, could be about."""
     numbers = {variable.name: variable.value for variable in candidates if type(variable.value) is int}
-    for file in {frame.f_code.co_filename for frame in frames}:
-        for word in _IGNORED.findall("".join(linecache.getlines(file))):
-            values.add(int(word) if word.lstrip("-").isdecimal() else numbers.get(word))
-    return tuple(sorted(value for value in values if type(value) is int)) or (-100,)
-
-
-def failing_call(
-    kind: Kind, error: BaseException, candidates: list[Variable], bounds: list[Bound]
-) -> Bound | None:
-    """On the CPU an error comes from the very call that failed, whose arguments say the bound exactly."""
-    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    if not frames or frames[-1].f_globals.get("__name__") != "torch.nn.functional":
-        return None
-    arguments = frames[-1].f_locals
-    with contextlib.suppress(Exception):
-        given = arguments["input"]
-        if kind == "index":
-            weight = arguments["weight"]
-            owners = [path for path, m in named_modules(candidates).values() if _held(m, "weight") is weight]
-            return _with_values(Bound(kind, len(weight), owners[0] if owners else "the embedding"), given)
-        if kind == "label":
-            size = given.shape[min(1, given.dim() - 1)]
-            layer = next((bound.layer for bound in reversed(bounds) if bound.size == size), "the model")
-            return _with_values(
-                Bound(kind, size, layer, (arguments.get("ignore_index", -100),)), arguments["target"]
-            )
-        of_target = "target" in str(error)
-        bound = _with_values(Bound(kind), arguments["target"] if of_target else given)
-        return replace(
-            bound, nan_only=not of_target, layer="the loss's target" if of_target else "the loss's input"
-        )
-    return None
-
-
-def _with_values(bound: Bound, tensor: Any) -> Bound:
-    if not is_tensor(tensor) or tensor.device.type != "cpu":
-        return bound
-    tensor = tensor.detach().flatten()
-    return replace(
-        bound, values=tuple(dict.fromkeys(map(as_text, tensor[outside(bound, tensor)][:256].tolist())))
+    source = "".join(
+        line for file in {f.f_code.co_filename for f in frames} for line in linecache.getlines(file)
     )
+
+    def written(pattern: re.Pattern[str]) -> set[Any]:
+        return {int(w) if w.lstrip("-").isdecimal() else numbers.get(w) for w in pattern.findall(source)}
+
+    told = written(_IGNORED) | {layer.setting("ignore_index") for layer in layers}
+    ignored = tuple(sorted(value for value in told if type(value) is int)) or (-100,)
+    bounds = [
+        Bound("index", layer.setting("num_embeddings"), layer.name, recipe=layer.recipe)
+        for layer in layers
+        if is_a(layer.module, "torch", "Embedding", "EmbeddingBag")
+    ]
+    bounds += [Bound("label", each.width, each.name, ignored, each.recipe) for each in heads(layers)]
+    if "index" in kinds:
+        bounds = [Bound("label", size, ONE_HOT) for size in written(_ONE_HOT) if size] + bounds
+    bounds = [replace(bound, suspect=bound.kind in kinds) for bound in _one_of_each_size(bounds)]
+    if compiled := _COMPILED.search(said):
+        bounds = [replace(bound, suspect=bound.size == int(compiled[1])) for bound in bounds]
+        bounds += (
+            [] if any(bound.suspect for bound in bounds) else [Bound("index", int(compiled[1]), INDEXED)]
+        )
+    binary = (
+        any(is_a(layer.module, "torch", "BCELoss") for layer in layers) or "binary_cross_entropy(" in source
+    )
+    if "probability" in kinds and (said or binary):
+        bounds += [Bound("probability", layer=LOSS_TARGET)] * ("input" not in said)
+        bounds += [Bound("probability", layer=LOSS_INPUT)] * ("target" not in said)
+    return sorted(bounds, key=lambda bound: not bound.suspect)[:_MOST]
+
+
+def _one_of_each_size(bounds: list[Bound]) -> list[Bound]:
+    """Nothing tells two layers of one size apart, so neither is named."""
+    found: dict[tuple[Kind, int], Bound] = {}
+    for bound in bounds:
+        first = found.setdefault((bound.kind, bound.size), bound)
+        if first is not bound and first.layer != ONE_HOT:
+            found[bound.kind, bound.size] = replace(bound, layer="", recipe="")
+    return list(found.values())
 
 
 def outside(bound: Bound, tensor: Any) -> Any:

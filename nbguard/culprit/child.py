@@ -1,22 +1,25 @@
-"""Run a scan in a process that is killed afterwards, so that no sample is ever fetched in the kernel."""
+"""Run a job in a process that is killed afterwards, so that no sample is ever fetched in the kernel."""
 
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
 import pickle
 import queue
+import random
 import signal
-import stat
 import subprocess
 import sys
 import threading
 import time
 import warnings
-from collections.abc import Generator, Iterator
-from typing import IO
+from collections.abc import Callable, Iterator
+from typing import IO, Any
 
-from nbguard.culprit.scan import Job, Scanned, scan
+from nbguard.culprit import isolation
+from nbguard.culprit.samples import Unreadable
+from nbguard.loader.recent import Source
 
 FORK_DEADLINE_S, SPAWN_DEADLINE_S = 10.0, 40.0
 _MOST_SENT = 2 * 2**30  # bytes of a pickled dataset
@@ -24,30 +27,32 @@ _LAUNCH = (
     "import pickle, sys; sys.path[:] = pickle.load(sys.stdin.buffer); import nbguard.culprit.child as "
     "c; c.main()"
 )
+_CANCELLED = "you interrupted the search"
+
+Job = Callable[[], Iterator[Any]]  # it gives anything but text
 
 
-class Unfinished(Exception):
-    """Its message says why, as the end of a sentence."""
-
-
-def scanned(job: Job) -> Generator[Scanned]:
-    """Results as they come. Closing the iterator ends the child."""
+def run(
+    job: Job, source: Source, cancelled: Callable[[], bool], enough_s: float | None = None
+) -> tuple[list[Any], str]:
+    """Its results, and why there are no more, if it did not finish. `enough_s` counts from the first."""
     forks = sys.platform == "linux"
     seconds = FORK_DEADLINE_S if forks else SPAWN_DEADLINE_S
-    deadline = time.monotonic() + seconds
-    results: queue.SimpleQueue[object] = queue.SimpleQueue()
-    with (_forked if forks else _spawned)(job) as pipe:
-        threading.Thread(target=_receive, args=(pipe, results), name="nbguard-culprit", daemon=True).start()
-        while True:
-            try:
-                result = results.get(timeout=max(0.0, deadline - time.monotonic()))
-            except queue.Empty:
-                raise Unfinished(f"reading the samples again took over {seconds:.0f} s") from None
-            if not isinstance(result, Scanned):
-                break
-            yield result
-    if result:
-        raise Unfinished(result)
+    deadline, results = time.monotonic() + seconds, list[Any]()
+    inbox: queue.SimpleQueue[object] = queue.SimpleQueue()
+    try:
+        with _forked(job, source) if forks else _spawned(job, source, cancelled) as pipe:
+            threading.Thread(target=_receive, args=(pipe, inbox), name="nbguard-culprit", daemon=True).start()
+            while not cancelled() and time.monotonic() < deadline:
+                with contextlib.suppress(queue.Empty):
+                    if isinstance(result := inbox.get(timeout=0.05), str):
+                        return results, result
+                    if enough_s and not results:
+                        deadline = time.monotonic() + enough_s
+                    results.append(result)
+    except Unreadable as reason:
+        return results, str(reason)
+    return results, _CANCELLED if cancelled() else f"reading the samples again took over {seconds:.0f} s"
 
 
 def _receive(pipe: IO[bytes], results: queue.SimpleQueue[object]) -> None:
@@ -57,22 +62,45 @@ def _receive(pipe: IO[bytes], results: queue.SimpleQueue[object]) -> None:
     results.put("reading the samples again crashed the process that did it")
 
 
-def _serve(job: Job, descriptor: int) -> None:
+def _pose_as_worker(source: Source) -> None:
+    import torch
+    from torch.utils.data._utils import worker
+
+    torch.set_num_threads(1)  # a thread pool does not survive fork
+    torch.set_grad_enabled(False)
+    random.seed()
+    if source.num_workers:
+        info = worker.WorkerInfo(id=0, num_workers=source.num_workers, seed=0, dataset=source.dataset)
+        worker._worker_info = info
+        if source.init_fn:
+            source.init_fn(0)
+
+
+def _serve(job: Job, source: Source, descriptor: int) -> None:
     sys.stdout = sys.stderr = silence = open(os.devnull, "w")  # noqa: SIM115
     for standard in (1, 2):
         os.dup2(silence.fileno(), standard)
     with open(descriptor, "wb") as pipe:
         try:
-            for result in scan(job):
+            _pose_as_worker(source)
+            for result in job():
                 pipe.write(pickle.dumps(result))
                 pipe.flush()
             pickle.dump("", pipe)
         except BaseException as error:
-            pickle.dump(f"reading the samples again raised {type(error).__name__}: {error}"[:300], pipe)
+            pickle.dump(_reason(error), pipe)
+
+
+def _reason(error: BaseException) -> str:
+    if isinstance(error, OSError) and error.errno in (errno.EBADF, errno.ENOTSOCK):
+        return isolation.CONNECTION
+    if isinstance(error, Unreadable):
+        return str(error)
+    return f"reading the samples again raised {type(error).__name__}: {error}".partition("\n")[0][:300]
 
 
 @contextlib.contextmanager
-def _forked(job: Job) -> Iterator[IO[bytes]]:
+def _forked(job: Job, source: Source) -> Iterator[IO[bytes]]:
     if sys.platform == "win32":
         raise NotImplementedError
     reading, writing = os.pipe()
@@ -82,8 +110,10 @@ def _forked(job: Job) -> Iterator[IO[bytes]]:
     if pid == 0:
         try:
             os.setpgid(0, 0)
-            _unshare_files()
-            _serve(job, writing)
+            isolation.unshare_descriptors(but=writing)
+            isolation.unshare_memory()
+            isolation.refuse_local_connections()
+            _serve(job, source, writing)
         finally:
             os._exit(0)
     os.close(writing)
@@ -97,39 +127,28 @@ def _forked(job: Job) -> Iterator[IO[bytes]]:
             os.waitpid(pid, 0)
 
 
-def _unshare_files() -> None:
-    """Fork shares each open file's position, and moving one would corrupt the kernel's next read."""
-    if sys.platform != "linux":
-        return
-    import fcntl
-
-    for descriptor in map(int, os.listdir("/proc/self/fd")):
-        with contextlib.suppress(OSError):
-            if stat.S_ISREG(os.fstat(descriptor).st_mode):
-                written = fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE == os.O_WRONLY
-                own = os.open(os.devnull if written else f"/proc/self/fd/{descriptor}", os.O_WRONLY * written)
-                os.lseek(own, os.lseek(descriptor, 0, os.SEEK_CUR), os.SEEK_SET)
-                os.dup2(own, descriptor)
-                os.close(own)
-
-
 class _Capped(bytearray):
+    cancelled: Callable[[], bool]
+
     def write(self, data: bytes) -> None:
+        if self.cancelled():
+            raise InterruptedError(_CANCELLED)
         if len(self) + memoryview(data).nbytes > _MOST_SENT:
             raise MemoryError("it is over 2 GiB")
         self.extend(data)
 
 
 @contextlib.contextmanager
-def _spawned(job: Job) -> Iterator[IO[bytes]]:
+def _spawned(job: Job, source: Source, cancelled: Callable[[], bool]) -> Iterator[IO[bytes]]:
     """Not through multiprocessing, which would run the user's main script again."""
     import cloudpickle
 
     payload = _Capped(pickle.dumps(sys.path))
+    payload.cancelled = cancelled
     try:
-        cloudpickle.dump(job, payload)
+        cloudpickle.dump((job, source), payload)
     except Exception as error:
-        raise Unfinished(f"the dataset cannot be copied to another process ({error})") from None
+        raise Unreadable(f"the dataset cannot be copied to another process ({error})") from None
     child = subprocess.Popen(
         [sys.executable, "-c", _LAUNCH],
         stdin=subprocess.PIPE,
@@ -154,5 +173,7 @@ def _spawned(job: Job) -> Iterator[IO[bytes]]:
 def main() -> None:
     descriptor = os.dup(1)
     os.dup2(2, 1)  # importing the dataset's module may print
-    _serve(pickle.load(sys.stdin.buffer), descriptor)
+    isolation.refuse_local_connections()
+    job, source = pickle.load(sys.stdin.buffer)
+    _serve(job, source, descriptor)
     os._exit(0)

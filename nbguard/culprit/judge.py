@@ -1,7 +1,7 @@
 """Work out which part of a batch feeds which layer, and so which sample broke it.
 
-Nothing traced the forward pass. But a part that feeds a layer fits that layer's bound closely, and
-fitted it in every batch that passed.
+This is for a GPU, where the failing call's argument cannot be read. But a part that feeds a layer fits
+that layer's bound closely, and fitted it in every batch that passed.
 """
 
 from __future__ import annotations
@@ -9,77 +9,134 @@ from __future__ import annotations
 import collections
 from dataclasses import dataclass, field
 
+from nbguard.culprit.blame import RANDOM, Blame, is_named_for
 from nbguard.culprit.bounds import Bound
 from nbguard.culprit.scan import Fit, Scanned
 
 _AS_CLOSE = 0.05  # two bounds that a part fills within this share of each other suit it equally
+_RARE = 0.05  # of the samples
+_SPRAWL = 12  # different bad values; labels that are wrong are wrong in few ways
+_UNSURE = "this part of the batch may be meant for another layer"
 
 
 @dataclass
 class Pairing:
     """One part against one bound, over all that was examined."""
 
+    part: str
     bound: Bound
-    fits: list[Fit] = field(default_factory=list)
-    offences: list[tuple[Scanned, Fit]] = field(default_factory=list)
+    fits: list[tuple[Scanned, Fit]] = field(default_factory=list)
+    routine: set[str] = field(default_factory=set)  # bad values that the loop must be dealing with
+
+    @property
+    def offences(self) -> list[tuple[Scanned, Fit]]:
+        return [(scanned, fit) for scanned, fit in self.fits if fit.values.keys() - self.routine]
+
+    @property
+    def clean(self) -> bool:
+        return not any(fit.bad for _, fit in self.fits)
 
     @property
     def share_bad(self) -> float:
-        return sum(fit.bad for fit in self.fits) / sum(fit.count for fit in self.fits)
+        return sum(fit.bad for _, fit in self.offences) / sum(fit.count for _, fit in self.fits)
+
+    @property
+    def rare(self) -> bool:
+        return len(self.offences) <= max(1, _RARE * len(self.fits))
 
     @property
     def filled(self) -> float:
-        return (max(fit.highest for fit in self.fits) + 1) / self.bound.size if self.bound.size else 1.0
+        return (max(fit.highest for _, fit in self.fits) + 1) / self.bound.size if self.bound.size else 1.0
 
     @property
-    def earliest(self) -> list[tuple[Scanned, Fit]]:
-        """The offences of the oldest batch that has any, which is the one that failed."""
-        oldest = max(scanned.batch for scanned, _ in self.offences)
-        return [offence for offence in self.offences if offence[0].batch == oldest]
+    def sprawls(self) -> bool:
+        values = {value for _, fit in self.offences for value in fit.values}
+        return self.bound.kind == "label" and not self.rare and len(values) > _SPRAWL
+
+    @property
+    def scalar(self) -> bool:
+        return all(fit.count == 1 for _, fit in self.fits)
+
+    def find_routine(self, many_passed: bool) -> None:
+        """Padding that the loop masks, say. It is in most samples, or would have failed long before."""
+        batches = len({scanned.batch for scanned, _ in self.fits})
+        samples: dict[str, list[int]] = collections.defaultdict(list)
+        for scanned, fit in self.fits:
+            for value in fit.values:
+                samples[value].append(scanned.batch)
+        usual = {value for value, seen in samples.items() if len(seen) > max(2, len(self.fits) / 2)}
+        self.routine = usual if len(usual) == 1 < len(samples) else set()
+        if many_passed and batches >= 4:
+            self.routine |= {value for value, seen in samples.items() if len(set(seen)) > batches / 2}
+            if len({scanned.batch for scanned, _ in self.offences}) > batches / 2:
+                self.routine = set(samples)
+
+    @property
+    def plausible(self) -> bool:
+        limit = 1.0 if self.bound.nan_only else 0.8 if all(fit.whole for _, fit in self.fits) else 0.2
+        return self.bound.suspect and bool(self.offences) and self.share_bad <= limit
 
 
-def _pairings(results: list[Scanned], bounds: list[Bound]) -> dict[str, list[Pairing]]:
-    parts: dict[str, dict[int, Pairing]] = collections.defaultdict(dict)
+def _pairings(results: list[Scanned], bounds: list[Bound], many_passed: bool) -> list[Pairing]:
+    found: dict[tuple[str, int], Pairing] = {}
     for scanned in results:
         for fit in scanned.fits:
-            pairing = parts[fit.part].setdefault(fit.bound, Pairing(bounds[fit.bound]))
-            pairing.fits.append(fit)
-            if fit.bad:
-                pairing.offences.append((scanned, fit))
-    return {part: list(pairings.values()) for part, pairings in parts.items()}
+            found.setdefault((fit.part, fit.bound), Pairing(fit.part, bounds[fit.bound])).fits.append(
+                (scanned, fit)
+            )
+    for pairing in found.values():
+        pairing.find_routine(many_passed)
+    return list(found.values())
 
 
-def _plausible(pairing: Pairing, batches: int, many_passed: bool) -> bool:
-    if values := pairing.bound.values:
-        random = all(scanned.repeatable is False for scanned, _ in pairing.offences)
-        return any(fit.value in values for _, fit in pairing.offences) or (random and pairing.share_bad < 0.3)
-    if many_passed and batches >= 4 and len({scanned.batch for scanned, _ in pairing.offences}) > batches / 2:
-        return False  # it would have failed long before
-    discrete = pairing.bound.nan_only or all(fit.whole for fit in pairing.fits)
-    return pairing.bound.nan_only or pairing.share_bad <= (0.7 if discrete else 0.2)
+def _weigh(suspect: Pairing, pairings: list[Pairing]) -> bool | None:
+    """Whether it is the only reading of the evidence. None if another is better."""
+    bound = suspect.bound
+    if bound.nan_only:
+        return suspect.rare
+    homes = [each for each in pairings if each.part == suspect.part and each.clean and each.bound.size]
+    others = [each for each in pairings if each.bound is bound and each.part != suspect.part]
+    rivals = [each for each in others if each.clean and each.filled >= 0.5]
+    named = is_named_for(suspect.part, bound)
+    if not named and any(is_named_for(each.part, bound) for each in others):
+        return None
+    excused = bool(bound.size) and any(
+        suspect.sprawls or each.filled >= suspect.filled - _AS_CLOSE for each in homes
+    )
+    # A mask fits two classes, but has not the shape of one label a sample.
+    rivalled = any(each.scalar or not suspect.scalar for each in rivals)
+    if not named and (excused or rivalled):
+        return False if suspect.rare else None
+    alone = not others and not suspect.sprawls
+    return suspect.rare or alone or (named and suspect.scalar)
 
 
-def suspects(results: list[Scanned], bounds: list[Bound], many_passed: bool) -> tuple[list[Pairing], bool]:
-    """The pairings that could explain the error, the likeliest first, and whether the first is clear."""
-    batches = len({scanned.batch for scanned in results})
-    found: list[tuple[bool, Pairing]] = []
-    for pairings in _pairings(results, bounds).values():
-        broken = [each for each in pairings if each.offences and _plausible(each, batches, many_passed)]
-        if not broken:
-            continue
-        # A part that breaks several bounds is meant for the one that it breaks least.
-        best = min(broken, key=lambda each: (each.share_bad, -each.filled))
-        rivals = [each for each in pairings if not each.offences and each.bound.size and best.bound.size]
-        found.append((any(each.filled >= best.filled - _AS_CLOSE for each in rivals), best))
-    found.sort(key=lambda pair: (pair[0], pair[1].share_bad, -pair[1].filled))
-    likely = [pairing for excused, pairing in found if not excused]
-    if len(likely) > 1 and likely[0].share_bad * 10 < likely[1].share_bad:
-        likely = likely[:1]
-    return [pairing for _, pairing in found], len(likely) == 1
+def blame(results: list[Scanned], bounds: list[Bound], many_passed: bool) -> Blame | None:
+    pairings = _pairings(results, bounds, many_passed)
+    best: dict[str, Pairing] = {}
+    # A part that breaks several bounds is meant for the one that it breaks least.
+    for each in sorted((p for p in pairings if p.plausible), key=lambda p: (p.share_bad, -p.filled)):
+        best.setdefault(each.part, each)
+    weighed = [(clear, each) for each in best.values() if (clear := _weigh(each, pairings)) is not None]
+    weighed.sort(key=lambda pair: (not pair[1].rare, not pair[0], pair[1].sprawls, len(pair[1].offences)))
+    if not weighed:
+        return None
+    (clear, first), *rest = weighed
+    offences = _earliest(first)
+    rows = tuple(scanned.row for scanned, _ in offences if scanned.row is not None)
+    places = [(scanned.batch, scanned.row) for scanned, _ in offences]
+    for _, other in rest:
+        agrees = [(scanned.batch, scanned.row) for scanned, _ in _earliest(other)] == places
+        clear &= agrees or (first.rare and not other.rare)
+    scanned, fit = offences[0]
+    value = next(value for value in fit.values if value not in first.routine)
+    doubt = RANDOM if scanned.repeatable is False else "" if clear else _UNSURE
+    return Blame(
+        first.bound, scanned.batch, rows, first.part, value, fit.values[value], doubt, scanned.repeatable
+    )
 
 
-def counted_from_one(results: list[Scanned], part: str, size: int) -> bool:
-    """It runs from 1 to `size` in a survey of the dataset, with never a 0."""
-    fits = [fit for scanned in results for fit in scanned.fits if fit.part == part]
-    inside = [fit.lowest for fit in fits if fit.bad < fit.count]
-    return len(inside) >= 16 and min(inside) == 1 and all(fit.value == str(size) for fit in fits if fit.bad)
+def _earliest(pairing: Pairing) -> list[tuple[Scanned, Fit]]:
+    """The offences of the oldest batch that has any, which is the one that failed."""
+    oldest = max(scanned.batch for scanned, _ in pairing.offences)
+    return [offence for offence in pairing.offences if offence[0].batch == oldest]

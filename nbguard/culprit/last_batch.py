@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 
 from nbguard.agent.objects import is_a
-from nbguard.culprit.bounds import named_modules
+from nbguard.culprit.layers import named_layers
 from nbguard.loader.pool import as_samples
 from nbguard.loader.track import Track
 from nbguard.loader.variables import Variable
@@ -25,9 +25,7 @@ def examine(track: Track, candidates: Callable[[], Iterable[Variable]]) -> LastB
     if len(sizes) != 1 or not 0 < len(last) < min(sizes):
         return None
     parallel = [
-        module
-        for _, module in named_modules(list(candidates())).values()
-        if is_a(module, "torch", "DataParallel")
+        each for each in named_layers(list(candidates())) if is_a(each.module, "torch", "DataParallel")
     ]
-    devices = max((len(vars(module).get("device_ids") or ()) for module in parallel), default=1)
+    devices = max((len(layer.setting("device_ids") or ()) for layer in parallel), default=1)
     return LastBatch(track.key, track.batch - 1, min(sizes), last, max(1, devices))

@@ -2,64 +2,94 @@
 
 from __future__ import annotations
 
-import contextlib
-import re
-from dataclasses import replace
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from types import FrameType
 from typing import Any
 
 from nbguard.agent.handles import handle_kind
 from nbguard.agent.objects import functions_of, names_in, walk
-from nbguard.culprit import child, judge
-from nbguard.culprit.bounds import Bound, failing_call, live_bounds
-from nbguard.culprit.scan import Job, Scanned
+from nbguard.culprit import child, judge, layers, matching, samples, scan
+from nbguard.culprit.argument import INDEXING, Argument, of_failing_call
+from nbguard.culprit.blame import Blame
+from nbguard.culprit.bounds import Bound, live_bounds, outside
+from nbguard.culprit.scan import Scanned
 from nbguard.loader.contents import subset_chain
 from nbguard.loader.pool import as_samples, index_below
 from nbguard.loader.recent import LATE_BY, Source
 from nbguard.loader.track import Track
 from nbguard.loader.variables import Variable
+from nbguard.model import signs
 from nbguard.model.culprit import Culprit, Kind
 
-_INDEXING = re.compile(
-    r"index (-?\d+) (?:is out of bounds for dimension \d+ with size |out of range for tensor of size \[)(\d+)"
-)
 _READERS = ("h5py", "lmdb", "sqlite3", "zarr", "zipfile", "tarfile")
-_MOST_SAMPLES, _SURVEY = 64, 128
+_MOST_SAMPLES, _SURVEY, _SURVEY_S, _FEWEST_SURVEYED = 64, 1024, 1.5, 16
 
 
-def may_be_an_index(text: str) -> bool:
-    """Plain tensor indexing. That is mostly an ordinary bug, and counts only if a sample holds the index."""
-    return bool(_INDEXING.search(text))
+def is_worthwhile(text: str, asserts: tuple[str, ...]) -> bool:
+    """An assert that says something else is about something else. One that left no text may be any."""
+    if asserts:
+        return bool(signs.data_faults("\n".join(asserts)))
+    return bool(signs.data_faults(text) or INDEXING.search(text) or signs.MAY_HIDE_AN_ASSERT.search(text))
+
+
+@dataclass(frozen=True)
+class _Search:
+    bounds: list[Bound]
+    argument: Argument | None
+    cancelled: Callable[[], bool]
 
 
 def find(
-    kind: Kind | None,
     error: Exception,
-    late: bool,
+    asserts: tuple[str, ...] | None,
     tracks: list[Track],
     candidates: list[Variable],
     frames: list[FrameType],
+    cancelled: Callable[[], bool],
 ) -> Culprit | None:
-    """`late`: it came from a GPU, and so not from the call that failed. `kind` is None if unknown."""
-    bounds = live_bounds((kind,) if kind else ("index", "label", "probability"), candidates, frames)
-    exact = failing_call(kind, error, candidates, bounds) if kind and not late else None
-    if not (kind or late) and (match := _INDEXING.search(str(error))):
-        exact = Bound("index", int(match[2]), "the tensor that it indexes", values=(match[1],))
-    nothing = Culprit(kind or "index", doubt="no DataLoader had delivered a batch in this cell")
-    if exact:
-        nothing = replace(
-            nothing, layer=exact.layer, size=exact.size or None, value="".join(exact.values[:1])
-        )
+    """`asserts` is None on a CPU, where the error comes from the call that failed."""
+    said = "\n".join(asserts or ())
+    kinds = signs.data_faults(said or str(error))
+    every = layers.named_layers(candidates)
+    used = layers.in_use(every, candidates, frames)
+    nothing = Culprit(
+        kinds[0] if kinds else "index", doubt="no DataLoader had delivered a batch in this cell"
+    )
+    if asserts is not None:
+        any_kind: tuple[Kind, ...] = ("index", "label", "probability")
+        weighty = any(layer.setting("_parameters") for layer in used)
+        bounds = live_bounds(kinds or any_kind, said, used if weighty else every, candidates, frames)
+        search = _Search(bounds, None, cancelled)
+    elif argument := of_failing_call(kinds[0] if kinds else None, error, every, used):
+        search = _Search([argument.bound], argument, cancelled)
+        nothing = _about(nothing, argument.bound, _first_value(argument))
+    else:
+        return replace(nothing, doubt="what the failing call was given cannot be read") if kinds else None
     # The error may come from the loader that was used last, or one zipped with it, or the one before.
     attempts = []
     for track in tracks:
-        attempts.append(_search(track, [exact] if exact else bounds, late, nothing))
-        if attempts[-1].samples:
-            return attempts[-1]
-    return (attempts[0] if attempts else nothing) if kind or late else None
+        attempts.append(_search(track, search, nothing))
+        if attempts[-1].certain or cancelled():
+            break
+    best = max(attempts, key=lambda each: (each.certain, bool(each.samples)), default=nothing)
+    # Plain indexing is mostly an ordinary bug, and counts only if a sample holds the index.
+    return best if best.samples or kinds or asserts is not None else None
 
 
-def _search(track: Track, bounds: list[Bound], late: bool, nothing: Culprit) -> Culprit:
+def _first_value(argument: Argument) -> str:
+    """A loss's input may be raw scores, which are finite."""
+    return argument.value or replace(argument, bound=Bound("probability")).value
+
+
+def _about(culprit: Culprit, bound: Bound, value: str) -> Culprit:
+    size = bound.size or None
+    return replace(culprit, kind=bound.kind, layer=bound.layer, size=size, recipe=bound.recipe, value=value)
+
+
+def _search(track: Track, search: _Search, nothing: Culprit) -> Culprit:
     loader, nothing = track.loader(), replace(nothing, loader=track.key)
     source = track.recent.source or (Source.of(loader, track.num_workers) if loader is not None else None)
     delivered = track.recent.delivered(track.batch)[::-1]  # the newest first
@@ -67,74 +97,72 @@ def _search(track: Track, bounds: list[Bound], late: bool, nothing: Culprit) -> 
         return replace(nothing, doubt="an iterable dataset's samples cannot be read again by their index")
     if source is None or not delivered:
         return replace(nothing, doubt="the loader is gone, or began before this cell")
-    if not bounds:
+    if not any(bound.suspect for bound in search.bounds):
         return replace(nothing, doubt="no layer with such a range is among your variables")
-    batches = [
-        _listed(indices) if source.batched else [indices] for indices in delivered[: LATE_BY if late else 2]
-    ]
-    results: list[Scanned] = []
-    trouble = ""
-    try:
-        with contextlib.closing(child.scanned(Job(source, batches, bounds))) as scanning:
-            for result in scanning:
-                if not late and result.batch and judge.suspects(results, bounds, False)[0]:
-                    break  # on the CPU it is the newest batch that failed, unless a wrapper reads ahead
-                results.append(result)
-    except child.Unfinished as reason:
-        trouble = str(reason)
-    singles = [result for result in results if result.index is not None]
+    batches = [_listed(indices) if source.batched else [indices] for indices in delivered]
+    argument = search.argument
+    if argument and not argument.bound.nan_only:
+        job: child.Job = functools.partial(matching.match, source, batches, argument)
+    else:
+        job = functools.partial(scan.scan, source, batches[:2] if argument else batches, search.bounds)
+    results, trouble = child.run(job, source, search.cancelled)
+    scanned = [each for each in results if isinstance(each, Scanned)]
+    singles = [each for each in scanned if each.row is not None]
     nothing = replace(nothing, examined=len(singles), reader=_reader(source.dataset))
-    many_passed = late and track.delivered > LATE_BY
-    for among in (singles, [result for result in results if result.index is None]):
-        pairings, clear = judge.suspects(among, bounds, many_passed)
-        if pairings:
-            culprit = _culprit(pairings[0], clear, source, batches, nothing)
-            count = (track.total - 1 if track.total else 0) * len(batches[-1])
-            return replace(culprit, from_one=_from_one(culprit, pairings[0].bound, source, count))
-    return replace(nothing, doubt=trouble, repeatable=singles[0].repeatable if singles else None)
+    blame = next((each for each in reversed(results) if isinstance(each, Blame)), None)
+    many_passed = argument is None and track.delivered > LATE_BY
+    for among in (_could_spoil(singles, argument, batches), [each for each in scanned if each.row is None]):
+        blame = blame or judge.blame(among, search.bounds, many_passed)
+        if argument:
+            break
+    if blame is None:
+        return replace(nothing, doubt=trouble, repeatable=singles[0].repeatable if singles else None)
+    return _surveyed(_culprit(blame, source, batches[blame.batch], nothing), blame, source, search)
 
 
-def _from_one(culprit: Culprit, bound: Bound, source: Source, count: int) -> bool:
-    """One batch is too few to tell, so look at samples from all over the dataset."""
-    if culprit.value != str(culprit.size) or not culprit.samples:
-        return False
-    survey = [[index] for index in range(0, count, count // _SURVEY + 1)]
-    results: list[Scanned] = []
-    with contextlib.suppress(child.Unfinished):
-        results.extend(child.scanned(Job(source, survey, [bound])))
-    return judge.counted_from_one(results, culprit.part, bound.size)
+def _could_spoil(
+    singles: list[Scanned], argument: Argument | None, batches: list[list[Any]]
+) -> list[Scanned]:
+    """On a CPU, a sample's NaN is to blame only if the loss's input has one in that sample's row."""
+    if argument is None:
+        return singles
+    spoilt = outside(argument.bound, argument.tensor)
+    if spoilt.dim() == 0 or len(spoilt) != len(batches[0]):
+        return singles if spoilt.any() else []
+    rows = spoilt.reshape(len(spoilt), -1).any(1).tolist()
+    return [each for each in singles if each.row is not None and any(rows[each.row : each.row + 1])]
+
+
+def _surveyed(culprit: Culprit, blame: Blame, source: Source, search: _Search) -> Culprit:
+    """One batch is too few to tell how large the layer must be, so look at samples from all over."""
+    if not (culprit.size and blame.value.isdecimal()):
+        return culprit
+    job = functools.partial(samples.survey, source, blame.part, blame.bound.ignored, _SURVEY)
+    spans = child.run(job, source, search.cancelled, _SURVEY_S)[0] if blame.whole else []
+    values = {int(blame.value), *(value for span in spans for value in span if math.isfinite(value))}
+    values |= {search.argument.tensor.max().item()} if search.argument else set()
+    from_one = len(spans) >= _FEWEST_SURVEYED and (min(values), max(values)) == (1, culprit.size)
+    return replace(culprit, highest=int(max(values)), from_one=from_one)
 
 
 def _listed(indices: Any) -> list[Any]:
     return indices.tolist() if hasattr(type(indices), "tolist") else list(indices)
 
 
-def _culprit(
-    pairing: judge.Pairing, clear: bool, source: Source, batches: list[list[Any]], base: Culprit
-) -> Culprit:
-    offences, bound = pairing.earliest, pairing.bound
-    offences = [offence for offence in offences if offence[1].value in bound.values] or offences
-    scanned, fit = offences[0]
-    by_collate = scanned.index is None
-    indices = batches[scanned.batch] if by_collate else [each.index for each, _ in offences]
-    samples = tuple(sample for index in indices for sample in as_samples(index))[:_MOST_SAMPLES]
-    doubts = ["its transforms are random, so it reads differently each time"] * (scanned.repeatable is False)
-    doubts += ["this part of the batch may be meant for another layer"] * (not clear)
+def _culprit(blame: Blame, source: Source, batch: list[Any], base: Culprit) -> Culprit:
+    indices = [batch[row] for row in blame.rows] or batch
+    found = tuple(sample for index in indices for sample in as_samples(index))[:_MOST_SAMPLES]
     subsets = subset_chain(source.dataset)[1]
     return replace(
-        base,
-        kind=bound.kind,
-        samples=samples,
-        certain=not doubts,
-        doubt=", and ".join(doubts) if samples else f"its key is {scanned.index!r:.60}, which is no number",
-        value=fit.value,
-        part=fit.part,
-        position=fit.position,
-        inner_sample=index_below(subsets, samples[0]) if subsets and samples else None,
-        layer=bound.layer or ("the loss's input" if bound.nan_only else "the loss's target"),
-        size=bound.size or None,
-        by_collate=by_collate,
-        repeatable=scanned.repeatable,
+        _about(base, blame.bound, blame.value),
+        samples=found,
+        certain=bool(found) and not blame.doubt,
+        doubt=blame.doubt if found else f"its key is {indices[0]!r:.60}, which is no number",
+        part=blame.part,
+        position=blame.position,
+        inner_sample=index_below(subsets, found[0]) if subsets and found else None,
+        by_collate=not blame.rows,
+        repeatable=blame.repeatable,
     )
 
 

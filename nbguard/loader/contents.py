@@ -6,6 +6,7 @@ import contextlib
 import itertools
 import linecache
 import re
+import sys
 import types
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -83,7 +84,7 @@ def unsendable_value(state: dict[str, Any], sent: Iterable[Any], value: Any) -> 
 def shipped_parts(sent: Iterable[Any]) -> tuple[Part, ...]:
     """Those that the user would name: no methods, and nothing that a decorator made."""
     parts = [
-        Part("", each.__name__, _kind(each), each.__module__ == "__main__", source=_source(each))
+        _with_source(Part("", each.__name__, _kind(each), each.__module__ == "__main__"), each)
         for each in sent
         if each.__qualname__.rpartition("<locals>.")[2].count(".") == 0 and not each.__name__.startswith("_")
         if isinstance(each, type) or each.__module__ == "__main__" or each.__name__ == "<lambda>"
@@ -111,7 +112,7 @@ def unsendable_parts(state: dict[str, Any], message: str, from_cells: bool) -> t
         name, in_cell = definition.__qualname__, from_cells and definition.__module__ == "__main__"
         kind = _kind(definition)
         if in_cell:
-            defined.setdefault(name, Part(node.path, name, kind, in_cell=True, source=_source(definition)))
+            defined.setdefault(name, _with_source(Part(node.path, name, kind, in_cell=True), definition))
         if named(value, message) or named(definition, message):
             local = kind != "class" or "<locals>" in name or in_cell
             part = defined.get(name) or Part(node.path, name, kind if local else "object")
@@ -123,6 +124,31 @@ def unsendable_parts(state: dict[str, Any], message: str, from_cells: bool) -> t
     first = [replace(part, blamed=True) for _, part in sorted(blamed, key=lambda pair: pair[0])[:1]]
     rest = [part for part in defined.values() if all(part.name != other.name for other in first)]
     return (*first, *rest)[:_MOST_PARTS]
+
+
+def _with_source(part: Part, definition: Any) -> Part:
+    source, namespace = _source(definition), vars(sys.modules["__main__"])
+    names = [name for name in dict.fromkeys(re.findall(r"(?<![\w.])[^\W\d]\w*", source)) if name in namespace]
+    needs = (_statement_for(name, namespace[name]) for name in names if name != part.name)
+    return replace(
+        part, source=source, needs=tuple(sorted(filter(None, needs), key=lambda line: "#" in line))
+    )
+
+
+def _statement_for(name: str, value: Any) -> str:
+    """What gives a module of its own the same global."""
+    if isinstance(value, types.ModuleType):
+        return f"import {value.__name__}" + f" as {name}" * (name != value.__name__)
+    if type(value) in (int, float, str, bool) and len(repr(value)) < 200 and not name.startswith("_"):
+        return f"{name} = {value!r}"
+    if not issubclass(type(value), (type, types.FunctionType)):
+        return f"# {name} = (if this code uses the notebook's {name}, make it here)"
+    imported = f"from {value.__module__} import {value.__name__}" + f" as {name}" * (name != value.__name__)
+    return (
+        imported
+        if hasattr(sys.modules.get(value.__module__), value.__name__) and value.__module__ != "__main__"
+        else ""
+    )
 
 
 def _source(definition: Any) -> str:

@@ -29,10 +29,10 @@ class WhenImported:
             self._finding = False
         loader = spec.loader if spec else None
         if loader is not None and hasattr(loader, "__dict__"):
-            execute = loader.exec_module
+            execute = loader.exec_module  # which may be another hook's, for the same module
 
             def exec_module(module: ModuleType) -> None:
-                del vars(loader)["exec_module"]
+                vars(loader).pop("exec_module", None)
                 execute(module)
                 if module.__name__ == name and not self._cancelled:
                     self._callback(module)

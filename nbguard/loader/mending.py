@@ -27,7 +27,7 @@ _VERDICT_S = 4.0  # how long the loop waits for the watchdog to rule on a death
 
 class Mender:
     def __init__(self, track: Track, pool: Pool, state: dict[str, Any], key: int) -> None:
-        self._track, self.pool, self._state, self._key = track, pool, state, key
+        self.track, self.pool, self._state, self._key = track, pool, state, key
         self.automatic = False
         self.due = False  # the workers are to be replaced, or are being
         self._reading = self._resumed = False
@@ -39,7 +39,7 @@ class Mender:
     def size(self) -> tuple[int, int]:
         """How many workers there are, and how many batches may be on order."""
         workers = self._state["_num_workers"]
-        return self._track.room or (workers, workers * self._state["_prefetch_factor"])
+        return self.track.room or (workers, workers * self._state["_prefetch_factor"])
 
     def take_charge(self, on: bool) -> None:
         self.automatic = self._state[rebuilding.ATTRIBUTE].context.recovers = on
@@ -49,7 +49,7 @@ class Mender:
 
     def order(self, room: tuple[int, int] | None) -> None:
         """In the watchdog's thread."""
-        self._track.room = room or self._track.room
+        self.track.room = room or self.track.room
         members, old, begun = list(self.pool.members), dict(self._state), threading.Event()
 
         def clear_the_way() -> None:
@@ -95,7 +95,7 @@ class Mender:
         return self.due
 
     def _replace_workers(self) -> None:
-        state, pool, track = self._state, self.pool, self._track
+        state, pool, track = self._state, self.pool, self.track
         track.mendings += 1  # here and below, which begins a new wait
         if self._waker:
             self._waker.join(5)
@@ -124,7 +124,7 @@ class Mender:
 
     def holds_back(self) -> bool:
         """In place of torch's next order: one that was waiting, or none while there is no room."""
-        room = self._track.room
+        room = self.track.room
         return self._release_one() or bool(room and len(self._state["_task_info"]) >= room[1])
 
     def next_epoch(self) -> None:
@@ -136,10 +136,10 @@ class Mender:
         if self.pool.resuming:  # of the epoch before
             return answer
         lost = LostBatch(state["_task_info"][task][0], task, samples, *getattr(wrapper, UNSENT))
-        if self._track.tainted.intersection(samples):
-            self._track.past_losses.append(lost)
+        if self.track.tainted.intersection(samples):
+            self.track.past_losses.append(lost)
             return answer
-        self._track.unsent.append(lost)
+        self.track.unsent.append(lost)
         utilities = sys.modules["torch.utils.data._utils"]
         try:
             self._fetcher = self._fetcher or utilities.fetch._MapDatasetFetcher(
@@ -173,7 +173,7 @@ class Mender:
         while self._release_one():
             pass
         self.take_charge(False)
-        if self._track.room:  # the next epoch gets the workers that the loader asks for
+        if self.track.room:  # the next epoch gets the workers that the loader asks for
             self._state["_reset"] = teardown.start_afresh
 
 

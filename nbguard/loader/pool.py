@@ -56,7 +56,11 @@ def index_below(subsets: list[Any], index: int) -> int | None:
 
 
 def sample_in_hand(frame: FrameType) -> tuple[int, ...]:
-    """The sample that a loader with no workers is at. Only the locals of torch's own loops are read."""
+    """The sample that a loader with no workers is at.
+
+    This reads `f_locals` of running frames, but only of torch's fetching loops, where no variable lets
+    go of anything before the loop returns.
+    """
     for caller, _ in reversed(list(traceback.walk_stack(frame))):
         module = caller.f_globals.get("__name__")
         if module in _FETCHING and caller.f_code.co_name != "__getitem__" and "idx" in caller.f_locals:

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import collections
-from dataclasses import dataclass
+import contextlib
+import types
+import weakref
+from dataclasses import dataclass, replace
 from typing import Any
 
 ATTRIBUTE = "_nbguard_recent"  # on the iterator
@@ -29,28 +32,48 @@ class Source:
 class Asked(collections.deque[Any]):
     """Each batch's indices as the sampler gave them, the newest last."""
 
-    __slots__ = ("total",)
+    __slots__ = ("arrived", "total")
 
     def __init__(self, maxlen: int | None = None) -> None:
         super().__init__(maxlen=maxlen)
         self.total = 0  # in this epoch
+        self.arrived: collections.deque[Any] | None = None  # the same, as delivered, with in_order=False
 
 
 class Recent:
     def __init__(self) -> None:
         self.asked = Asked()
         self._earlier: list[Any] = []  # delivered in the epoch before
-        # An error frees a loader that was written inside its `for`, so this is held until the epoch ends.
-        self.source: Source | None = None
+        # An error frees a loader that was written inside its `for`, so this outlasts such a loop.
+        self.held: Source | None = None
+        self._faded: Source | None = None  # with a weak reference in place of the dataset
+
+    @property
+    def source(self) -> Source | None:
+        if self.held is None and self._faded and (dataset := self._faded.dataset()) is not None:
+            return replace(self._faded, dataset=dataset)
+        return self.held
+
+    def let_go(self) -> None:
+        held, self.held = self.held, None
+        # A collate_fn that is more than a plain function may hold the dataset, or something as large.
+        plain = held and type(held.collate_fn) is types.FunctionType and not held.collate_fn.__closure__
+        if held and plain and held.init_fn is None:
+            with contextlib.suppress(TypeError):  # a list, say
+                self._faded = replace(held, dataset=weakref.ref(held.dataset))
 
     def next_epoch(self, loader: Any, delivered: int) -> None:
         self._earlier = self.delivered(delivered)
         ahead = loader.num_workers * (loader.prefetch_factor or 0)
         self.asked = Asked(maxlen=LATE_BY + ahead + 1)
-        self.source = Source.of(loader, loader.num_workers)
+        if loader.num_workers and not getattr(loader, "in_order", True):
+            self.asked.arrived = collections.deque(maxlen=LATE_BY)
+        self.held, self._faded = Source.of(loader, loader.num_workers), None
 
     def delivered(self, count: int) -> list[Any]:
-        """Oldest first, given how many this epoch has delivered. It assumes that they come in order."""
+        """Oldest first, given how many this epoch has delivered."""
+        if self.asked.arrived is not None:
+            return [*self._earlier, *self.asked.arrived][-LATE_BY:]
         asked = list(self.asked)
         ahead = max(0, self.asked.total - count)
         return [*self._earlier, *asked[: max(0, len(asked) - ahead)]][-LATE_BY:]

@@ -13,17 +13,20 @@ from nbguard.loader import pool as pools
 from nbguard.loader import rebuilding, teardown
 from nbguard.loader.launch import LoaderWithAgents, Wiring
 from nbguard.loader.mending import Mender
+from nbguard.loader.reach import Reach
 from nbguard.loader.shipping import Shipment, in_a_notebook
 from nbguard.loader.track import Track
 
 
 class Repairs:
-    def __init__(self, wiring: Wiring) -> None:
+    def __init__(self, wiring: Wiring, reach: Reach) -> None:
+        self._reach = reach
         self.allowed = True  # not --observe
         self._recovers = False
         self._wiring = wiring
         self.menders: weakref.WeakKeyDictionary[Any, Mender] = weakref.WeakKeyDictionary()
         self.by_track: dict[int, Mender] = {}
+        self._by_pool: dict[object, Mender] = {}  # an iterator that is being collected is no longer a key
         self.mended: set[int] = set()  # tracks that have had a mender
 
     def set_recovering(self, on: bool) -> None:
@@ -36,7 +39,7 @@ class Repairs:
     def starting(self, handed: Any, track: Track, iterator: Any) -> Iterator[None]:
         __tracebackhide__ = True
         with contextlib.ExitStack() as stack:
-            if isinstance(handed, LoaderWithAgents):
+            if isinstance(handed, LoaderWithAgents) and self._reach.here:
                 pool = handed.pool
                 if self.allowed and pool.start_method != "fork" and in_a_notebook():
                     pool.shipment = Shipment()
@@ -47,7 +50,7 @@ class Repairs:
             yield
 
     def enlist(self, track: Track, iterator: Any, handed: Any = None) -> None:
-        if track.pool is None:
+        if track.pool is None or not self._reach.here:
             return
         state = vars(iterator)
         if isinstance(handed, LoaderWithAgents):
@@ -59,6 +62,7 @@ class Repairs:
             mender = self.menders[iterator] = self.by_track[track.key] = Mender(
                 track, track.pool, state, id(iterator)
             )
+            self._by_pool[track.pool] = mender
             self.mended.add(track.key)
             if self._recovers:
                 mender.take_charge(True)
@@ -67,8 +71,9 @@ class Repairs:
     def shutting_down(self, iterator: Any) -> Iterator[None]:
         __tracebackhide__ = True
         pool = vars(iterator).get(pools.ATTRIBUTE)
-        key, mender = next(((k, m) for k, m in self.by_track.items() if m.pool is pool), (0, None))
-        self.by_track.pop(key, None)
+        mender = self._by_pool.pop(pool, None)
+        if mender and self.by_track.get(mender.track.key) is mender:
+            del self.by_track[mender.track.key]
         if mender and mender.automatic and not mender.before_shutdown():
             teardown.retire(iterator)
         yield
@@ -82,6 +87,7 @@ class Repairs:
                 mender.hand_back(iterator)
         self.menders.clear()
         self.by_track.clear()
+        self._by_pool.clear()
 
 
 def _mendable(track: Track, iterator: Any) -> bool:

@@ -15,12 +15,14 @@ from time import perf_counter
 from typing import Any
 
 from nbguard.agent import worker
+from nbguard.agent.objects import is_a
 from nbguard.loader import pool as pools
 from nbguard.loader import recent
 from nbguard.loader.launch import LoaderWithAgents, Wiring, parameters_of
 from nbguard.loader.override import WorkerOverride
 from nbguard.loader.patches import Patches
 from nbguard.loader.pool import Pool
+from nbguard.loader.reach import Reach
 from nbguard.loader.repairs import Repairs
 from nbguard.loader.teardown import await_hung_up, retire
 from nbguard.loader.track import NO_TRACK, Track
@@ -31,10 +33,13 @@ from nbguard.record.ring import WORDS
 
 class Tap:
     def __init__(self, wiring: Wiring, notify: Callable[[str], None], pulse: memoryview | None) -> None:
-        self._tracks, self.repairs = Tracks(), Repairs(wiring)
+        self._reach = Reach()
+        self._tracks, self.repairs = Tracks(), Repairs(wiring, self._reach)
         self.workers: int | None = None  # --workers
-        self.stopping = False  # the exception now passing through a loader is the guard's own
-        self.errand: Callable[[], None] | None = None  # for the looping thread, once, between two steps
+        self.workers_by_thread: dict[int, int] = {}  # where another thread has asked for its own number
+        self.delivered = 0  # by every loader
+        self.errands: dict[Callable[[], None], None] = {}  # for the looping thread, once, between two steps
+        self._starting: set[int] = set()  # threads that are starting workers
         self._wiring, self._notify = wiring, notify
         self._pulse: Any = pulse or [0] * WORDS  # in the record, so that a crash leaves the exact batch
         self._override = WorkerOverride()
@@ -66,11 +71,11 @@ class Tap:
     @property
     def starts_workers(self) -> bool:
         """In the thread that asks."""
-        return any(track.starting and track.pool and track.waiter == get_ident() for track in self.tracks)
+        return get_ident() in self._starting
 
     def close(self) -> None:
         """From now on the wrappers only pass calls on."""
-        self._open, self._latest, self.workers = False, NO_TRACK, None
+        self._open, self._latest = False, NO_TRACK
 
     def remove(self) -> None:
         self.close()  # a wrapper that someone has wrapped in turn stays
@@ -78,6 +83,7 @@ class Tap:
 
     def release(self) -> None:
         """Drop every reference to the user's objects."""
+        self.errands.clear()
         self._override.close()
         self.repairs.release()
         self._tracks.release()
@@ -100,12 +106,17 @@ class Tap:
             f"watched from outside, with less detail. ({type(error).__name__}: {error})"
         )
 
+    def _workers_wanted(self) -> int | None:
+        if not self._open or (self.workers is None and not self.workers_by_thread):
+            return None
+        return self.workers_by_thread.get(get_ident(), self.workers if self._reach.here else None)
+
     def _wrap_iter(self, stock: Any) -> Any:
         def __iter__(loader: Any) -> Any:
             __tracebackhide__ = True
-            if self.workers is None or not self._open:
+            if (workers := self._workers_wanted()) is None:
                 return stock(loader)
-            return self._override.iterate(loader, self.workers, stock)
+            return self._override.iterate(loader, workers, stock)
 
         return __iter__
 
@@ -113,7 +124,9 @@ class Tap:
         """It picks one of torch's two iterators itself, so `--workers 0` has to meet it there."""
         multi, single = stock
         return (
-            lambda fake: self._override.without_workers(fake, single) if self.workers == 0 else multi(fake),
+            lambda fake: (
+                self._override.without_workers(fake, single) if self._workers_wanted() == 0 else multi(fake)
+            ),
             single,
         )
 
@@ -127,12 +140,14 @@ class Tap:
                 if not self._open:
                     return stock(iterator)
                 track = self._tracks.by_iterator.get(iterator) or self._adopt(iterator)
+                self._tracks.bring_forward(track)
             track.wait_began = began = perf_counter()
             track.waiter = get_ident()
             try:
                 batch = stock(iterator)
             except StopIteration:
-                track.exhausted, track.recent.source = True, None
+                track.exhausted = True
+                track.recent.let_go()
                 raise
             except BaseException as error:
                 self._raised(track, iterator, error)
@@ -145,17 +160,17 @@ class Tap:
                 self._latest, pulse[EPOCH], pulse[TOTAL] = track, track.epoch, track.total or 0
             track.batch = pulse[BATCH] = track.batch + 1
             track.delivered += 1
+            self.delivered += 1
             track.error = None
-            if self.errand:
+            while self.errands:
                 self._run_errand()
             return batch
 
         return __next__
 
     def _run_errand(self) -> None:
-        errand, self.errand = self.errand, None
-        if errand:
-            errand()
+        with contextlib.suppress(KeyError):  # another thread has taken it
+            self.errands.popitem()[0]()
 
     def _wrap_init(self, stock: Any, with_workers: bool = False) -> Any:
         def __init__(iterator: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
@@ -171,8 +186,13 @@ class Tap:
                 stock(iterator, loader, *args, **kwargs)
                 return
             track.starting = True
-            with self._waiting(track, iterator), self.repairs.starting(handed, track, iterator):
-                stock(iterator, handed, *args, **kwargs)
+            if track.pool:
+                self._starting.add(get_ident())
+            try:
+                with self._waiting(track, iterator), self.repairs.starting(handed, track, iterator):
+                    stock(iterator, handed, *args, **kwargs)
+            finally:
+                self._starting.discard(get_ident())
             track.starting = False
             with self._careful():
                 track.count_batches(iterator)
@@ -251,7 +271,11 @@ class Tap:
         def _get_data(iterator: Any) -> Any:
             __tracebackhide__ = True
             mender = find(iterator)
-            return mender.get_data(stock, iterator) if mender else stock(iterator)
+            answer = mender.get_data(stock, iterator) if mender else stock(iterator)
+            if (arrived := getattr(getattr(iterator, recent.ATTRIBUTE, None), "arrived", None)) is not None:
+                with contextlib.suppress(KeyError, TypeError):  # it is no batch
+                    arrived.append(vars(iterator)[pools.ATTRIBUTE].indices[answer[0]])
+            return answer
 
         return _get_data
 
@@ -306,7 +330,7 @@ class Tap:
             if track.pool and track.starting and isinstance(error, BrokenPipeError):
                 await_hung_up(track.pool)
             # After a failed start, nothing else would end the workers that did start.
-            if track.pool and (self.stopping or track.starting):
+            if track.pool and (is_a(error, "nbguard", "TrainingStopped") or track.starting):
                 retire(iterator)
 
     def _adopt(self, iterator: Any) -> Track:

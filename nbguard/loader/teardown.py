@@ -19,6 +19,7 @@ from nbguard.loader import rebuilding
 from nbguard.loader.member import Member
 from nbguard.loader.pool import ATTRIBUTE, Pool
 from nbguard.loader.track import Track
+from nbguard.model.report import Finding
 
 _JOIN_S, _GRACE_S = 2.0, 0.5
 _EXIT_S = 5.0  # for a failed worker to unload torch and exit
@@ -60,9 +61,17 @@ def await_hung_up(pool: Pool) -> None:
     await_gone(pool.members[-1:], all, _EXIT_S)
 
 
-def retire_all(tracks: Iterable[Track]) -> None:
-    for iterator, _ in _pooled(tracks):
-        retire(iterator)
+def retire_failed(tracks: Iterable[Track], alarms: tuple[Finding, ...]) -> None:
+    """Only those that are part of the failure. Any other iterator goes on where it was."""
+    named = {alarm.loader for alarm in alarms}
+    # A lost batch that is only a warning may never be reached.
+    fatal = [alarm for alarm in alarms if alarm.severity == "error" or alarm.code == "worker-stuck"]
+    hopeless = {alarm.loader for alarm in fatal if alarm.worker is not None}
+    for track in tracks:
+        for iterator, pool in _pooled([track]):
+            broken = any(member.died for member in pool.members) or (track.error and track.key in named)
+            if broken or track.key in hopeless:
+                retire(iterator)
 
 
 def retire_interrupted(tracks: Iterable[Track]) -> None:

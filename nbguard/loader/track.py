@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 import contextlib
 import time
-import weakref
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -87,11 +86,23 @@ class Track:
         return self.last_seen - self._began
 
     @property
+    def busy(self) -> bool:
+        """Something can go wrong with it even while the loop is elsewhere."""
+        return bool(self.waiter or (self.pool and self.pool.state))
+
+    @property
     def free(self) -> bool:
         """Whether the loader's next iterator can carry on in this track."""
         over = self.exhausted or self.iterator() is None
         died = self.pool is not None and any(member.died for member in self.pool.members)
         return over and not self.waiter and self.error is None and not died
+
+    def data(self) -> Any:
+        """The dataset, while anything still holds it."""
+        loader, source = self.loader(), self.recent.source
+        if loader is not None or source:
+            return (source or loader).dataset
+        return getattr(self.iterator(), "_dataset", None)
 
     def next_epoch(self, loader: Any, iterator: Any) -> None:
         if self.pool is not None:
@@ -106,7 +117,6 @@ class Track:
         with contextlib.suppress(AttributeError):  # a library's own kind of loader
             self.recent.next_epoch(loader, self.batch)
             setattr(iterator, recent.ATTRIBUTE, self.recent.asked)
-        self.loader, self.iterator = weakref.ref(loader), weakref.ref(iterator)
         self.epoch, self.batch, self.exhausted = self.epoch + 1, 0, False
         now = time.perf_counter()
         self._began, self.last_seen = now - self.active, now

@@ -1,7 +1,12 @@
-"""Which track each iterator belongs to. A loader keeps one track from epoch to epoch."""
+"""Which track each iterator belongs to. A loader keeps one track from epoch to epoch.
+
+There may be thousands, so nothing that the looping thread calls goes through them all, and the
+watchdog is shown only the few that were used last, and those that have workers or a waiting thread.
+"""
 
 from __future__ import annotations
 
+import inspect
 import itertools
 import sys
 import weakref
@@ -14,54 +19,91 @@ from nbguard.loader.recent import Recent
 from nbguard.loader.track import Track
 from nbguard.model.code import Frames
 
-_MOST_TRACKS = 24
+_MOST_RECENT, _MOST_SITES = 12, 256
 
 
 class Tracks:
     def __init__(self) -> None:
-        self.all: list[Track] = []  # replaced, never changed, since the watchdog reads it
         self.by_iterator: weakref.WeakKeyDictionary[Any, Track] = weakref.WeakKeyDictionary()
+        self._by_loader: dict[int, Track] = {}  # by its id, while it lives
+        self._by_site: dict[Frames, Track] = {}
+        self._recent: dict[int, Track] = {}  # by key, the one used last at the end
+        self._busy: dict[int, Track] = {}  # no longer recent, but still to be watched
         self._keys = itertools.count(1)
+        self._failed: list[Track] = []  # an exception has left their loops since an epoch last began
+
+    @property
+    def all(self) -> list[Track]:
+        for track in list(self._busy.values()):
+            if not track.busy:
+                self._busy.pop(track.key, None)
+        return list((self._busy | self._recent).values())
+
+    def bring_forward(self, track: Track) -> None:
+        recent = self._recent
+        recent.pop(track.key, None)
+        recent[track.key] = track
+        if len(recent) > _MOST_RECENT:
+            oldest = recent.pop(min(recent, key=bool), None)  # the first key, in one step for other threads
+            if oldest and oldest.busy:
+                self._busy[oldest.key] = oldest
 
     def begin_epoch(self, loader: Any, iterator: Any) -> Track:
-        track = self.by_iterator.get(iterator)
-        track = track or next((t for t in self.all if t.loader() is loader and t.free), None)
-        if track is None:
-            # A loader that is made anew for each epoch is known by the line that iterates it.
-            stack = frames_from(sys._getframe(3))
-            same = (t for t in self.all if t.stack == stack and t.loader() is None and t.free)
-            track = next(same, None) or self._new(stack)
+        track, key = self.by_iterator.get(iterator), id(loader)
+        if track is None and (last := self._by_loader.get(key)) and last.loader() is loader:
+            track = last if last.free else None
+        track = self._by_loader[key] = track or self._at(frames_from(sys._getframe(3)))
         if (earlier := track.iterator()) is not None and earlier is not iterator:
             self.by_iterator[earlier] = Track(0, ())  # it is exhausted; keep it off the card
-        for other in self.all:
-            if other.iterator() is None:  # its loop was left early
-                other.recent.source = None
+        while self._failed:  # the cell goes on, so that exception was handled
+            self._failed.pop().recent.let_go()
         track.next_epoch(loader, iterator)
+        track.loader = weakref.ref(loader, lambda _: self._by_loader.pop(key, None))
+        track.iterator = weakref.ref(iterator, lambda _: self._iterator_ended(track))
         self.by_iterator[iterator] = track
+        self.bring_forward(track)
+        return track
+
+    def _at(self, stack: Frames) -> Track:
+        """A loader that is made anew for each epoch is known by the line that iterates it."""
+        track = self._by_site.get(stack)
+        if track is None or track.loader() is not None or not track.free:
+            if len(self._by_site) >= _MOST_SITES:
+                self._by_site.clear()
+            track = self._by_site[stack] = Track(next(self._keys), stack)
         return track
 
     def adopt(self, iterator: Any) -> Track:
         """An iterator that began before this guard."""
-        track = self.by_iterator[iterator] = self._new(frames_from(sys._getframe(3)))
+        track = self.by_iterator[iterator] = Track(next(self._keys), frames_from(sys._getframe(3)))
         track.iterator, track.epoch = weakref.ref(iterator), 1
         return track
 
-    def _new(self, stack: Frames) -> Track:
-        track = Track(next(self._keys), stack)
-        tracks = [*self.all, track]
-        if len(tracks) > _MOST_TRACKS:
-            over = [t for t in tracks[:-1] if t.exhausted or t.iterator() is None]
-            for old in sorted(over, key=lambda t: not t.free)[:1]:
-                tracks.remove(old)
-        self.all = tracks
-        return track
+    def _iterator_ended(self, track: Track) -> None:
+        """The dataset goes when it would have, unless an error may yet need explaining from it."""
+        if track.recent.held and _is_unwinding():
+            self._failed.append(track)
+        else:
+            track.recent.let_go()
 
     def release(self) -> None:
         """Drop every reference to the user's objects."""
-        for track in self.all:
+        for track in (*self.all, *self.by_iterator.values(), *self._failed):
             track.subsets, track.recent = [], Recent()
             if track.pool:
                 track.pool.state = None
+
+
+def _is_unwinding() -> bool:
+    """Whether an exception is leaving the frame that has just dropped an iterator.
+
+    Python hides that exception from a callback, but its traceback is one more reference to the frame.
+    """
+    frame: Any = sys._getframe(1)
+    usual, frame = sys.getrefcount(frame), sys._getframe(2).f_back
+    while frame and frame.f_code.co_flags & inspect.CO_GENERATOR:  # tqdm's, which even a `break` closes so
+        frame = frame.f_back
+    return frame is not None and sys.getrefcount(frame) > usual
 
 
 def find_pool(track: Track, iterator: Any) -> None:

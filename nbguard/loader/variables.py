@@ -1,19 +1,17 @@
-"""Search the user's variables: for kept batches, and for a model worth saving.
-
-Reading a running function's locals takes a snapshot that keeps them alive for longer, so these run
-only once something has gone wrong.
-"""
+"""The user's variables: what they call an object, and which of them keep batches."""
 
 from __future__ import annotations
 
 import collections
+import inspect
 import linecache
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any, Literal
 
+from nbguard.agent.frames import locals_of
 from nbguard.agent.objects import Node, is_a, is_tensor, walk
 from nbguard.model.code import Frame
 from nbguard.model.evidence import Holder
@@ -28,21 +26,49 @@ class Variable:
     name: str
     value: Any
     function: str = ""  # empty for a global
+    local: bool = False  # a cell cannot reach it by its name
 
 
-def variables(namespace: dict[str, Any], frames: Iterable[FrameType]) -> Iterator[Variable]:
-    """Globals first, since those are the names that the user can reach after the cell."""
-    scopes = [("", namespace)]
-    scopes += [(f.f_code.co_name, f.f_locals) for f in frames if f.f_locals is not namespace]
-    for function, scope in scopes:
-        for name, value in list(scope.items()):
+def variables(namespace: dict[str, Any], frames: Sequence[FrameType] = ()) -> Iterator[Variable]:
+    """Globals first, since those are the names that the user can reach after the cell.
+
+    The frames must have ended, or be this thread's own.
+    """
+    scopes = [("", dict(namespace))]
+    for frame in frames:
+        if frame.f_code.co_flags & inspect.CO_OPTIMIZED:
+            scopes.append((frame.f_code.co_name, locals_of(frame)))
+        elif frame.f_globals is not namespace:
+            scopes.append(("", dict(frame.f_globals)))
+    for depth, (function, scope) in enumerate(scopes):
+        for name, value in scope.items():
             if (
                 isinstance(name, str)
                 and name.isidentifier()
                 and name[0] != "_"
                 and name not in _IPYTHON_NAMES
             ):
-                yield Variable(name, value, "" if function == "<module>" else function)
+                yield Variable(name, value, function, local=depth > 0)
+
+
+def nested(candidates: Iterable[Variable], limit: int = 4000) -> Iterator[Node]:
+    """The variables, and then what they hold, nearest first. Data and a model's layers are left out."""
+
+    def leaf(value: Any) -> bool:
+        return is_a(value, "torch", "Tensor", "Optimizer", "_BaseDataLoaderIter") or is_shell(value)
+
+    roots = [(variable.name, variable.value) for variable in candidates]
+    return walk(roots, limit=limit + len(roots), width=64, leaf=leaf, private=False)
+
+
+def is_shell(value: Any) -> bool:
+    return is_a(value, "IPython", "InteractiveShell")
+
+
+def path_to(value: object, namespace: dict[str, Any]) -> Node | None:
+    """What gives this object in a cell, such as "loaders['val']"."""
+    nodes = nested(variables(namespace)) if value is not None else ()
+    return next((node for node in nodes if node.value is value and node.evaluable), None)
 
 
 def _shared(value: Any) -> Literal["tensor", "array"] | None:
@@ -103,27 +129,3 @@ def _line_adding_to(path: str, files: Iterable[str]) -> Frame | None:
             if adds.search(line.partition("#")[0]):
                 return Frame(file, number, "")
     return None
-
-
-def worth_saving(candidates: Iterable[Variable]) -> list[Variable]:
-    """Models that have weights and are not part of another, and optimizers."""
-    found: dict[int, Variable] = {}
-    for variable in candidates:
-        if is_a(variable.value, "torch", "Module", "Optimizer"):
-            found.setdefault(id(variable.value), variable)
-    modules = {key: list(_modules(v.value)) for key, v in found.items() if is_a(v.value, "torch", "Module")}
-    inner = {id(module) for family in modules.values() for module in family[1:]}
-    return [
-        variable
-        for key, variable in found.items()
-        if key not in modules or (key not in inner and any(vars(m).get("_parameters") for m in modules[key]))
-    ]
-
-
-def _modules(module: Any) -> Iterator[Any]:
-    pending, seen = [module], {id(module)}
-    for each in pending:
-        yield each
-        inner = [m for m in vars(each).get("_modules", {}).values() if m is not None and id(m) not in seen]
-        seen.update(map(id, inner))
-        pending += inner

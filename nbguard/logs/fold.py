@@ -55,6 +55,7 @@ class Folder:
         self.noise = 0
         self.errors: list[Error] = []  # the first few distinct tracebacks
         self.asserts: list[str] = []  # and device-side asserts
+        self.timeouts: list[str] = []  # and NCCL's, which pages of C++ frames follow
         self.tail = ""  # unfolded
         self._partial = ""
         self._mid_line = False  # the start of the current line has been shown
@@ -127,6 +128,8 @@ class Folder:
             return text if self._alike.setdefault("", _Allowance(20, 1)).take(1, now) else ""
         if len(self.asserts) < _MOST_ASSERTS and (words := assert_in(text)) and words not in self.asserts:
             self.asserts.append(words)
+        if len(self.timeouts) < _MOST_ERRORS and "caught collective operation timeout" in text:
+            self.timeouts.append(unstyled(text).strip()[:400])
         text = _clip(text)
         key = _INCIDENTAL.sub("…", text)
         if key in self._repeats:

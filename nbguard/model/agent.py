@@ -17,3 +17,6 @@ class Handle:
     kind: Literal["file", "zip", "tar", "sqlite", "hdf5", "lmdb"]
     target: str = ""
     owner: str = ""  # the class whose attribute it is
+    cls: str = ""  # its own
+    among: str = ""  # "list", "tuple" or "dict", where it is in one that holds only its like
+    fixed: bool = False  # no assignment in a cell could replace it

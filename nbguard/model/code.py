@@ -40,7 +40,7 @@ Role = Literal["subject", "other", "service"]
 
 @dataclass(frozen=True)
 class Thread:
-    """One thread. The last four fields come from /proc, and are empty where there is none."""
+    """One thread. The last five fields come from /proc, and are empty where there is none."""
 
     name: str
     frames: Frames = ()
@@ -51,6 +51,7 @@ class Thread:
     wchan: str = ""  # the operating system's function that it sleeps in
     timed: bool | None = None  # its wait for a lock has a deadline
     private: bool | None = None  # only its own process can release that lock
+    exposed: bool = False  # a process that is no descendant of the kernel's could end its wait
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,9 @@ from dataclasses import dataclass
 from typing import Literal
 
 Kind = Literal["index", "label", "probability"]
+# In place of a layer's name.
+ONE_HOT, INDEXED = "one_hot", "the tensor that it indexes"
+LOSS_INPUT, LOSS_TARGET = "the loss's input", "the loss's target"
 
 
 @dataclass(frozen=True)
@@ -20,6 +23,8 @@ class Culprit:
     inner_sample: int | None = None  # its index below any Subset
     layer: str = ""
     size: int | None = None  # the layer's rows or classes
+    recipe: str = ""  # the call that makes such a layer, with a gap for that size
+    highest: int | None = None  # of the values that were seen in that part, all over the dataset
     from_one: bool = False  # the values seem to be counted from 1
     by_collate: bool = False  # the samples are sound, and collate_fn adds the value
     repeatable: bool | None = None  # reading the sample again gave the same

@@ -29,6 +29,7 @@ class Process:
     still_for: float = 0  # with no CPU, no I/O and no change of line
     threads: tuple[Thread, ...] = ()  # gathered only during a long wait
     children: tuple[Process, ...] = ()
+    expects_signal: bool = False  # an alarm is pending, or may be, or it has a handler for a wake-up call
 
     @property
     def subject(self) -> Thread | None:
@@ -90,13 +91,16 @@ class Part:
     in_cell: bool = False
     blamed: bool = False  # the error names it
     source: str = ""
+    needs: tuple[str, ...] = ()  # the imports and constants that `source` uses
 
 
 @dataclass(frozen=True)
 class Loader:
     key: int
     dataset: str  # the class, below any Subset
-    name: str = ""  # the variable
+    name: str = ""  # what gives the loader in a cell, if anything does
+    data: str = ""  # the same for its dataset
+    settings: tuple[str, ...] = ()  # the keyword arguments that make it again, if it can be replaced
     iterable: bool = False
     num_workers: int = 0
     start_method: str = ""
@@ -138,6 +142,7 @@ class Gauge:
     history: tuple[Reading, ...] = ()
     scope: str = ""  # whose limit it is, such as "worker 1" or "this container"
     ours: bool = True  # the growth is in this kernel's processes
+    at: float = 0  # when `used` was read
 
 
 @dataclass(frozen=True)
@@ -218,8 +223,10 @@ class Evidence:
     kernel: Process = Process(0)
     usual_block: float = 0  # the longest earlier spell of being blocked
     loaders: tuple[Loader, ...] = ()
+    delivered: int = 0  # batches, by those and by any that are no longer listed
     host: Host = Host()
     error: Error | None = None  # what ended the cell
+    interrupted_ago: float | None = None  # since the last interrupt of this run
     cores: int = 1
     thread_errors: tuple[Error, ...] = ()  # what ended the kernel's other threads
     printed: tuple[Error, ...] = ()  # tracebacks seen on stderr

@@ -37,6 +37,7 @@ class Gpu:
     xids: tuple[int, ...] = ()  # during this run
     lost: str = ""  # the driver's words
     mig: bool = False
+    assumed: bool = False  # one of several that the kernel may be using; the driver does not say which
     unknown: str = ""  # a sentence on what this platform leaves out
 
 

@@ -22,7 +22,7 @@ Health = Literal["busy", "idle", "stuck", "dead", "ended"]
 @dataclass(frozen=True)
 class Fix:
     summary: str
-    code: str = ""
+    code: str = ""  # it runs as pasted into a cell. A pattern to adapt belongs in the summary
     cell: str = ""  # a whole cell with the fix applied, ready to insert
     action: Action = ""
 
@@ -41,6 +41,7 @@ class Finding:
     stop: Literal["", "cannot-finish", "timeout", "cannot-recover"] = ""  # why the cell should end
     repaired: bool = False  # its evidence lists what was done
     restart: bool = False  # the kernel's CUDA context is dead
+    forecast: bool = False  # it tells of what will happen if nothing changes
 
     @property
     def alarm(self) -> bool:

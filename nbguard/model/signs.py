@@ -9,7 +9,7 @@ from nbguard.model.culprit import Kind
 CUDA = re.compile(
     r"\bCUDA (?:runtime |driver )?error|CUDA out of memory|THCudaCheck FAIL|CU(?:DNN|BLAS|SOLVER"
     r"|SPARSE)_STATUS_\w+"
-    r"|cuDNN error|AcceleratorError",
+    r"|cuDNN error|AcceleratorError|Triton Error \[CUDA\]",
     re.IGNORECASE,
 )
 # After one of these, every CUDA call in the process fails until it is restarted.
@@ -24,6 +24,11 @@ GPU_MEMORY = re.compile(
     r"(?:CUDA|HIP|XPU|MPS backend) out of memory|CUDA (?:runtime )?error(?: \(2\))? ?: out of memory"
     r"|CU(?:DNN|BLAS)_STATUS_ALLOC_FAILED",
     re.IGNORECASE,
+)
+MAY_HIDE_AN_ASSERT = re.compile(r"device-side assert|CUBLAS_STATUS_(?:ALLOC_FAILED|NOT_INITIALIZED)")
+# gather, one_hot and compiled code check a label as they would any index.
+_ANY_INDEX = re.compile(
+    r"Assertion .*(?:index out of bounds|indexValue >= 0|idx_dim >= 0 && idx_dim < index_size)"
 )
 _DATA: tuple[tuple[Kind, re.Pattern[str]], ...] = (
     (
@@ -46,12 +51,12 @@ _DATA: tuple[tuple[Kind, re.Pattern[str]], ...] = (
             r"index out of range in self|srcIndex < srcSelectDimSize"
             r"|index out of range: Tried to access index"
             r"|which is not in the valid range \[0,|idx < num_embeddings|input_idx < numRows"
-            r"|Assertion .*(?:index out of bounds|indexValue >= 0|idx_dim >= 0 && idx_dim < index_size)"
         ),
     ),
 )
 
 
-def data_fault(text: str) -> Kind | None:
-    """The kind of bad value that an error, or a device-side assert, complains of."""
-    return next((kind for kind, pattern in _DATA if pattern.search(text)), None)
+def data_faults(text: str) -> tuple[Kind, ...]:
+    """The kinds of bad value that an error, or a device-side assert, may complain of, the likeliest first."""
+    named = [kind for kind, pattern in _DATA if pattern.search(text)]
+    return (named[0],) if named else ("index", "label") if _ANY_INDEX.search(text) else ()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import sys
 import time
 import uuid
 from typing import Any
@@ -60,11 +59,3 @@ class Card:
         self._kernel.session.send(
             self._kernel.iopub_socket, kind, content, parent=self.parent, ident=kind.encode()
         )
-
-
-def terminal_descriptor(kernel: Any) -> int:
-    """Where ipykernel captures descriptor 2, it keeps the terminal's under another number."""
-    for stream in (sys.stderr, getattr(kernel, "_stderr", None)):
-        if (descriptor := getattr(stream, "_original_stdstream_copy", None)) is not None:
-            return int(descriptor)
-    return 2

@@ -31,6 +31,7 @@ class Extension:
         self.shell, self.config = shell, NbGuard(parent=shell)
         self._auto_flags: dict[str, Any] = {}
         self._told = False
+        self._stderr = identity.stderr_of(shell)  # now, before a later cell can redirect it
         self._cells: dict[int, list[Any]] = {}  # those running, by thread; %%capture and %run nest them
         self._requests: dict[int, str] = {}  # the latest to execute, by thread
         self._owner: tuple[int, int] | None = None  # the thread and depth of the guarded cell
@@ -51,7 +52,7 @@ class Extension:
     def session(self) -> Session:
         from nbguard.notebook.session import Session
 
-        return Session(self.shell, self.config)
+        return Session(self.shell, self.config, self._stderr)
 
     def register(self) -> None:
         self.shell.configurables.append(self.config)

@@ -6,9 +6,12 @@ import itertools
 import linecache
 import os
 import re
+import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+from nbguard.probes.descriptor_two import KernelStderr
 
 if TYPE_CHECKING:
     from nbguard.record.flight import Cell
@@ -24,6 +27,10 @@ def kernel_id_of(shell: Any) -> str:
     """Jupyter names the connection file after it."""
     file = getattr(shell.kernel.parent, "connection_file", "")
     return Path(file).stem.removeprefix("kernel-") if file else ""
+
+
+def stderr_of(shell: Any) -> KernelStderr:
+    return KernelStderr.of(sys.stderr, getattr(getattr(shell, "kernel", None), "_stderr", None))
 
 
 def cell_id_of(shell: Any) -> str:

@@ -10,8 +10,9 @@ from typing import Any
 
 from nbguard.model.report import Report
 from nbguard.notebook import identity, transform
-from nbguard.notebook.card import Card, terminal_descriptor
+from nbguard.notebook.card import Card
 from nbguard.notebook.config import NbGuard, in_kernel
+from nbguard.probes.descriptor_two import KernelStderr
 from nbguard.views.console import Console
 from nbguard.watch import current
 from nbguard.watch.guard import Guard
@@ -22,15 +23,16 @@ from nbguard.watch.station import Station
 
 
 class Session:
-    def __init__(self, shell: Any, config: NbGuard | None = None) -> None:
+    def __init__(self, shell: Any, config: NbGuard | None = None, stderr: KernelStderr | None = None) -> None:
         self.shell = shell
         self.config = config or NbGuard(parent=shell)
         self.last: Report | None = None
         self.in_kernel = in_kernel(shell)
         self.station = Station()
         if self.in_kernel:
-            terminal = terminal_descriptor(shell.kernel)
-            self.station = Station(terminal, identity.notebook_of(shell), identity.kernel_id_of(shell))
+            self.station = Station(
+                stderr or identity.stderr_of(shell), identity.notebook_of(shell), identity.kernel_id_of(shell)
+            )
         self._cells = identity.Cells(shell)
         self._guard: Guard | None = None
         self._surface: Card | Console | None = None

@@ -44,12 +44,13 @@ def inspect(pid: int, notebook: Path | None = None, seconds: float = LOOK_S) -> 
         time.sleep(seconds / 4 if at else 0)
         # A kernel's own threads answer Jupyter all the while, so its I/O says nothing.
         readings = {each: probe.observe(seconds * at / 4, io=False) for each, probe in probes.items()}
-        others = probes[pid].children(seconds * at / 4, but=[each for each in before if each != pid])
+        others = probes[pid].children(seconds * at / 4, pid, but=[each for each in before if each != pid])
     after = {pid: _read(pid)} | _read_children(root)
     files = {f.file for sight in after.values() for thread in sight.process.threads for f in thread.frames}
     sources = sources_for(pid, files, notebook)
     sights = {
-        each: _settled(sight, before.get(each), readings.get(each), sources) for each, sight in after.items()
+        each: _settled(sight, before.get(each), readings.get(each), sources, pid)
+        for each, sight in after.items()
     }
     kernel = replace(sights.pop(pid).process, children=others)
     evidence = _evidence(kernel, list(sights.values()), _has_dead_child(root), seconds)
@@ -108,7 +109,9 @@ def _functions(process: Process) -> list[str]:
     return [frame.function for frame in process.threads[0].frames]
 
 
-def _settled(sight: _Sight, before: _Sight | None, reading: Process | None, sources: Sources) -> _Sight:
+def _settled(
+    sight: _Sight, before: _Sight | None, reading: Process | None, sources: Sources, root: int
+) -> _Sight:
     process = sight.process
     same = before and (before.process.threads[0].frames, before.numbers) == (
         process.threads[0].frames,
@@ -117,7 +120,10 @@ def _settled(sight: _Sight, before: _Sight | None, reading: Process | None, sour
     known = [replace(thread, frames=sources.frames(thread.frames)) for thread in process.threads]
     reading = reading or process
     process = replace(
-        reading, still_for=reading.still_for if same else 0, threads=threads.all_threads(process.pid, known)
+        reading,
+        still_for=reading.still_for if same else 0,
+        threads=threads.all_threads(process.pid, known, root),
+        expects_signal=threads.may_have_alarm(process.pid),
     )
     return _Sight(process, sight.numbers)
 

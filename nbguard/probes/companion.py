@@ -22,7 +22,7 @@ import time
 from collections.abc import Callable
 
 from nbguard.probes.gpu_poller import GpuPoller
-from nbguard.probes.witness import await_death
+from nbguard.probes.witness import await_death, hold
 from nbguard.record.layout import BEGIN_AT, BEGUN, BURST_AT, END_AT, ENDED, GPU, HEARD_AT
 from nbguard.record.notes import Notes
 from nbguard.record.ring import RingFile
@@ -104,10 +104,10 @@ def _split_unfinished(data: bytes) -> tuple[bytes, bytes]:
     return data, b""
 
 
-def _leave_with(kernel: int, folder: str) -> None:
+def _leave_with(kernel: int, handle: int | None, folder: str) -> None:
     """Processes that outlive the kernel may hold the pipe open, so its end is no signal to wait for."""
     try:
-        await_death(kernel, folder)
+        await_death(kernel, handle, folder)
         time.sleep(_LAST_WORDS_S)
     finally:
         os._exit(0)
@@ -126,7 +126,7 @@ def main(ring_path: str, kernel: str) -> None:
         )
         pump.on_begin = gpus.begun.set
         threading.Thread(target=gpus.run, daemon=True).start()
-    witness = threading.Thread(target=_leave_with, args=(int(kernel), folder), daemon=True)
+    witness = threading.Thread(target=_leave_with, args=(int(kernel), hold(int(kernel)), folder), daemon=True)
     witness.start()
     if not pump.run():
         witness.join(5)

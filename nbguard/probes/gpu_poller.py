@@ -25,7 +25,7 @@ class GpuPoller:
         self.begun = threading.Event()
         self._run = 0
         self._ecc: dict[int, int] = {}
-        self._xids: list[tuple[int, int]] = []
+        self._xids: list[tuple[tuple[int, str], int]] = []
         self._throttled_since: dict[int, float] = {}
 
     @contextlib.contextmanager
@@ -71,4 +71,4 @@ class GpuPoller:
             gpu = replace(gpu, throttled_for=round(now - self._throttled_since.setdefault(gpu.index, now), 1))
         if gpu.ecc_errors is not None:
             gpu = replace(gpu, ecc_errors=gpu.ecc_errors - self._ecc.setdefault(gpu.index, gpu.ecc_errors))
-        return replace(gpu, xids=tuple(xid for index, xid in self._xids if index == gpu.index))
+        return replace(gpu, xids=tuple(xid for struck, xid in self._xids if struck == (gpu.index, gpu.uuid)))

@@ -6,6 +6,7 @@ Besides NVMLError, its binding raises plain exceptions of several kinds.
 
 from __future__ import annotations
 
+import ctypes
 import platform
 import sys
 from collections.abc import Iterator
@@ -27,6 +28,7 @@ _REFUSALS = {
     "NVMLError_LibRmVersionMismatch": "The NVIDIA driver was updated, and needs a reboot before it answers.",
 }
 _LOST = ("NVMLError_GpuIsLost", "NVMLError_ResetRequired")
+_WHOLE_GPU = 0xFFFFFFFF  # in place of a MIG instance's id
 _MOST_USERS, _MOST_EVENTS = 16, 64
 
 
@@ -121,23 +123,32 @@ class Nvml:
             power=None if power is None else power / 1000,
             power_limit=None if limit is None else limit / 1000,
             throttles=tuple(name for bit, name in _THROTTLES.items() if bits & bit),
-            ecc_errors=ask(
-                "nvmlDeviceGetTotalEccErrors", handle, 1, 0
-            ),  # uncorrected, since the driver loaded
+            # Uncorrected, since the driver loaded. Under MIG the count includes every neighbour's.
+            ecc_errors=None if gpu.mig else ask("nvmlDeviceGetTotalEccErrors", handle, 1, 0),
             lost=self._lost,
         )
 
-    def xids(self) -> list[tuple[int, int]]:
-        """Those since the last call, each after its GPU's index."""
-        found: list[tuple[int, int]] = []
-        while (
-            self._events
-            and len(found) < _MOST_EVENTS
-            and (event := self._ask("nvmlEventSetWait", self._events, 0))
-        ):
-            index = self._ask("nvmlDeviceGetIndex", event.device)
-            found += [(each, event.eventData) for each in self._handles if index in (None, each)] or [(-1, 0)]
+    def xids(self) -> list[tuple[tuple[int, str], int]]:
+        """Those since the last call, each after its GPU's index and UUID. One with no GPU is dropped."""
+        found = []
+        for _ in range(_MOST_EVENTS if self._events else 0):
+            if not (event := self._ask("nvmlEventSetWait", self._events, 0)):
+                break
+            # A GPU that has fallen off the bus answers nothing, so it is known by its handle.
+            device = ctypes.cast(event.device, ctypes.c_void_p).value
+            for index, handle in self._handles.items():
+                if ctypes.cast(handle, ctypes.c_void_p).value == device:
+                    struck = self._struck(index, event.gpuInstanceId)
+                    found += [((index, uuid), event.eventData) for uuid in struck]
         return found
+
+    def _struck(self, index: int, instance_id: int) -> list[str]:
+        instances = self._instances(self._handles[index])
+        return [
+            self._identify(each)[0]
+            for each in instances
+            if instance_id in (_WHOLE_GPU, self._ask("nvmlDeviceGetGpuInstanceId", each))
+        ] + [self._names[index][0]] * (not instances)
 
 
 def unknowns(gpu: Gpu, in_use: bool = True) -> str:

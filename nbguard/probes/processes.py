@@ -11,7 +11,7 @@ from dataclasses import replace
 import psutil
 
 from nbguard.model.evidence import Process
-from nbguard.probes.threads import POLLING_SHARE, all_threads
+from nbguard.probes.threads import POLLING_SHARE, all_threads, may_have_alarm
 
 _WATCHFUL_S, _RELAXED_S = 0.35, 1.9  # between samples
 _JUST_NOW_S = 0.1
@@ -114,8 +114,11 @@ class ProcessProbe:
                 self._active_at, self._bursts = now, {}
         self._cpu, self._io = cpu, moved
 
-    def children(self, now: float, but: Collection[int] = ()) -> tuple[Process, ...]:
-        """Its descendants, less `but` and theirs, and less Python's, torch's and our own helpers."""
+    def children(self, now: float, root: int, but: Collection[int] = ()) -> tuple[Process, ...]:
+        """Its descendants, less `but` and theirs, and less Python's, torch's and our own helpers.
+
+        `root` is the kernel's pid.
+        """
         found: list[Process] = []
         with contextlib.suppress(psutil.Error, OSError):
             descendants = psutil.Process(self.pid).children(recursive=True)
@@ -123,10 +126,10 @@ class ProcessProbe:
             for child in descendants:
                 with contextlib.suppress(psutil.Error, OSError):
                     if child.pid not in but and child.ppid() not in but and len(found) < _MOST_CHILDREN:
-                        found += self._observe_child(child, now)
+                        found += self._observe_child(child, now, root)
         return tuple(found)
 
-    def _observe_child(self, child: psutil.Process, now: float) -> list[Process]:
+    def _observe_child(self, child: psutil.Process, now: float, root: int) -> list[Process]:
         if child.status() == psutil.STATUS_ZOMBIE:
             return []
         if child.pid not in self._children:
@@ -139,4 +142,5 @@ class ProcessProbe:
         if (probe := self._children[child.pid]) is None:
             return []
         process = probe.observe(now)
-        return [replace(process, threads=all_threads(child.pid, (), most=16))]
+        found = all_threads(child.pid, (), root, most=16)
+        return [replace(process, threads=found, expects_signal=may_have_alarm(child.pid))]

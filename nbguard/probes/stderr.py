@@ -13,25 +13,31 @@ import time
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from nbguard.probes import companion
+from nbguard.probes.descriptor_two import KernelStderr, identity
 from nbguard.record import layout
 from nbguard.record.ring import RingFile
 
 _LAUNCH = "import sys; sys.path += sys.argv[3:]; "
 _LAUNCH += "from nbguard.probes.companion import main; main(*sys.argv[1:3])"
-_END_S = 2.0  # the longest that the end of a cell waits for the companion
+_END_S = 2.0  # the longest that a cell waits for the companion
 _MOST_READ = 128 * 1024  # bytes a tick; of a flood, only the newest are looked at
 
 
 class StderrRelay:
     """One for each kernel. Descriptor 2 is changed only between `begin` and `end`."""
 
-    def __init__(self, ring: RingFile, terminal: int | None) -> None:
-        """With no `terminal`, stderr is in plain sight already, and is left alone."""
-        self._ring, self.captures = ring, terminal is not None
-        self._terminal, self._former = os.dup(2 if terminal is None else terminal), os.dup(2)
+    def __init__(self, ring: RingFile, stderr: KernelStderr | None) -> None:
+        """With no `stderr`, it is in plain sight already, and is left alone."""
+        self._ring, self._stderr = ring, stderr
         # The kernel keeps the reading end too, so no writer gets SIGPIPE if the companion dies.
         self._source, self.pipe = os.pipe()
+        # A copy of the user's own redirect would keep that file or pipe open after they have closed it.
+        terminal = stderr.terminal if stderr else 2
+        self._terminal = os.dup(terminal) if self.captures or not stderr or terminal != 2 else _nowhere()
+        self._former = os.dup(2 if self.captures else self._terminal)
         self._saved: int | None = None
         self._guards = 0
         self._cursor: int | None = None
@@ -40,6 +46,11 @@ class StderrRelay:
         self.companion = self._launch()
         self._standby = threading.Thread(target=self._stand_by, name="nbguard-standby", daemon=True)
         self._standby.start()
+
+    @property
+    def captures(self) -> bool:
+        """Not while the user has sent descriptor 2 somewhere of their own."""
+        return self._stderr is not None and identity(2) in (self._stderr.usual, identity(self.pipe))
 
     def _launch(self) -> subprocess.Popen[bytes] | None:
         package_root = str(Path(__file__).parents[2])
@@ -64,7 +75,7 @@ class StderrRelay:
 
     def _stand_by(self) -> None:
         if self.companion:
-            self.companion.wait()
+            _keep_running(self.companion)
         terminal, former = companion.sink(self._terminal), companion.sink(self._former)
         with contextlib.suppress(OSError):
             companion.Pump(self._source, self._ring, terminal, former).run()
@@ -79,6 +90,8 @@ class StderrRelay:
         if self.captures:
             _point_console_at(self._terminal)
             os.dup2(self.pipe, 2)
+        if self._guards == 1:  # a cell can die sooner than a companion can start, and then has no witness
+            self._await(layout.BEGUN)
 
     def read(self) -> str:
         words = self._ring.words
@@ -102,7 +115,7 @@ class StderrRelay:
             return
         with contextlib.suppress(OSError):
             # The cell may have had its own plans for it.
-            if self.captures and os.path.samestat(os.fstat(2), os.fstat(self.pipe)):
+            if identity(2) == identity(self.pipe):
                 os.dup2(saved, 2)
         os.close(saved)
         _point_console_at(2)
@@ -110,8 +123,11 @@ class StderrRelay:
 
     def catch_up(self) -> None:
         """After this, `read` has everything that was written before `end`."""
+        self._await(layout.ENDED)
+
+    def _await(self, count: int) -> None:
         deadline = time.monotonic() + _END_S
-        while self._ring.words[layout.ENDED] < self._guards and time.monotonic() < deadline:
+        while self._ring.words[count] < self._guards and time.monotonic() < deadline:
             time.sleep(0.00005)
 
     def close(self) -> None:
@@ -121,6 +137,22 @@ class StderrRelay:
             os.write(self.pipe, companion.QUIT)
         os.close(self.pipe)
         self._standby.join(0.5)
+
+
+def _nowhere() -> int:
+    return os.open(os.devnull, os.O_WRONLY)
+
+
+def _keep_running(process: subprocess.Popen[bytes]) -> None:
+    """Until it ends. While it is suspended the pipe fills, and then every write to stderr blocks."""
+    while process.poll() is None:
+        with contextlib.suppress(psutil.Error, OSError):
+            psutil.Process(process.pid).resume()
+        with contextlib.suppress(ChildProcessError, subprocess.TimeoutExpired):
+            if sys.platform == "linux":
+                os.waitid(os.P_PID, process.pid, os.WEXITED | os.WSTOPPED | os.WNOWAIT)
+            else:
+                process.wait(1)
 
 
 def _point_console_at(descriptor: int) -> None:

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
+import signal
+import sys
 from collections.abc import Iterable
 from dataclasses import replace
 
@@ -12,6 +15,9 @@ from nbguard.model.code import Thread
 # Each thread that waits for a held GIL wakes 200 times a second, which takes up to this share of a core.
 POLLING_SHARE = 0.02
 _FUTEX_PRIVATE = 128
+_ON_A_DESCRIPTOR = re.compile(
+    "pipe_(read|write|wait)|wait_for_partner|fifo_open|locks_lock|flock|fcntl_setlk"
+)
 _SERVICE_NAMES = ("ZMQbg", "cuda", "jemalloc", "nbguard")
 _SERVICE_FILES = (
     "/ipykernel/",
@@ -21,6 +27,7 @@ _SERVICE_FILES = (
     "/torch/utils/data/_utils/pin_memory.py",
     "/tqdm/_monitor.py",
     "/debugpy/",
+    "/nbguard/agent/stacks.py",
 )
 
 
@@ -45,19 +52,31 @@ def is_service(thread: Thread) -> bool:
     return thread.name.startswith(_SERVICE_NAMES) or any(frame.within(*_SERVICE_FILES) for frame in frames)
 
 
-def with_wait(pid: int, thread: Thread) -> Thread:
+def with_wait(pid: int, thread: Thread, root: int = 0) -> Thread:
+    """With `root`, the kernel's pid, also whether a stranger to it could end the wait."""
     state = _read(pid, thread.native_id, "stat").rpartition(")")[2].split()[:1]
     wchan = _read(pid, thread.native_id, "wchan").removeprefix("0")
-    thread = replace(thread, state="".join(state), wchan=wchan)
-    if "futex" in wchan:
+    thread, first = replace(thread, state="".join(state), wchan=wchan), None
+    futex, shared = "futex" in wchan, bool(_ON_A_DESCRIPTOR.search(wchan))
+    # Only multiprocessing's sockets count as pipes, and the others are not worth a survey.
+    shared |= bool(wchan and thread.frames) and thread.frames[-1].within("/multiprocessing/connection.py")
+    shared &= not re.search("poll|select", wchan)  # these wait for several, and name none
+    if futex or shared:
         with contextlib.suppress(ValueError):  # it has woken, or the system does not tell
-            _, _, operation, _, deadline = _read(pid, thread.native_id, "syscall").split()[:5]
-            private = bool(int(operation, 16) & _FUTEX_PRIVATE)
-            thread = replace(thread, timed=int(deadline, 16) != 0, private=private)
+            first, operation, _, deadline = (
+                int(w, 16) for w in _read(pid, thread.native_id, "syscall").split()[1:5]
+            )
+            if futex:
+                thread = replace(thread, timed=deadline != 0, private=bool(operation & _FUTEX_PRIVATE))
+                shared = not (thread.private or thread.timed)
+    if root and shared:
+        from nbguard.probes.sharing import is_exposed  # the companion never needs it, and has no psutil
+
+        thread = replace(thread, exposed=is_exposed(pid, first, futex, root))
     return thread
 
 
-def all_threads(pid: int, known: Iterable[Thread], most: int = 128) -> tuple[Thread, ...]:
+def all_threads(pid: int, known: Iterable[Thread], root: int, most: int = 128) -> tuple[Thread, ...]:
     """The `known` threads and the process's native ones, each with its wait and its role."""
     threads = list(known)
     with contextlib.suppress(OSError):
@@ -66,7 +85,7 @@ def all_threads(pid: int, known: Iterable[Thread], most: int = 128) -> tuple[Thr
     return tuple(
         replace(thread, role="service", frames=())
         if thread.role != "subject" and is_service(thread)
-        else with_wait(pid, thread)
+        else with_wait(pid, thread, root)
         for thread in threads
     )
 
@@ -77,6 +96,11 @@ def catches(pid: int, number: int) -> bool:
         if line.startswith("SigCgt:"):
             return bool(int(line.split()[1], 16) >> (number - 1) & 1)
     return not os.path.exists("/proc/self")  # elsewhere we use a signal that is ignored by default
+
+
+def may_have_alarm(pid: int) -> bool:
+    """Another process's timer cannot be read, but its handler shows."""
+    return sys.platform == "linux" and catches(pid, signal.SIGALRM)
 
 
 def signal_through(pid: int, thread: int, number: int) -> None:

@@ -7,6 +7,7 @@ import json
 import os
 import select
 import signal
+import struct
 import sys
 import time
 from pathlib import Path
@@ -19,46 +20,51 @@ from nbguard.record.files import read_json, write_whole
 from nbguard.record.ring import RingFile
 
 _LOOK_EVERY_S, _STILL_LOOKS = 2.0, 3
+_PIDFD_GET_INFO, _INFO_EXIT = 0xC040FF0B, 8
 _PIDFD_OPEN = 434  # the system call's number, on x86, Arm, POWER and RISC-V alike
 
 
-def await_death(kernel: int, folder: str) -> None:
-    facts = _wait(kernel, folder) | {"at": time.time()}
+def hold(kernel: int) -> int | None:
+    """A handle on the process, which must be taken while it lives. Linux has them since 5.3."""
+    with contextlib.suppress(OSError):
+        if sys.platform == "win32":
+            import _winapi
+
+            return _winapi.OpenProcess(_winapi.SYNCHRONIZE | 0x1000, False, kernel)  # and may query it
+        if sys.platform == "linux" and hasattr(os, "pidfd_open"):
+            return os.pidfd_open(kernel)
+        if sys.platform == "linux":  # conda's Python is built without it
+            import ctypes
+
+            if (descriptor := ctypes.CDLL(None).syscall(_PIDFD_OPEN, kernel, 0)) >= 0:
+                return int(descriptor)
+    return None
+
+
+def await_death(kernel: int, handle: int | None, folder: str) -> None:
+    facts = _wait(kernel, handle, folder) | {"at": time.time()}
     with contextlib.suppress(OSError, ValueError):
         if owner := read_json(Path(folder, layout.OWNER)):  # else it has left in good order
             facts["oom_kills"] = Cgroups(Path(owner["system_root"])).oom_kills()
             write_whole(Path(folder, layout.END), json.dumps(facts))
 
 
-def _wait(kernel: int, folder: str) -> dict[str, Any]:
+def _wait(kernel: int, handle: int | None, folder: str) -> dict[str, Any]:
     if sys.platform == "win32":
         import _winapi
 
-        try:
-            handle = _winapi.OpenProcess(_winapi.SYNCHRONIZE | 0x1000, False, kernel)  # and may query it
-        except OSError:
+        if handle is None:
             return {}
         _winapi.WaitForSingleObject(handle, _winapi.INFINITE)
         return {"exit_code": _winapi.GetExitCodeProcess(handle)}
     if sys.platform == "linux":
         with contextlib.suppress(ImportError, OSError, ValueError):
-            _watch_for_freezes(kernel, RingFile(os.path.join(folder, layout.JOURNAL), writable=False).words)
+            _watch_for_freezes(
+                kernel, handle, RingFile(os.path.join(folder, layout.JOURNAL), writable=False).words
+            )
     while os.getppid() == kernel:
         time.sleep(0.05 if sys.platform == "linux" else 0.5)
-    return _read_zombie(kernel)
-
-
-def _pidfd(pid: int) -> int | None:
-    """A descriptor that is ready once the process has died. Linux has them since 5.3."""
-    if hasattr(os, "pidfd_open"):
-        with contextlib.suppress(OSError):
-            return os.pidfd_open(pid)
-    else:  # conda's Python is built without it
-        import ctypes
-
-        if (descriptor := ctypes.CDLL(None).syscall(_PIDFD_OPEN, pid, 0)) >= 0:
-            return int(descriptor)
-    return None
+    return _read_zombie(kernel) or _read_handle(handle)
 
 
 def _outlives_a_pause(kernel: int, ending: int | None) -> bool:
@@ -70,9 +76,9 @@ def _outlives_a_pause(kernel: int, ending: int | None) -> bool:
     return os.getppid() == kernel
 
 
-def _watch_for_freezes(kernel: int, pulse: memoryview) -> None:
+def _watch_for_freezes(kernel: int, ending: int | None, pulse: memoryview) -> None:
     """Until it dies. A frozen kernel gets restarted, so have it write its stacks while it still can."""
-    ending, still, beat = _pidfd(kernel), 0, 0
+    still = beat = 0
     before: dict[str, int] = {}
     most = POLLING_SHARE * _LOOK_EVERY_S * os.sysconf("SC_CLK_TCK")
     while _outlives_a_pause(kernel, ending):
@@ -106,4 +112,17 @@ def _read_zombie(kernel: int) -> dict[str, Any]:
         if fields[0] == "Z":
             code = os.waitstatus_to_exitcode(int(fields[49]))
             return {"exit_code": code, "interrupted": bool(pending >> (signal.SIGINT - 1) & 1)}
+    return {}
+
+
+def _read_handle(handle: int | None) -> dict[str, Any]:
+    """From Linux 6.15, the handle keeps the status after the parent has collected it."""
+    if sys.platform == "linux" and handle is not None:
+        import fcntl
+
+        with contextlib.suppress(OSError, ValueError):
+            answer = fcntl.ioctl(handle, _PIDFD_GET_INFO, struct.pack("Q56x", _INFO_EXIT))
+            known, status = struct.unpack("Q52xi", answer)
+            if known & _INFO_EXIT:
+                return {"exit_code": os.waitstatus_to_exitcode(status)}
     return {}

@@ -18,7 +18,7 @@ from nbguard.model.evidence import Evidence
 from nbguard.model.kernel import Point
 from nbguard.model.report import Report
 from nbguard.record import layout
-from nbguard.record.files import write_whole
+from nbguard.record.files import read_json, write_whole
 from nbguard.record.notes import Notes
 from nbguard.record.owner import Owner
 from nbguard.record.ring import RingFile
@@ -44,6 +44,14 @@ def make_root(root: Path) -> None:
 
 def note_exit(record: str, pid: int, exit_code: int) -> None:
     write_whole(Path(record, layout.RANKS, layout.EXIT.format(pid=pid)), json.dumps({"exit_code": exit_code}))
+
+
+def note_collected(root: Path, kernel_id: str, born: float, exit_code: int) -> None:
+    """In the records that this kernel has made since `born`. Its pid may be only a launcher's."""
+    for path in root.glob(f"[0-9]*-*/{layout.OWNER}"):
+        with contextlib.suppress(OSError, ValueError):
+            if path.stat().st_mtime >= born and (read_json(path) or {}).get("kernel_id") == kernel_id:
+                write_whole(path.with_name(layout.COLLECTED), json.dumps({"exit_code": exit_code}))
 
 
 def discard(folder: Path) -> None:

@@ -9,6 +9,7 @@ STDERR = "stderr.ring"  # the companion's
 GPU = "gpu.ring"  # the companion's too
 FAULTS = "kernel.faults"  # faulthandler's
 END = "end.json"  # the companion's account of the kernel's death
+COLLECTED = "exit.json"  # the exit code, from the server that collected it
 SEEN = "seen"  # exists once the death has been shown, or is known to have been asked for
 MAILBOX = "mailbox"
 RANKS = "ranks"  # holds a record for each process that the running cell has started

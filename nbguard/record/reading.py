@@ -136,8 +136,8 @@ class Record:
 
     @property
     def end(self) -> End | None:
-        end = read_json(self.folder / layout.END)
-        return None if end is None else codec.decode(End, end)
+        end, collected = (read_json(self.folder / name) for name in (layout.END, layout.COLLECTED))
+        return None if end is collected is None else codec.decode(End, (end or {}) | (collected or {}))
 
     def faults(self) -> str:
         with contextlib.suppress(FileNotFoundError), open(self.folder / layout.FAULTS, "rb") as file:

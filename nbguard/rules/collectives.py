@@ -13,14 +13,13 @@ from nbguard.rules import stalls, waits, wording
 
 SAME_CALLS = "Every rank must make the same collective calls, in the same order."
 SAME_BATCHES = Fix(
-    "Give every rank the same number of batches, or let DDP make up the difference",
-    "DistributedSampler(dataset, drop_last=True)\n\nwith ddp_model.join():  # or this, around the loop",
+    "Give every rank the same number of batches, with DistributedSampler's drop_last=True, or put the loop "
+    "under `with ddp_model.join():`, so that DDP makes up the difference"
 )
 _NOT_UNDER_IF = Fix("Do not put a collective call, or a backward pass, under `if rank == 0`")
 _PAIR_UP = Fix(
-    "Have one side send while the other receives, or use calls that do not wait",
-    "requests = [dist.isend(outgoing, peer), dist.irecv(incoming, peer)]\n"
-    "for request in requests:\n    request.wait()",
+    "Have one side send while the other receives, or begin both with dist.isend and dist.irecv and "
+    "then wait for them"
 )
 _START_ALL = Fix("Start world_size processes, each with its own rank and all with the same address and port")
 _SETTLED_S = 5.0
@@ -178,7 +177,7 @@ def _where(rank: Rank, reason: str, awaited: Collective) -> str:
 def _fixes(missing: Rank, call: Collective, uneven: bool) -> tuple[Fix, ...]:
     process = missing.evidence.kernel
     if missing.alive and process.stopped:
-        return (Fix(f"Let {missing.name.lower()} continue, from a terminal", f"kill -CONT {missing.pid}"),)
+        return (Fix(f"Let {missing.name.lower()} continue: run `kill -CONT {missing.pid}` in a terminal"),)
     usual = [SAME_BATCHES, _NOT_UNDER_IF] if uneven else [_NOT_UNDER_IF, SAME_BATCHES]
     fixes = [_PAIR_UP] if call.name[:4] in ("send", "recv") else usual
     held = missing.alive and not missing.place.collective and process.subject

@@ -23,7 +23,8 @@ LAUNCH_BLOCKING = Fix(
 def is_dead(failure: Failure, evidence: Evidence) -> bool:
     """An assert kills the context whatever error reports it: cuBLAS often gets there first."""
     on_gpu = failure.logged or signs.CUDA.search(failure.text)
-    return bool(signs.STICKY.search(failure.text) or (on_gpu and evidence.gpu.asserts))
+    asserted = evidence.gpu.asserts or (evidence.culprit and evidence.culprit.certain)
+    return bool(signs.STICKY.search(failure.text) or (on_gpu and asserted))
 
 
 def with_restart(finding: Finding, failure: Failure, evidence: Evidence) -> Finding:

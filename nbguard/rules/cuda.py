@@ -14,21 +14,58 @@ from nbguard.rules.sending import consequence, could_not_send
 
 _CUDA = re.compile(r"\bCUDA (runtime |driver )?error|CUDA out of memory|_share_cuda_|cudaIpc", re.IGNORECASE)
 _AFTER_FORK = re.compile(r"re-initialize CUDA in forked subprocess|CUDA error: initialization error")
+_LAUNCHERS = (
+    "/torch/multiprocessing/spawn.py",
+    "/torch/distributed/",
+    "/accelerate/launchers.py",
+    "/launchers/",
+)
+_BY_A_LAUNCHER = re.compile(
+    r"ProcessRaisedException|ChildFailedError|[Pp]rocess \d+ terminated with|notebook_launcher"
+)
 _PINNED = re.compile(r"cannot pin 'torch\.cuda\.")
 _MOVE = re.compile(r"\.cuda\([^()]*\)|\.to\([^()]*(\([^()]*\))?[^()]*\)|,\s*device\s*=\s*[\w.'\":]+")
 
 
 def _move_to_loop(loader: Loader, lines: Frames) -> Fix:
-    code = []
-    for frame in lines[:3]:
-        code += [f"# {frame.place}", f"# was: {frame.source}"]
-        code += [changed, ""] if (changed := _MOVE.sub("", frame.source)) != frame.source else [""]
-    code += [f"for x, y in {wording.loader_name(loader)}:", "    x, y = x.to(device), y.to(device)"]
-    return Fix(f"Keep {loader.dataset} on the CPU: move .to(device) into the training loop", "\n".join(code))
+    edits = [wording.edit(frame, _MOVE.sub("", frame.source)) for frame in lines[:3]]
+    return Fix(
+        f"Keep {loader.dataset} on the CPU: move .to(device) into the training loop", "\n\n".join(edits)
+    )
+
+
+def _in_a_forked_rank(failure: Failure, evidence: Evidence) -> bool:
+    error = failure.error
+    if error is None or failure.worker is not None or failure.printed or not _AFTER_FORK.search(failure.text):
+        return False
+    if "_worker_loop" in failure.text or any(frame.function == "_worker_loop" for frame in error.frames):
+        return False
+    story = "\n".join([failure.text, *(each.text for each in evidence.logged)])
+    launched = any(frame.within(*_LAUNCHERS) for frame in error.frames) or _BY_A_LAUNCHER.search(story)
+    return bool(launched or (evidence.place and evidence.place.rank is not None))
+
+
+def _forked_rank(failure: Failure) -> Finding:
+    lines = [line for line in failure.text.splitlines() if _AFTER_FORK.search(line)]
+    return failure.finding(
+        "rank-crashed",
+        "A forked rank could not use the GPU, because the kernel had used CUDA before the launch",
+        "A forked rank is a copy of the kernel, and CUDA does not work in a copy.",
+        [lines[0].strip().partition(". To use")[0][:300]],
+        [
+            Fix(
+                "Start a fresh kernel, and keep every use of CUDA inside the function that the ranks run: "
+                "even torch.cuda.is_available() before the launch is too much"
+            ),
+            Fix("Or put the training in a .py file, and start it with torchrun"),
+        ],
+    )
 
 
 def explain(failure: Failure, evidence: Evidence) -> Finding | None:
     loader, error, lost = failure.loader, failure.error, failure.lost
+    if _in_a_forked_rank(failure, evidence):
+        return _forked_rank(failure)
     if loader is None or error is None or not loader.num_workers:
         return None
     lines = tuple(frame for frame in loader.cuda_lines if frame.origin == "user")

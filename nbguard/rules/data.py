@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import replace
 
 from nbguard.model import signs
 from nbguard.model.code import own_frame
-from nbguard.model.culprit import Culprit, Kind
+from nbguard.model.culprit import ONE_HOT, Culprit, Kind
 from nbguard.model.evidence import Evidence, Loader
 from nbguard.model.report import Finding, Fix
 from nbguard.model.units import counted
@@ -43,10 +44,13 @@ def explain(failure: Failure, evidence: Evidence) -> Finding | None:
     on_gpu = context.is_dead(failure, evidence)
     asserts = evidence.gpu.asserts if on_gpu else ()
     culprit = evidence.culprit
-    kind = (
-        culprit.kind if culprit and culprit.samples else signs.data_fault("\n".join([*asserts, failure.text]))
-    )
-    if kind is None:
+    stated = signs.data_faults("\n".join(asserts) or failure.text)
+    # Where nothing says that an assert has failed, a mere candidate is no reason to think so.
+    if culprit and culprit.samples and (stated or on_gpu or not signs.CUDA.search(failure.text)):
+        kind = culprit.kind
+    elif stated:
+        kind = stated[0]
+    else:
         return None
     culprit = culprit or Culprit(kind)
     loader = next((each for each in evidence.loaders if each.key == culprit.loader), failure.loader)
@@ -57,30 +61,41 @@ def explain(failure: Failure, evidence: Evidence) -> Finding | None:
         lines.append(f"At {own.quoted}")
     if culprit.samples:
         title = ("" if culprit.certain else "Candidate: ") + _sentence(culprit, loader)
-    elif culprit.value and culprit.layer:
-        title = f"{culprit.layer} was given {culprit.value}{_but(culprit, 'it')}"
+    elif culprit.value and kind == "label":
+        title = f"The loss was given label {culprit.value}{_but(culprit, _layer(culprit))}"
+    elif culprit.value:
+        title = f"{_layer(culprit)} was given {culprit.value}{_but(culprit, 'it')}"
     finding = failure.finding(
         _CODES[kind],
-        title,
+        re.sub(r"^(the|sample) ", lambda word: word[0].capitalize(), title),
         explanation + _LATE * on_gpu,
         [*(_search_lines(culprit, loader) if evidence.culprit else []), *lines],
-        [*_fixes(culprit, loader), *([context.LAUNCH_BLOCKING] if on_gpu and not culprit.certain else [])],
+        [
+            *_fixes(culprit, loader, on_gpu),
+            *([context.LAUNCH_BLOCKING] if on_gpu and not culprit.certain else []),
+        ],
     )
     return context.with_restart(replace(finding, samples=culprit.samples), failure, evidence)
+
+
+def _layer(culprit: Culprit) -> str:
+    return culprit.layer or ("the embedding" if culprit.kind == "index" else "the model")
 
 
 def _but(culprit: Culprit, subject: str) -> str:
     if culprit.size is None:
         return ", which is not between 0 and 1"
-    has = f"has {culprit.size} rows" if culprit.kind == "index" else f"scores {culprit.size} classes"
+    verb, classes = (
+        "takes" if culprit.layer == ONE_HOT else "scores",
+        counted(culprit.size, "class", "classes"),
+    )
+    has = f"has {culprit.size} rows" if culprit.kind == "index" else f"{verb} {classes}"
     return f", but {subject} {has} (0 to {culprit.size - 1})"
 
 
 def _sentence(culprit: Culprit, loader: Loader | None) -> str:
     where = (
-        "collate_fn adds"
-        if culprit.by_collate
-        else f"{wording.loader_name(loader)}.dataset[{culprit.samples[0]}] has"
+        "collate_fn adds" if culprit.by_collate else f"{wording.sample_of(loader, culprit.samples[0])} has"
     )
     noun = {"index": "token " if culprit.position else "id ", "label": "label ", "probability": ""}[
         culprit.kind
@@ -94,7 +109,7 @@ def _sentence(culprit: Culprit, loader: Loader | None) -> str:
             else "but a target must be from 0 to 1"
         )
         return f"{where} {culprit.value}{at}, {effect}"
-    return f"{where} {noun}{culprit.value}{at}{_but(culprit, culprit.layer)}"
+    return f"{where} {noun}{culprit.value}{at}{_but(culprit, _layer(culprit))}"
 
 
 def _search_lines(culprit: Culprit, loader: Loader | None) -> list[str]:
@@ -121,16 +136,17 @@ def _search_lines(culprit: Culprit, loader: Loader | None) -> list[str]:
     return lines + suspect
 
 
-def _fixes(culprit: Culprit, loader: Loader | None) -> list[Fix]:
-    value, name = culprit.value, wording.loader_name(loader)
+def _fixes(culprit: Culprit, loader: Loader | None, on_gpu: bool) -> list[Fix]:
+    value, reachable = culprit.value, loader is not None and bool(loader.data)
+    summary = "Look at the sample" + " after the restart" * on_gpu + ", and mend it or leave it out"
     look = [
-        Fix("Look at the sample, and mend it or leave it out", f"{name}.dataset[{sample}]")
+        Fix(summary, wording.sample_of(loader, sample) * reachable)
         for sample in culprit.samples[:1]
         if not culprit.by_collate
     ]
     if value in ("NaN", "inf", "-inf"):
         clean = Fix(
-            "Replace missing values before training. A sigmoid does not cure NaN", "x = torch.nan_to_num(x)"
+            "Replace missing values before training, as torch.nan_to_num does. A sigmoid does not cure NaN"
         )
         diverged = Fix(
             "The training may have diverged: lower the learning rate, and look for log(0) or 0 / 0"
@@ -139,61 +155,38 @@ def _fixes(culprit: Culprit, loader: Loader | None) -> list[Fix]:
     if culprit.kind == "probability":
         if "target" in culprit.layer:
             return [
-                Fix("Make the targets 0 or 1", "targets = (targets > 0).float()  # from 0/255 or -1/1"),
+                Fix("Make the targets 0 or 1. From 0/255 or -1/1, (targets > 0).float() does that"),
                 *look,
             ]
-        return [
-            Fix(
-                "Give the raw scores to a loss that applies the sigmoid itself",
-                "criterion = nn.BCEWithLogitsLoss()",
-            ),
-            *(
-                []
-                if value
-                else [Fix("If the model ends in a sigmoid already, look for NaN", "x.isnan().any()")]
-            ),
-        ]
+        raw = Fix("Give the raw scores to nn.BCEWithLogitsLoss, which applies the sigmoid itself")
+        return (
+            [raw]
+            if value
+            else [raw, Fix("If the model ends in a sigmoid already, look for NaN in its input")]
+        )
     if culprit.from_one:
-        return [
-            Fix(
-                f"Count from 0, in {wording.loading_method(loader)}",
-                f"{'label' if culprit.kind == 'label' else 'ids'} -= 1",
-            )
-        ]
+        what = "label" if culprit.kind == "label" else "id"
+        return [Fix(f"Count from 0: subtract 1 from each {what}, where the data is made or read")]
     number = int(value) if value.lstrip("-").isdecimal() else None
     if culprit.kind == "label":
-        ignore = Fix(
-            f"If {value} means padding or no label, tell the loss",
-            f"nn.CrossEntropyLoss(ignore_index={value})",
-        )
-        wider = Fix(
-            "Give the last layer an output for every label",
-            f"nn.Linear(..., {number + 1 if number else 'int(labels.max()) + 1'})",
-        )
         if number is not None and (number < 0 or number == 255):
-            return [ignore, *look]
-        return [
-            *look,
-            wider,
-            *(
-                []
-                if value
-                else [Fix("Check for labels that start at 1, or are -1", "print(labels.min(), labels.max())")]
-            ),
-        ]
+            return [Fix(f"If {value} means padding or no label, give the loss ignore_index={value}"), *look]
+        check = [] if value else [Fix("Check for labels that start at 1, or are -1")]
+        return [*look, _enlarge(culprit, "output", "label"), *check]
     if number is not None and number < 0:
-        return [
-            Fix(
-                "Ids cannot be negative: pad with a real row",
-                "nn.Embedding(..., padding_idx=0)  # and pad with 0",
-            ),
-            *look,
-        ]
-    rows = number + 1 if number else "int(ids.max()) + 1"
-    return [
-        Fix(
-            f"Give {culprit.layer or 'the embedding'} a row for every id in the whole dataset",
-            f"nn.Embedding({rows}, ...)  # at least",
-        ),
-        *look,
-    ]
+        return [Fix("Ids cannot be negative: pad with 0, and give the embedding padding_idx=0"), *look]
+    return [_enlarge(culprit, "row", "id"), *look]
+
+
+def _enlarge(culprit: Culprit, unit: str, value: str) -> Fix:
+    """In words, since a layer that took the old one's place would lose its weights and its optimizer."""
+    if culprit.highest is None:
+        return Fix(
+            f"If the {value}s are right, give {_layer(culprit)} one {unit} for each, where you make it"
+        )
+    size, unit = culprit.highest + 1, "classes" if culprit.layer == ONE_HOT else unit + "s"
+    recipe = f": nn.{culprit.recipe.format(size)}" if culprit.recipe else ""
+    return Fix(
+        f"The {value}s reach {culprit.highest}. If they are right, give {_layer(culprit)} at least "
+        f"{size} {unit}{recipe}"
+    )

@@ -21,8 +21,9 @@ _FAULTS = {
 
 
 FIND_THE_SENDER = Fix(
-    "Find out who ended it: a job scheduler's limit, a monitoring program, or kill in a terminal",
-    "!journalctl -n 50 --no-pager  # on Linux; on a cluster, read the job's log",
+    "Find out who ended it: a job scheduler's limit, a monitoring program, or kill in a terminal. "
+    "On a cluster, read the job's log; on Linux, the system's",
+    "!journalctl -n 50 --no-pager",
 )
 
 
@@ -40,10 +41,18 @@ def explain(failure: Failure, evidence: Evidence) -> Finding | None:
     worker, loader = failure.dead, failure.loader
     if worker is None or loader is None or (death := worker.death) is None:
         return None
+    if evidence.interrupted_ago is not None and (death.signal == "SIGINT" or worker.phase == "interrupted"):
+        return failure.finding(
+            "worker-killed",
+            f"{wording.who(worker.id)} was ended by your interrupt, and the cell went on without it",
+            "An interrupt ends a loader's workers even when the cell catches the KeyboardInterrupt.",
+            [f"{wording.who(worker.id)} (pid {worker.process.pid}) was ended by SIGINT"],
+            [Fix("After catching an interrupt, begin a new loop over the loader")],
+        )
     if from_outside(death) or worker.phase == "interrupted":
         return _killed(failure, loader, worker, death, evidence)
     frames = death.error.frames if death.error else death.frames
-    own, name = own_frame(frames), wording.loader_name(loader)
+    own = own_frame(frames)
     lines = [f"{wording.who(worker.id)} (pid {worker.process.pid}) ended with {manner(death)}"]
     lines += [wording.headline(death.error)] if death.error else []
     lines += wording.whereabouts(frames) + wording.worker_samples(loader, worker)
@@ -51,16 +60,15 @@ def explain(failure: Failure, evidence: Evidence) -> Finding | None:
         lines.append("It was in the middle of sending a batch")
     fixes = []
     if not death.signal and worker.phase in ("loading", "collating", "init"):
-        summary = "Raise an exception instead of ending the process, so that torch can show it to you"
-        fixes.append(Fix(summary, 'raise ValueError(f"cannot load sample {index}")  # not exit()'))
+        summary = "Raise an exception instead of calling exit(), so that torch can show it to you"
+        fixes.append(Fix(summary))
     if len(worker.samples) == 1:
         sample = worker.samples[0]
         fixes.append(
             Fix(
                 f"Look at the data behind sample {sample}: a damaged file is a common cause. Do not load it "
-                "in the kernel, which would crash too. To train without it",
-                f"keep = [i for i in range(len({name}.dataset)) if i != {sample}]\n"
-                f"dataset = torch.utils.data.Subset({name}.dataset, keep)",
+                "in the kernel, which would crash too. To train without it, give the loader a Subset",
+                wording.without_sample(loader, sample),
             )
         )
     culprit = f"the library that is called at {own.place}" if own else "the libraries that the dataset uses"
@@ -90,7 +98,7 @@ def _killed(failure: Failure, loader: Loader, worker: Worker, death: Death, evid
         )
     fixes = [
         *(
-            [Fix("Check whether memory ran out", "dmesg | grep -i 'killed process'")]
+            [Fix("Check whether memory ran out", "!dmesg | grep -i 'killed process'")]
             if failure.logged
             else []
         ),

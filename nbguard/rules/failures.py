@@ -6,12 +6,13 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from nbguard.model.code import Error
-from nbguard.model.evidence import Evidence, Loader, LostBatch, Worker
+from nbguard.model.evidence import Death, Evidence, Loader, LostBatch, Worker
 from nbguard.model.report import Finding, Fix, Severity
 from nbguard.model.units import counted
 from nbguard.rules import waits
 
 _FROM_LAUNCHERS = ("ProcessRaisedException", "ProcessExitedException", "ChildFailedError")
+_INTERRUPT_S = 2.0
 _SETTLE_S = 0.5  # for torch to raise by itself, before we call a wait hopeless
 
 
@@ -76,6 +77,14 @@ def _lost_batches(loader: Loader, evidence: Evidence) -> Iterator[Failure]:
         )
 
 
+def as_if_interrupted(worker: Worker, death: Death) -> bool:
+    if death.error:  # a new worker that was sent only half of its dataset cannot unpickle it
+        torn = worker.phase == "starting" and death.error.kind in ("EOFError", "UnpicklingError")
+        return torn or "KeyboardInterrupt" in death.error.full_text
+    plain = not death.signal and death.exit_code in (None, 0, 1)
+    return plain or death.signal in ("SIGINT", "SIGTERM", "STATUS_CONTROL_C_EXIT")
+
+
 def _deaths(loader: Loader, evidence: Evidence) -> Iterator[Failure]:
     wait = loader.wait
     settled = wait is not None and wait.seconds >= _SETTLE_S
@@ -85,6 +94,10 @@ def _deaths(loader: Loader, evidence: Evidence) -> Iterator[Failure]:
     top = wait.frames[-1] if wait and wait.frames else None
     for worker in loader.workers:
         if (death := worker.death) is None:
+            continue
+        # The kernel's own interrupt reaches its workers too, and a second one can land as they are tidied up.
+        ago = evidence.interrupted_ago
+        if ago is not None and ago < _INTERRUPT_S and as_if_interrupted(worker, death):
             continue
         # An interrupt, or a library's own tidying up, ends workers too. That matters only if
         # somebody goes on to need them.

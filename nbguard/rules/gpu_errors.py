@@ -34,7 +34,9 @@ def explain_cause(failure: Failure, evidence: Evidence) -> Finding | None:
     xids = [int(xid) for xid in _XID.findall(text) if int(xid) in gpu_state.HARDWARE_XIDS]
     faults = gpu_state.hardware_faults(evidence.gpu) if on_gpu else []
     faults += map(gpu_state.xid_line, xids)
-    if faults or _HARDWARE.search(text):
+    # An Xid names no process. An error that states its own cause is not explained by another tenant's.
+    own_cause = evidence.gpu.asserts or "device-side assert" in text or signs.GPU_MEMORY.search(text)
+    if (faults and not (own_cause or _UNSUPPORTED.search(text))) or _HARDWARE.search(text):
         lines = [*faults, wording.headline(error)]
         found = failure.finding(
             "gpu-hardware",
@@ -57,7 +59,7 @@ def explain_cause(failure: Failure, evidence: Evidence) -> Finding | None:
                 Fix(
                     "Install a build that lists your GPU, with the command from pytorch.org, and restart "
                     "the kernel",
-                    "print(torch.cuda.get_device_capability(), torch.cuda.get_arch_list())",
+                    "import torch; print(torch.cuda.get_device_capability(), torch.cuda.get_arch_list())",
                 )
             ],
         )
@@ -87,10 +89,9 @@ def explain_rest(failure: Failure, evidence: Evidence) -> Finding | None:
     ):
         return None
     experiments = [] if evidence.gpu.launch_blocking else [context.LAUNCH_BLOCKING]
-    experiments.append(Fix("Run the same batches on the CPU, where such errors are exact", 'device = "cpu"'))
+    experiments.append(Fix("Run the same batches on the CPU, where such errors are exact"))
     line = wording.whereabouts(error.frames)[:1] if evidence.gpu.launch_blocking else []
     if "device-side assert" in text or evidence.gpu.asserts:
-        searched = evidence.culprit and evidence.culprit.examined
         finding = failure.finding(
             "device-assert",
             "A check inside a GPU kernel failed",
@@ -98,7 +99,7 @@ def explain_rest(failure: Failure, evidence: Evidence) -> Finding | None:
             "the traceback may point at an innocent line.",
             [
                 *(evidence.gpu.asserts or ["The check's own text was not seen; it goes to the terminal"]),
-                *([f"No bad id or label was found in the last {searched} samples"] if searched else []),
+                *_searched(evidence),
                 wording.headline(error),
                 *line,
             ],
@@ -124,8 +125,7 @@ def explain_rest(failure: Failure, evidence: Evidence) -> Finding | None:
             [
                 *experiments,
                 Fix(
-                    "If only a large model fails, halve the batch size, or cap the power",
-                    "nvidia-smi -pl WATTS",
+                    "If only a large model fails, halve the batch size, or cap the power with nvidia-smi -pl"
                 ),
                 *unsure,
             ],
@@ -133,11 +133,20 @@ def explain_rest(failure: Failure, evidence: Evidence) -> Finding | None:
     return context.with_restart(finding, failure, evidence)
 
 
+def _searched(evidence: Evidence) -> list[str]:
+    culprit = evidence.culprit
+    if culprit and culprit.doubt:
+        return [f"The samples were not all examined: {culprit.doubt}"]
+    return [f"No bad id or label was found in the last {culprit.examined} samples"] if culprit else []
+
+
 def _ruled_in_and_out(evidence: Evidence, failure: Failure) -> list[str]:
     state = evidence.gpu
-    lines = [line for gpu in state.devices for line in _readings(gpu)] + gpu_state.silence(state)
+    lines = [line for gpu in state.devices if not gpu.assumed for line in _readings(gpu)] + gpu_state.silence(
+        state
+    )
     lines += [gpu_state.xid_line(int(xid)) for error in evidence.logged for xid in _XID.findall(error.text)]
-    if not state.devices:
+    if all(gpu.assumed for gpu in state.devices):
         lines.append("Unknown: the GPU's memory, heat and power at the time")
     if not (failure.logged or evidence.ending):
         lines.append("Ruled out: an earlier device-side assert. None was printed")

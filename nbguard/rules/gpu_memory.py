@@ -15,13 +15,9 @@ from nbguard.rules.failures import Failure
 
 _WHY = "This is the GPU's own memory. The kernel needs no restart, and its variables are intact."
 _NUMBERS = Fix(
-    "Keep numbers from each step, not tensors: a loss keeps all that was used to compute it",
-    "losses.append(loss.item())",
+    "Keep numbers from each step, with loss.item(), not tensors: a loss keeps all that was used to compute it"
 )
-_SMALLER = Fix(
-    "Use smaller batches, and evaluate without gradients",
-    "DataLoader(..., batch_size=batch_size // 2)\n\nwith torch.no_grad():\n    validate()",
-)
+_NO_GRAD = Fix("Evaluate without gradients, under `with torch.no_grad():`")
 
 
 def _others(gpu: Gpu) -> list[tuple[int, str]]:
@@ -61,8 +57,9 @@ def explain(failure: Failure, evidence: Evidence) -> Finding | None:
         sum(n for n, _ in _others(gpu)) > (gpu.memory_total or 0) / 5 for gpu in evidence.gpu.devices
     )
     fixes = [Fix("Shut down the other kernels or programs that hold this GPU", "!nvidia-smi")] * crowded
+    smaller = [wording.smaller_batches(failure.loader), _NO_GRAD]
     fixes += (
-        [_NUMBERS, _SMALLER] if any(holder.graph for holder in evidence.gpu.holders) else [_SMALLER, _NUMBERS]
+        [_NUMBERS, *smaller] if any(each.graph for each in evidence.gpu.holders) else [*smaller, _NUMBERS]
     )
     if evidence.cell and not evidence.ending:
         summary = "Free GPU memory before you try again: IPython keeps the failed step's tensors, for %debug"
@@ -81,4 +78,12 @@ def watch(evidence: Evidence) -> Iterator[Finding]:
     if gauge and (forecast := trends.forecast(gauge, evidence.loaders[0] if evidence.loaders else None)):
         title, trend = limits.forecast_lines("GPU memory", gauge, forecast)
         why = "Tensors from earlier steps are being kept."
-        yield Finding("gpu-out-of-memory", "warning", title, (trend, *_who_holds(evidence)), (_NUMBERS,), why)
+        yield Finding(
+            "gpu-out-of-memory",
+            "warning",
+            title,
+            (trend, *_who_holds(evidence)),
+            (_NUMBERS,),
+            why,
+            forecast=True,
+        )

@@ -38,13 +38,13 @@ HARDWARE_FIXES = (
     ),
     Fix(
         "If it comes back, check the card's power and cooling, and show its administrator this output",
-        "nvidia-smi -q",
+        "!nvidia-smi -q",
     ),
 )
 HARDWARE_WHY = "The GPU, or its driver, reports a fault of its own. Results computed since then may be wrong."
 COOLING = Fix(
     "Clear the vents and fans, keep a laptop on mains power, and check the card's power cables",
-    "nvidia-smi -q -d PERFORMANCE,TEMPERATURE",
+    "!nvidia-smi -q -d PERFORMANCE,TEMPERATURE",
 )
 
 
@@ -60,9 +60,10 @@ def xid_line(xid: int) -> str:
     return f"Xid {xid}, which could be a program's fault or the hardware's"
 
 
-def hardware_faults(state: GpuState) -> list[str]:
+def hardware_faults(state: GpuState, assumed: bool = False) -> list[str]:
+    """Of the GPUs that the kernel is known to use, or else of those that it only may."""
     lines = []
-    for gpu in state.devices:
+    for gpu in (gpu for gpu in state.devices if gpu.assumed == assumed):
         lines += [f"{_name(gpu)} no longer answers: {gpu.lost}"] if gpu.lost else []
         lines += [f"{_name(gpu)} reports {xid_line(xid)}" for xid in gpu.xids if xid in HARDWARE_XIDS]
         if gpu.ecc_errors:
@@ -84,12 +85,17 @@ def watch(evidence: Evidence) -> Iterator[Finding]:
     ]
     if faults := hardware_faults(state):
         yield Finding("gpu-hardware", "warning", faults[0], tuple(faults[1:]), HARDWARE_FIXES, HARDWARE_WHY)
+    elif strangers := hardware_faults(state, assumed=True):
+        fix = Fix("This run may be on another GPU, and unharmed. Tell whoever keeps the machine")
+        yield Finding("gpu-hardware", "note", strangers[0], (), (fix,))
     elif worn:
         yield Finding(
             "gpu-hardware", "note", worn[0], (), (Fix("The run is unharmed. Tell whoever keeps the machine"),)
         )
     yield from (
-        _throttled(gpu) for gpu in state.devices if gpu.throttled_for >= _THROTTLED_S and gpu.utilisation != 0
+        _throttled(gpu)
+        for gpu in state.devices
+        if not gpu.assumed and gpu.throttled_for >= _THROTTLED_S and gpu.utilisation != 0
     )
     if state.wait and state.wait.seconds >= max(STUCK_S, TIMES_LONGEST * state.wait.longest_step):
         yield _stuck(state.wait, state)
@@ -122,7 +128,7 @@ def _stuck(wait: GpuWait, state: GpuState) -> Finding:
                 f", at {gpu.power:.0f} of {gpu.power_limit:.0f} W" if gpu.power and gpu.power_limit else ""
             )
             lines.append(f"{_name(gpu)} reads {gpu.utilisation}% busy{power}")
-        lines += map(xid_line, gpu.xids)
+        lines += map(xid_line, () if gpu.assumed else gpu.xids)
     return Finding(
         "gpu-stuck",
         "warning",

@@ -14,8 +14,10 @@ from nbguard.rules import deaths, limits, waits, wording
 from nbguard.rules.failures import Failure
 
 FROZEN_S = 10.0
-_RESTART = "The kernel's variables are gone. Run the notebook again from its last checkpoint"
-_CHECKPOINT = 'torch.save(model.state_dict(), "checkpoint.pt")  # at the end of each epoch'
+_RESTART = (
+    "The kernel's variables are gone. Run the notebook again from its last checkpoint. To have one, call "
+    "torch.save with the model's state_dict() at the end of each epoch"
+)
 _HOLDS_THE_GIL = (
     "When native code waits while it holds Python's global lock (the GIL), no Python thread in the kernel "
     "can run, and no output can get out."
@@ -31,7 +33,7 @@ def frozen(freeze: Freeze, evidence: Evidence) -> Finding:
     lines = [*(wording.whereabouts(frames) or ["Its stack could not be read"]), *_progress(evidence)]
     on_disk = kernel.subject is not None and waits.kind_of(kernel.subject) == "disk"
     if kernel.stopped:
-        fix = Fix("If nothing means to resume it, do so from a terminal", f"kill -CONT {kernel.pid}")
+        fix = Fix(f"If nothing means to resume it, run `kill -CONT {kernel.pid}` in a terminal")
         return Finding("kernel-frozen", "note", f"The kernel has been paused for {length}", (), (fix,))
     if on_disk or kernel.still_for < (evidence.glimpse or FROZEN_S):
         title = f"The kernel has been inside one long call for {length}, and cannot report meanwhile"
@@ -53,8 +55,7 @@ def frozen(freeze: Freeze, evidence: Evidence) -> Finding:
 def _unfreeze(own: Frame | None) -> Fix:
     return Fix(
         f"Update the library that is called at {own.place if own else 'that moment'}, or run that call in "
-        "another process, where a time limit can end it",
-        "multiprocessing.Pool(1).apply_async(function, arguments).get(timeout=60)",
+        "another process, where a time limit can end it"
     )
 
 
@@ -89,11 +90,14 @@ def post_mortem(
         evidence, gpu=replace(evidence.gpu, asserts=tuple(w for w in words if _ASSERT.search(w)))
     )
     explained = (explain(failure, evidence) for explain in explainers) if words else ()
-    cause = _out_of_memory(ending, evidence) or next(filter(None, explained), None)
+    known = bool(death.signal) or death.exit_code is not None
+    cause = _out_of_memory(ending, evidence) if known else None
+    # A kill can follow any words, so without the status they prove only what is always fatal.
+    cause = cause or next((c for c in explained if c and (known or c.code == "duplicate-openmp")), None)
     if cause:
         cause = replace(cause, title=f"The kernel died. {cause.title}")
-    known = death.signal or death.exit_code is not None
-    lines = [f"The kernel (pid {evidence.kernel.pid}) ended with {deaths.manner(death)}"] if known else []
+    status = deaths.manner(death) if known else "an exit status that is unknown"
+    lines = [f"The kernel (pid {evidence.kernel.pid}) ended with {status}"]
     lines += [f"Last words: {line}" for line in words]
     lines += (
         wording.whereabouts(death.frames or ending.frozen_at) + _progress(evidence) + _memory_trend(evidence)
@@ -103,19 +107,20 @@ def post_mortem(
     lines += [f"Warning at the time: {title}" for title in ending.warnings]
     faulted = bool(death.signal and not deaths.from_outside(death))
     froze = ending.silent_for >= FROZEN_S and (ending.frozen_at or death.signal != "SIGKILL")
-    cause = cause or (_crashed if faulted or words else _froze if froze else _killed)(ending)
+    crashed = faulted or (known and words)
+    cause = cause or (_crashed if crashed else _froze if froze else _killed if known else _unknown)(ending)
     unguarded = [Fix("Guard the cell, to learn the line and the last words next time", "%%guarded_train")]
     return replace(
         cause,
         severity="error",
         evidence=(*(line for line in cause.evidence if not any(line in word for word in words)), *lines),
-        fixes=(*cause.fixes, *([] if ending.guarded else unguarded), Fix(_RESTART, _CHECKPOINT)),
+        fixes=(*cause.fixes, *([] if ending.guarded else unguarded), Fix(_RESTART)),
     )
 
 
 def _out_of_memory(ending: Ending, evidence: Evidence) -> Finding | None:
     death = ending.death
-    if ending.oom_kills and (death.signal == "SIGKILL" or (death.exit_code is None and not death.signal)):
+    if ending.oom_kills and death.signal == "SIGKILL":
         proof = f"The system recorded {counted(ending.oom_kills, 'kill')} for lack of memory"
     elif death.signal == "STATUS_NO_MEMORY" or _NO_MEMORY.search("\n".join(ending.last_words)):
         proof = "Native code asked for memory and got none"
@@ -144,6 +149,20 @@ def _froze(ending: Ending) -> Finding:
     own = own_frame(ending.frozen_at)
     title = f"The kernel was frozen{f' at {own.place}' if own else ''} until it was restarted or ended"
     return Finding("kernel-frozen", "error", title, (), (_unfreeze(own),), _HOLDS_THE_GIL)
+
+
+def _unknown(ending: Ending) -> Finding:
+    kills = counted(ending.oom_kills or 0, "kill")
+    return Finding(
+        "kernel-killed",
+        "error",
+        "The kernel died, and how is unknown",
+        (f"The system recorded {kills} for lack of memory, of this process or another",)
+        * bool(ending.oom_kills),
+        (Fix("Read Jupyter's log, in the terminal that started it"), deaths.FIND_THE_SENDER),
+        "The program that started the kernel took its exit status before nbguard could read it, so a "
+        "crash cannot be told from a kill.",
+    )
 
 
 def _killed(ending: Ending) -> Finding:

@@ -8,7 +8,7 @@ from dataclasses import replace
 from nbguard.model import signs
 from nbguard.model.code import Error, own_frame
 from nbguard.model.culprit import LastBatch
-from nbguard.model.evidence import Evidence
+from nbguard.model.evidence import Evidence, Loader
 from nbguard.model.report import Finding, Fix
 from nbguard.model.units import counted
 from nbguard.rules import context, wording
@@ -19,11 +19,12 @@ _OF_SHAPES = re.compile(
     r"\b(shapes?|sizes?|dim|dimensions?|batch|broadcast|0-d|0-dim|out of bounds|elements|Size)\b|batch_size"
     r"|tuple index out of range|missing \d+ required positional"
 )
-DROP = Fix(
-    "Leave the short batch out. With shuffle=True, other samples are left out each epoch",
-    "DataLoader(..., drop_last=True)",
-)
 WHY = "The last batch of an epoch holds whatever samples are left over, so it can be smaller than the rest."
+
+
+def drop(loader: Loader | None) -> Fix:
+    summary = "Leave the short batch out (when shuffling, other samples are left out each epoch)"
+    return wording.with_settings(loader, summary, drop_last=True)
 
 
 def _could_come_of_size(error: Error) -> bool:
@@ -64,7 +65,10 @@ def explain(failure: Failure, evidence: Evidence) -> Finding | None:
     short, error = evidence.last_batch, failure.error
     if short is None or error is None or error is not evidence.error or not _could_come_of_size(error):
         return None
-    left = len(short.samples)
+    left, loader = (
+        len(short.samples),
+        next((each for each in evidence.loaders if each.key == short.loader), None),
+    )
     total, split = short.full_batches * short.batch_size + left, shares(left, short.devices)
     lines = [
         f"{total:,} samples = {short.full_batches:,} batches of {short.batch_size}, which passed, + "
@@ -77,19 +81,17 @@ def explain(failure: Failure, evidence: Evidence) -> Finding | None:
         lines.append(f"At {own.quoted}")
     keep = [
         Fix(
-            "Or keep every sample: take the size from the batch, and name the dimension to squeeze",
-            "x.view(x.size(0), -1)  # not x.view(batch_size, -1)\nx.squeeze(1)  # not x.squeeze()",
+            "Or keep every sample: take the size from the batch, as in x.view(x.size(0), -1), and name the "
+            "dimension to squeeze, as in x.squeeze(1)"
         )
     ]
     if (min(split) == 1 or len(split) < short.devices) and (size := _better_size(total, short)):
-        resize = Fix(
-            f"Or keep every sample, with a batch size that leaves {total % size or 'none'} over",
-            f"DataLoader(..., batch_size={size})",
-        )
+        summary = f"Or keep every sample, and leave {total % size or 'none'} over"
+        resize = wording.with_settings(loader, summary, batch_size=size)
         keep = [resize] if ONE_VALUE.search(error.message) else [resize, *keep]
     each = (
         ", one on each GPU" if short.devices > 1 and set(split) == {1} and len(split) == short.devices else ""
     )
     title = f"The error came on the last batch, which has only {counted(left, 'sample')}{each}"
-    finding = failure.finding("short-last-batch", title, WHY, lines, [DROP, *keep])
+    finding = failure.finding("short-last-batch", title, WHY, lines, [drop(loader), *keep])
     return context.with_restart(replace(finding, samples=short.samples[:64]), failure, evidence)

@@ -30,9 +30,9 @@ def explain(failure: Failure, evidence: Evidence) -> Finding | None:
             [match[0][:300]],
             [
                 Fix(
-                    "Get torch, numpy and the rest from one source. A fresh environment is the surest way",
-                    "conda create -n train python\nconda activate train\n"
-                    "pip install torch numpy matplotlib jupyterlab",
+                    "Get torch, numpy and the rest from one source. A fresh environment is the surest way: "
+                    "in a terminal, run `conda create -n train python`, `conda activate train`, and then "
+                    "`pip install torch numpy matplotlib jupyterlab`"
                 ),
                 Fix(
                     "Or replace Anaconda's numpy with one that needs no MKL",
@@ -50,8 +50,8 @@ def explain(failure: Failure, evidence: Evidence) -> Finding | None:
             [match[0][:300]],
             [
                 Fix(
-                    "Take other CUDA and cuDNN folders off the search path, then start Jupyter again",
-                    "unset LD_LIBRARY_PATH  # on Windows, look through PATH",
+                    "Take other CUDA and cuDNN folders off the search path, then start Jupyter again. In "
+                    "its terminal, `unset LD_LIBRARY_PATH` does that; on Windows, look through PATH"
                 ),
                 Fix(
                     "Reinstall torch with the command that pytorch.org gives for your driver, and check that "

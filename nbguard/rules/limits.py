@@ -65,20 +65,15 @@ def _copied(holder: Holder) -> str:
 
 
 def _clone_fix(evidence: Evidence) -> Fix:
-    holders = evidence.host.holders
-    changes = {holder.line.source: new for holder in holders if holder.line and (new := _copied(holder))}
-    kept = holders[0].path if holders else "kept"
-    code = list(changes.values()) or [f"{kept}.append(tensor.clone())"]
-    cell = ""
+    changes = {each.line: new for each in evidence.host.holders if each.line and (new := _copied(each))}
+    code, cell = [wording.edit(line, new) for line, new in changes.items()], ""
     if "deepcopy" in "".join(code):
         code.insert(0, "import copy  # deepcopy calls .clone() on each tensor inside")
     elif len(changes) == 1:
-        cell = wording.edited_cell(evidence, *next(iter(changes.items())))
-    return Fix(
-        "Keep a copy of what you need from each batch, with .clone(), not the batch itself",
-        "\n".join(code),
-        cell,
-    )
+        ((line, new),) = changes.items()
+        cell = wording.edited_cell(evidence, line.source, new)
+    summary = "Keep a copy of what you need from each batch, with .clone(), not the batch itself"
+    return Fix(summary, "\n\n".join(code), cell)
 
 
 def _descriptors(evidence: Evidence, loader: Loader | None) -> Advice:
@@ -91,12 +86,7 @@ def _descriptors(evidence: Evidence, loader: Loader | None) -> Advice:
         return (
             "A process may keep only so many files open. Something opens files and does not close them.",
             lines + [f"Still open: {path}" for path in host.open_files],
-            [
-                Fix(
-                    "Close each file when you have read it",
-                    'with open(path, "rb") as file:\n    data = file.read()',
-                )
-            ],
+            [Fix("Close each file when you have read it: open it in a `with` statement")],
         )
     return (
         "Each tensor that a worker sends counts as an open file for as long as you keep it, even after "
@@ -110,9 +100,8 @@ def _shm(evidence: Evidence, loader: Loader | None) -> Advice:
     gauge, holders = evidence.host.gauge("shm"), evidence.host.holders
     wanted = max(2, -(-gauge.limit * 4 // 2**30)) if gauge else 8
     enlarge = Fix(
-        "Give the container more shared memory when you start it",
-        f"docker run --shm-size={wanted}g ...\n"
-        "# On Kubernetes, mount an emptyDir with medium: Memory at /dev/shm.",
+        f"Give the container more shared memory when you start it, with `docker run --shm-size={wanted}g`. "
+        "On Kubernetes, mount an emptyDir with medium: Memory at /dev/shm"
     )
     return (
         "Workers hand batches over through shared memory (/dev/shm), and several batches wait there at a "
@@ -121,7 +110,8 @@ def _shm(evidence: Evidence, loader: Loader | None) -> Advice:
         [
             *([_clone_fix(evidence)] if holders else []),
             enlarge,
-            Fix("Keep fewer batches waiting, or make them smaller", "DataLoader(..., prefetch_factor=1)"),
+            wording.with_settings(loader, "Keep fewer batches waiting", prefetch_factor=1),
+            wording.smaller_batches(loader),
             *wording.fewer_workers(evidence, loader, "each keeps its own batches there"),
         ],
     )
@@ -138,7 +128,7 @@ def _commit(evidence: Evidence, loader: Loader | None) -> Advice:
             *wording.fewer_workers(evidence, loader, "each loads torch again"),
             Fix(
                 "Shut down other kernels, or enlarge the paging file (Advanced, Virtual memory)",
-                "SystemPropertiesPerformance",
+                "!SystemPropertiesPerformance",
             ),
         ],
     )
@@ -155,10 +145,9 @@ def _memory(evidence: Evidence, loader: Loader | None) -> Advice:
         lines,
         [
             Fix(
-                "Keep numbers from each step, not tensors, and load samples when asked for",
-                "losses.append(loss.item())",
+                "Keep numbers from each step, with loss.item(), not tensors, and load samples when asked for"
             ),
-            Fix("Use smaller batches", "DataLoader(..., batch_size=batch_size // 2)"),
+            wording.smaller_batches(loader),
             *wording.fewer_workers(evidence, loader, "each has its own copy of the dataset")[
                 : 1 if loader and loader.num_workers > 1 else 0
             ],
@@ -246,5 +235,11 @@ def watch(evidence: Evidence) -> Iterator[Finding]:
         explanation, lines, fixes = ADVICE[code][1](evidence, loader)
         title, trend = forecast_lines(nouns[gauge.resource], gauge, forecast)
         yield Finding(
-            code, "warning", _title(code, title, evidence), (trend, *lines), tuple(fixes), explanation
+            code,
+            "warning",
+            _title(code, title, evidence),
+            (trend, *lines),
+            tuple(fixes),
+            explanation,
+            forecast=True,
         )

@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass, replace
 
-from nbguard.model.agent import Handle
 from nbguard.model.evidence import Evidence
 from nbguard.model.report import Finding, Fix, Severity
 from nbguard.rules import collectives, deaths, gpu_state, handles, last_batch, limits, wording
@@ -37,7 +36,7 @@ _SIGNS = (
         "short-last-batch",
         "BatchNorm got a batch of one sample, which is most often the last of an epoch",
         last_batch.WHY,
-        (last_batch.DROP, Fix("Or keep every sample, with a batch size that leaves at least 2 over")),
+        (last_batch.drop(None), Fix("Or keep every sample, with a batch size that leaves at least 2 over")),
     ),
     _Sign(
         r"DataLoader timed out after \d",
@@ -51,7 +50,7 @@ _SIGNS = (
         "shared-handle",
         "A worker read garbage from a file, which workers that share one open file do",
         "If the file reads well with num_workers=0, that is the cause. If not, the file is damaged.",
-        (handles.open_per_worker(Handle("dataset.file", "file", "PATH")),),
+        (handles.OPEN_PER_WORKER,),
         "warning",
     ),
     _Sign(
@@ -84,7 +83,7 @@ _SIGNS = (
         "kernel-crashed",
         "The process crashed in native code",
         "Native code (C, C++ or CUDA) ended the whole process, so Python had no chance to raise an error.",
-        (Fix("Update or reinstall the library that was running", "pip check"),),
+        (Fix("Update or reinstall the library that was running", "%pip check"),),
     ),
     _Sign(
         r"^(?:.*: line \d+: +\d+ )?Killed\b|restarting kernel \(\d",
@@ -92,7 +91,7 @@ _SIGNS = (
         "The process died, and the log does not show why",
         "A lack of memory is a common cause, but this text does not prove it.",
         (
-            Fix("Look for the system's own account", "dmesg | grep -i 'killed process'"),
+            Fix("Look for the system's own account", "!dmesg | grep -i 'killed process'"),
             deaths.FIND_THE_SENDER,
         ),
     ),

@@ -15,6 +15,7 @@ from nbguard.model.units import duration
 from nbguard.rules import collectives, waits, wording
 from nbguard.rules.collectives import SAME_BATCHES, SAME_CALLS, names
 from nbguard.rules.failures import Failure
+from nbguard.rules.stalls import BLOCKED_S
 
 Explainers = Iterable[Callable[[Failure, Evidence], Finding | None]]
 
@@ -35,10 +36,7 @@ _SAME_SHAPES = Fix(
     "The ranks sent different amounts of data. Check that each makes this call, with the same shape"
 )
 _MORE_TIME = (
-    Fix(
-        "If it was only slow, as when it validates or saves, allow more time",
-        "dist.init_process_group(..., timeout=datetime.timedelta(hours=2))",
-    ),
+    Fix("If it was only slow, as when it validates or saves, give init_process_group a longer timeout"),
 )
 
 
@@ -89,6 +87,22 @@ def _launchers_word(rank: Rank, evidence: Evidence) -> str:
     return "" if not code or code == -signal.SIGTERM else signal_name(code) or f"exit code {code}"
 
 
+def _aborted_waiting(rank: Rank, evidence: Evidence) -> Error | None:
+    """NCCL's watchdog raises nothing. It aborts the rank that waited, not the one that was absent."""
+    death, call = rank.death, rank.place.collective
+    if death is None or death.signal != "SIGABRT":
+        return None
+    words = [line for line in evidence.last_words if _TIMED_OUT.search(line)]
+    if named := [line for line in words if re.search(r"\bRank \d+\]", line)]:
+        words, call = [line for line in named if f"Rank {rank.place.rank}]" in line], None
+    # `!torchrun` keeps its ranks' words from us.
+    unheard = not evidence.last_words and call and rank.place.nccl and call.seconds >= BLOCKED_S
+    if not (words or unheard):
+        return None
+    said = words[0].removeprefix("  what():").strip() if words else "It was aborted while it waited"
+    return Error("", said, rank.place.collective.frames if rank.place.collective else death.frames)
+
+
 def _first_failure(evidence: Evidence, explainers: Explainers) -> Finding | None:
     ranks = sorted(evidence.ranks, key=lambda rank: rank.at)
     raised = [
@@ -96,15 +110,19 @@ def _first_failure(evidence: Evidence, explainers: Explainers) -> Finding | None
     ]
     echoes = [rank for rank, error in raised if _ECHO.search(error.text)]
     late = [(rank, error) for rank, error in raised if _TIMED_OUT.search(error.text)]
+    late += [(rank, error) for rank in ranks if (error := _aborted_waiting(rank, evidence))]
     errors = {rank.pid for rank, error in raised if rank not in echoes and (rank, error) not in late}
     failed = [
         rank
         for rank in ranks
         if rank.pid in errors or (rank.death and rank.death.signal) or rank.report.state == "stopped"
+        # Once NCCL's watchdog has fired, it aborts the other ranks too.
+        if not (late and rank.death and rank.death.signal == "SIGABRT")
     ]
     if late and not failed:
         rank, error = late[0]
         absent = [each for each in ranks if not (each.evidence.error or each.place.collective)]
+        absent = [each for each in absent if all(each is not waiter for waiter, _ in late)]
         absent = [each for each in absent if each.place.rank is not None and each.at >= rank.began]
         whom = names(absent).lower() if absent else "the other ranks"
         return _absence(f"{rank.name} gave up waiting for {whom}", error, absent)

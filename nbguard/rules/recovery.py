@@ -98,9 +98,9 @@ def with_notes(
         elif listed:
             last = listed[-1].finding
             # The sample did load in the end, so there is no need to leave it out.
-            fixes = [fix for fix in last.fixes if ".Subset(" not in fix.code]
+            fixes = [fix for fix in last.fixes if "a Subset" not in fix.summary]
             # A deadlock that comes back with each fork is cured by spawn, which is the user's choice to make.
-            fixes.sort(key=lambda fix: not (count > 1 and '"spawn"' in fix.code))
+            fixes.sort(key=lambda fix: not (count > 1 and '"spawn"' in fix.summary))
             title = (
                 f"Recovered {'once' if count == 1 else f'{count:,} times'}, and every sample still arrives"
             )

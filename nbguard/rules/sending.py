@@ -40,12 +40,11 @@ def explain(failure: Failure, evidence: Evidence) -> Finding | None:
         ]
     method = wording.loading_method(loader)
     if lost.error and "requires_grad" in lost.error.message:
-        fix = Fix(f"Detach the tensors that {method} or your collate_fn returns", "return x.detach(), y")
+        fix = Fix(f"Call .detach() on the tensors that {method} or your collate_fn returns")
     else:
         fix = Fix(
-            f"Return only tensors, arrays and plain values from {method} and your collate_fn",
-            f"# In {method}: leave out {part or 'open files, locks, generators and lambdas'},\n"
-            "# or return what you need from it: its numbers, its text or its path.",
+            f"Return only tensors, arrays and plain values from {method} and your collate_fn. Leave out "
+            f"{part or 'open files, locks, generators and lambdas'}, or return its numbers, text or path"
         )
     return failure.finding(
         "batch-lost",

@@ -117,19 +117,21 @@ def _stuck_worker(loader: Loader, wait: Wait, worker: Worker, blocked: bool, evi
     there = own.place if own else wording.loading_method(loader)
     if fork:
         fixes = [
-            Fix(
-                "Spawn the workers instead of forking them. Outside a guarded cell, the dataset's class must "
-                "then be in a .py file",
-                'DataLoader(..., multiprocessing_context="spawn", persistent_workers=True)',
+            wording.with_settings(
+                loader,
+                "Spawn the workers instead of forking them (outside a guarded cell, the dataset's class must "
+                "then be in a .py file)",
+                multiprocessing_context='"spawn"',
+                persistent_workers=True,
             ),
             wording.workers_zero(evidence, loader),
         ]
         if own and waits.in_native_code(process.subject or process.threads[0]):
-            fixes.insert(0, Fix("Keep native code to one thread in workers", _ONE_THREAD))
+            fixes.insert(0, _ONE_THREAD)
         else:
             fixes.insert(0, Fix("Finish or pause background threads before the loop starts its workers"))
     elif process.stopped:
-        fixes = [Fix("Let the worker continue, from a terminal", f"kill -CONT {process.pid}")]
+        fixes = [Fix(f"Let the worker continue: run `kill -CONT {process.pid}` in a terminal")]
     else:
         fixes = [_give_a_limit(there, blocked)]
     on = f" on sample {worker.samples[0]}" if len(worker.samples) == 1 else ""
@@ -152,14 +154,17 @@ def _stuck_worker(loader: Loader, wait: Wait, worker: Worker, blocked: bool, evi
     )
 
 
-_ONE_THREAD = "torch.set_num_threads(1)  # never more, in the dataset\ncv2.setNumThreads(0)  # for OpenCV"
+_ONE_THREAD = Fix(
+    "Keep native code to one thread in workers: never raise torch.set_num_threads in the dataset, and for "
+    "OpenCV call cv2.setNumThreads(0)"
+)
 
 
 def _give_a_limit(there: str, blocked: bool) -> Fix:
     question = "what should end the wait" if blocked else "why it takes so long"
     return Fix(
-        f"Look at {there}, and find out {question}. A time limit turns a hang into an error",
-        "lock.acquire(timeout=60)\nqueue.get(timeout=60)\nrequests.get(url, timeout=60)  # whichever applies",
+        f"Look at {there}, and find out {question}. A time limit turns a hang into an error: locks, "
+        "queues and requests all take timeout=60"
     )
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import textwrap
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -67,10 +66,7 @@ def explain(failure: Failure, evidence: Evidence) -> Finding | None:
 def _cell_function(failure: Failure, name: str) -> Finding:
     fixes = [Fix(f"Move {name} to a .py file, and import it")]
     fixes.append(
-        Fix(
-            "Or fork the ranks: on Linux, and before CUDA is used",
-            f'start_processes({name}, ..., start_method="fork")',
-        )
+        Fix('Or, on Linux and before CUDA is used, fork the ranks: start_processes with start_method="fork"')
     )
     why = 'A spawned rank knows only what it can import. `if __name__ == "__main__":` cannot help in a cell.'
     title = f"The ranks cannot load {name}, because it is defined in a notebook cell"
@@ -95,8 +91,7 @@ def _unread(failure: Failure, loader: Loader, evidence: Evidence) -> Finding:
 def _missing_main_guard(failure: Failure, error: Error, evidence: Evidence) -> Finding:
     imported = [frame for frame in error.frames if frame.function == "<module>" and frame.origin != "runtime"]
     script = (imported[0].label or imported[0].file) if imported else "The script"
-    line = imported[0].source if imported else "train()"
-    body = line + "\n    ..." if line.endswith(":") else line
+    start = f", from line {imported[0].line} on," if imported else ""
     return failure.finding(
         "missing-main-guard",
         f"{script} starts workers when it is imported, and each worker imports it again",
@@ -107,38 +102,27 @@ def _missing_main_guard(failure: Failure, error: Error, evidence: Evidence) -> F
             *(f"The worker ran {frame.quoted}" for frame in imported[:1]),
         ],
         [
-            Fix(
-                f"In {script}, put the training code under the main guard",
-                'if __name__ == "__main__":\n' + textwrap.indent(body, "    "),
-            ),
+            Fix(f'In {script}, indent the training code{start} under `if __name__ == "__main__":`'),
             *([wording.workers_zero(evidence, failure.loader)] if failure.loader else []),
         ],
     )
 
 
 def _move_to_a_file(parts: list[Part]) -> list[Fix]:
-    names = [part.name for part in parts if part.name.isidentifier()]
-    steps = [
-        f"%%writefile {_MODULE}.py",
-        "import torch",
-        "from torch.utils.data import Dataset, IterableDataset",
-        "# Add the other imports and constants that this code uses.",
-    ]
-    for part in parts:
-        if part.kind == "lambda":
-            name = re.findall(r"[A-Za-z_]\w*", "transform " + part.path.replace("dataset", ""))[-1]
-            names.append(name)
-            steps += ["", f"def {name}(x):  # in place of {part.path or 'the lambda'}", "    return ..."]
-        else:
-            steps += ["", part.source or f"# {part.kind} {part.name} goes here, at the top level"]
-    module, listed = "\n".join(steps), ", ".join(dict.fromkeys(names))
-    complete = all(part.source for part in parts)
+    names = ", ".join(dict.fromkeys("the lambda" if part.kind == "lambda" else part.name for part in parts))
+    then = "Then import from that file, and make the dataset and the loader again"
+    if not all(part.source for part in parts):
+        named = ". Give a lambda a name, with def" * any(part.kind == "lambda" for part in parts)
+        return [Fix(f"Move {names} to the top level of a .py file{named}"), Fix(then)]
+    imports = dict.fromkeys(line for part in parts for line in part.needs)
+    # A base class comes before those that derive from it.
+    ordered = sorted(parts, key=lambda part: sum(other.name in part.source for other in parts))
+    module = "\n\n".join(
+        [f"%%writefile {_MODULE}.py\n" + "\n".join(imports), *(part.source for part in ordered)]
+    )
     return [
-        Fix(f"Move {listed or parts[0].name} to a file, with a cell like this", module, module * complete),
-        Fix(
-            "Then import from that file, and make the dataset and the loader again",
-            f"from {_MODULE} import {listed}",
-        ),
+        Fix(f"Move {names} to a file, with a cell like this", module, module),
+        Fix(then, f"from {_MODULE} import {names}"),
     ]
 
 
@@ -191,17 +175,14 @@ def _unpicklable(failure: Failure, loader: Loader, part: Part | None, evidence: 
         attribute = re.findall(r"\.(\w+)", ".value" + part.path)[-1]
         title = f"{part.path} is a {part.name}, which cannot be sent to a worker"
         fix = Fix(
-            f"Create {attribute} in the worker, on first use, and not in __init__",
-            f"def __init__(self, ...):\n    self.{attribute} = None\n\n"
-            f"def __getitem__(self, index):\n    if self.{attribute} is None:\n"
-            f"        self.{attribute} = ...  # open or create it here",
+            f"Create {attribute} in the worker, on first use: set it to None in __init__, and make it in "
+            "__getitem__ if it is still None"
         )
     else:
         title = f"{part.path or loader.dataset} needs {part.name}, which a worker cannot import"
         fix = Fix(
-            f"Define it at the top level of a .py file, with {'class' if part.kind == 'class' else 'def'}",
-            "# Not a lambda, not inside a function, and not under the main guard.\n"
-            "# To give a function its arguments in advance, use functools.partial.",
+            f"Define it at the top level of a .py file, with {'class' if part.kind == 'class' else 'def'}, "
+            "and not under the main guard. functools.partial gives a function its arguments in advance"
         )
     return failure.finding(
         "unpicklable-dataset",

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from nbguard.model.evidence import Gauge, Loader
 
 _FEWEST_BATCHES, _FEWEST_READINGS = 20, 5
+_LATELY_S, _LATELY_BATCHES = 5.0, 8
 _PARTS = 4  # of the recent history; each must show growth
 # The share of the limit that must be in use: when this epoch is enough to reach the limit, and
 # when growth has merely gone on from one epoch to the next, or with no end in sight.
@@ -19,6 +20,16 @@ class Forecast:
     per_batch: float
     batches_left: int
     seconds_left: float
+
+
+def _has_levelled_off(gauge: Gauge, per_second: float, pace: float) -> bool:
+    """A quarter of a long history is slow to show it, and with no more batches the history stands still."""
+    span = max(_LATELY_S, _LATELY_BATCHES * pace)
+    then = next((each for each in reversed(gauge.history) if gauge.at - each.at >= span), None)
+    if then is None:
+        return False
+    peak = max([gauge.used, *(each.used for each in gauge.history if each.at > then.at)])
+    return peak - then.used < per_second * (gauge.at - then.at) / 10
 
 
 def forecast(gauge: Gauge, loader: Loader | None) -> Forecast | None:
@@ -34,6 +45,9 @@ def forecast(gauge: Gauge, loader: Loader | None) -> Forecast | None:
     rates = [growth / batches for growth, batches in steps]
     if min(rates) < average / 3:  # a step or a plateau, not a slope
         return None
+    pace = (last.at - first.at) / (last.batches - first.batches)
+    if _has_levelled_off(gauge, average / pace if pace else 0, pace):
+        return None
     per_batch = min(average, rates[-1])
     batches_left = max(0, gauge.limit - gauge.used) / per_batch
     this_epoch, open_ended = _THRESHOLDS[gauge.resource]
@@ -45,5 +59,4 @@ def forecast(gauge: Gauge, loader: Loader | None) -> Forecast | None:
     else:
         # It kept growing after the first epoch, so it is no cache, and one more epoch is too much.
         due = share >= open_ended and loader.epoch > 1 and batches_left < 2 * loader.total - loader.batch
-    pace = (last.at - first.at) / (last.batches - first.batches)
     return Forecast(per_batch, int(batches_left), batches_left * pace) if due else None

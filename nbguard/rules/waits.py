@@ -14,7 +14,7 @@ Kind = Literal["lock", "pipe", "child", "sleep", "socket", "disk", "person", "ru
 BLOCKING = ("lock", "pipe", "child")
 _RECENT_S = 2.0  # a process that was active this recently may be about to release something
 
-_LAUNCHERS = (
+LAUNCHERS = (
     "/torch/multiprocessing/spawn.py",
     "/torch/distributed/launcher/",
     "/multiprocessing/popen_",
@@ -36,7 +36,6 @@ _BY_SOURCE: tuple[tuple[str, Kind], ...] = (
         r"^with [\w.\[\]'\"]+:|\.acquire\(|_semlock\.|mutex_lock\(|_wait_for_tstate_lock|_handle\.join\(",
         "lock",
     ),
-    (r"\bos\.(read|write)\(", "pipe"),
 )
 
 
@@ -74,6 +73,8 @@ def kind_of(thread: Thread) -> Kind:
         return "unknown"
     if top.within("/socket.py", "/ssl.py", "/selectors.py"):
         return "socket"
+    if re.search(r"flock\(|lockf\(|locking\(|(?i:file_?lock)", top.source):
+        return "unknown"  # any program may hold a file's lock
     kind = next((kind for pattern, kind in _BY_SOURCE if re.search(pattern, top.source)), "unknown")
     return "sleep" if kind == "lock" and _has_deadline(thread.frames) else kind
 
@@ -103,21 +104,29 @@ def is_private(thread: Thread) -> bool:
     return thread.private
 
 
+def _is_held(thread: Thread) -> bool:
+    """In a wait that only the kernel or one of its descendants could end."""
+    return kind_of(thread) in BLOCKING and not thread.exposed
+
+
 def _could_act(process: Process) -> bool:
     if process.stopped:
         return False
     threads = [thread for thread in process.threads if thread.role != "service"]
-    return process.still_for < _RECENT_S or not threads or any(kind_of(t) not in BLOCKING for t in threads)
+    idle = process.still_for >= _RECENT_S and not process.expects_signal
+    return not (idle and threads and all(map(_is_held, threads)))
 
 
 def releasers(process: Process, neighbours: Iterable[Process] = ()) -> Iterator[str]:
     """Whatever is still able to end the subject thread's wait. Sleeping counts as able."""
     subject = process.subject
     native = subject is not None and in_native_code(subject)
+    if process.expects_signal:
+        yield "a signal"
     for thread in process.threads:
         kind = kind_of(thread)
         # A native thread can release only a native lock, and many idle on a timer for ever.
-        able = kind not in BLOCKING if thread.frames else native and kind in ("socket", "disk", "running")
+        able = not _is_held(thread) if thread.frames else native and kind in ("socket", "disk", "running")
         if thread.role == "other" and able:
             yield f"thread {thread.name}"
     # A thread that waits on a pipe passes on what another process sends it.
@@ -136,7 +145,7 @@ def is_blocked(process: Process, neighbours: Iterable[Process] = ()) -> bool:
     subject = process.subject
     if process.stopped:
         return True
-    if subject is None or kind_of(subject) not in BLOCKING:
+    if subject is None or not _is_held(subject):
         return False
     return next(releasers(process, neighbours), None) is None
 
@@ -145,7 +154,7 @@ def only_awaits_children(process: Process) -> bool:
     """It will do nothing more until a process that it has started does."""
     if (subject := process.subject) is None or any(releasers(replace(process, children=()))):
         return False
-    return kind_of(subject) in BLOCKING or any(frame.within(*_LAUNCHERS) for frame in subject.frames)
+    return kind_of(subject) in BLOCKING or any(frame.within(*LAUNCHERS) for frame in subject.frames)
 
 
 def doing(process: Process) -> str:

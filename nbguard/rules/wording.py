@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from nbguard.model.code import Error, Frames, own_frame
+from nbguard.model.code import Error, Frame, Frames, own_frame
 from nbguard.model.evidence import Evidence, Loader, Worker
 from nbguard.model.report import Fix
 
@@ -35,8 +35,18 @@ def who(worker: int | None) -> str:
     return "A worker" if worker is None or worker < 0 else f"Worker {worker}"
 
 
-def loader_name(loader: Loader | None) -> str:
-    return loader.name if loader and loader.name else "loader"
+def dataset_of(loader: Loader | None) -> str:
+    """An expression where there is one, and else words."""
+    if loader and loader.data:
+        return loader.data
+    site = f" that is iterated at {loader.site.place}" if loader and loader.site else ""
+    return f"the {loader.dataset if loader else 'dataset'}{site}"
+
+
+def sample_of(loader: Loader | None, sample: int) -> str:
+    return (
+        f"{loader.data}[{sample}]" if loader and loader.data else f"sample {sample} of {dataset_of(loader)}"
+    )
 
 
 def loading_method(loader: Loader | None) -> str:
@@ -46,21 +56,55 @@ def loading_method(loader: Loader | None) -> str:
 
 
 def sample_lines(loader: Loader, samples: tuple[int, ...], inner: int | None = None) -> list[str]:
-    dataset = f"{loader_name(loader)}.dataset"
     if len(samples) == 1:
         below = "" if inner is None else f", which is item {inner} of the whole {loader.dataset}"
-        return [f"The sample is {dataset}[{samples[0]}]{below}"]
+        return [f"{'The sample' if loader.data else 'It'} is {sample_of(loader, samples[0])}{below}"]
     shown = ", ".join(map(str, samples[:16])) + (", …" if len(samples) > 16 else "")
-    return [f"The batch holds samples {shown} of {dataset}"] if samples else []
+    return [f"The batch holds samples {shown} of {dataset_of(loader)}"] if samples else []
 
 
 def worker_samples(loader: Loader, worker: Worker) -> list[str]:
     return sample_lines(loader, worker.samples, worker.inner_sample)
 
 
+def remade(loader: Loader | None, **changes: object) -> str:
+    """The statement that replaces the loader with one that differs so, or nothing if there can be none."""
+    if loader is None or not loader.settings:
+        return ""
+    settings = dict(setting.split("=", 1) for setting in loader.settings) | changes
+    arguments = [loader.data, *(f"{name}={value}" for name, value in settings.items())]
+    return f"import torch\n\n{loader.name} = torch.utils.data.DataLoader({', '.join(arguments)})"
+
+
+def with_settings(loader: Loader | None, summary: str, **changes: object) -> Fix:
+    told = ", ".join(f"{name}={value}" for name, value in changes.items())
+    return Fix(f"{summary}: give the DataLoader {told}", remade(loader, **changes))
+
+
+def smaller_batches(loader: Loader | None) -> Fix:
+    size = int(loader.settings[0].partition("=")[2]) if loader and loader.settings else 0
+    return (
+        with_settings(loader, "Use smaller batches", batch_size=size // 2)
+        if size > 1
+        else Fix("Use smaller batches")
+    )
+
+
+def without_sample(loader: Loader, sample: int) -> str:
+    if not loader.data:
+        return ""
+    kept = f"[i for i in range(len({loader.data})) if i != {sample}]"
+    return f"import torch\n\nwithout_{sample} = torch.utils.data.Subset({loader.data}, {kept})"
+
+
+def edit(frame: Frame, new: str) -> str:
+    """A change to one of the user's lines. That line would not run by itself, so it is all comment."""
+    return f"# {frame.place}\n# was: {frame.source}" + (f"\n# now: {new}" if new != frame.source else "")
+
+
 def with_workers(evidence: Evidence, count: int, summary: str) -> Fix:
     if not evidence.cell:
-        return Fix(summary, f"DataLoader(..., num_workers={count})")
+        return Fix(summary if f"num_workers={count}" in summary else f"{summary} (num_workers={count})")
     magic = f"%%guarded_train --workers {count}"
     return Fix(summary, magic, f"{magic}\n{evidence.cell}", "" if count else "workers-zero")
 

@@ -10,6 +10,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from nbguard.probes.cgroups import Cgroups
+from nbguard.record.flight import note_collected
+from nbguard.record.place import default_root
 
 _NOTICED_WITHIN_S = 6.0  # the restarter looks every 3 s
 
@@ -83,3 +85,5 @@ class Fleet:
             killed = None if before is None or kills is None else kills - before
             ended = Exit(known.pid, process.returncode if process else None, known.born, time.time(), killed)
             self._kernels[kernel_id] = replace(known, last_exit=ended)
+            if ended.code is not None:  # here, so that it is on disk before the next kernel can ask
+                note_collected(default_root(), kernel_id, known.born - 1, ended.code)

@@ -12,7 +12,7 @@ from nbguard.loader.track import Track
 from nbguard.loader.variables import variables
 from nbguard.model import signs
 from nbguard.model.evidence import Evidence
-from nbguard.watch import current, gpu_memory
+from nbguard.watch import current, gpu_memory, interrupts
 
 
 def examine(
@@ -32,19 +32,18 @@ def examine(
             launch_blocking=os.getenv("CUDA_LAUNCH_BLOCKING") == "1",
         )
         current.note_error(error)
+    late = bool(signs.CUDA.search(text))
     if signs.GPU_MEMORY.search(text):
         holders = gpu_memory.find_holders(variables(namespace, frames))
-        kept = gpu_memory.kept_by(error, variables(namespace, []))
-        return replace(evidence, gpu=replace(gpu, holders=holders, kept_by_traceback=kept))
+        gpu = replace(gpu, holders=holders, kept_by_traceback=gpu_memory.kept_by(error, variables(namespace)))
     if gpu.died_earlier:
         return replace(evidence, gpu=gpu)
     recent = sorted((track for track in tracks if track.delivered), key=lambda track: -track.last_seen)
-    late = bool(signs.CUDA.search(text))
-    kind = signs.data_fault("\n".join([*(gpu.asserts if late else ()), text]))
-    culprit = None
-    if (kind or "device-side assert" in text or search.may_be_an_index(text)) and not any(
-        t.error for t in tracks
-    ):
-        culprit = search.find(kind, error, late, recent[:2], list(variables(namespace, frames)), frames)
+    asserts, culprit = gpu.asserts if late else (), None
+    # A GPU's error surfaces at the next CUDA call, which may be inside the loader.
+    in_loader = any(track.error and track.error.text == evidence.error.text for track in tracks)
+    if search.is_worthwhile(text, asserts) and (late or not in_loader):
+        known = list(variables(namespace, frames))
+        culprit = search.find(error, asserts if late else None, recent[:2], known, frames, interrupts.is_owed)
     short = last_batch.examine(recent[0], lambda: variables(namespace, frames)) if recent else None
     return replace(evidence, gpu=gpu, culprit=culprit, last_batch=short)

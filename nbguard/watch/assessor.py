@@ -5,11 +5,12 @@ from __future__ import annotations
 import os
 import platform
 import sys
+import time
 from dataclasses import replace
 
 import nbguard
 from nbguard import rules
-from nbguard.agent.facts import describe
+from nbguard.agent.facts import chain, describe
 from nbguard.logs.fold import Folder
 from nbguard.logs.last_words import last_words
 from nbguard.logs.tracebacks import unwrap
@@ -33,6 +34,7 @@ class Assessor:
         self.evidence = Evidence(cell=cell, cores=_CORES)
         self.reason_to_stop: Finding | None = None
         self.pace, self._paused = Pace(), False
+        self.interrupted_at: float | None = None
         self._collector, self._recoverer, self._sources = collector, recoverer, sources
 
     def wants_look(self, timeout: float | None) -> bool:
@@ -53,6 +55,7 @@ class Assessor:
             elapsed=round(self.clock.elapsed, 2),
             timeout=timeout,
             error=sources.error(unwrap(describe(error))) if isinstance(error, Exception) else None,
+            interrupted_ago=self._interrupted_ago(error),
             printed=tuple(map(sources.error, stderr.errors)),
         )
         self._recoverer.before_looking()
@@ -60,18 +63,18 @@ class Assessor:
         if stderr.asserts:
             evidence = replace(evidence, gpu=replace(evidence.gpu, asserts=tuple(stderr.asserts)))
         if any(rank.death for rank in evidence.ranks):
-            evidence = replace(evidence, last_words=last_words(stderr.tail))
+            evidence = replace(evidence, last_words=(*stderr.timeouts, *last_words(stderr.tail)))
         if isinstance(error, Exception):
             evidence = collector.examine(evidence, error)
         current = rules.diagnose(evidence)
         if any(finding.code in limits.ADVICE for finding in current):
-            host = collector.host().find_cause(now, collector.user_frames(error), final)
+            host = collector.find_holders(now, evidence.host, error, final)
             evidence = replace(evidence, host=host)
             current = rules.diagnose(evidence)
         self.evidence = evidence
         current = self._recoverer.consider(current, evidence, final)
         self.reason_to_stop = next((finding for finding in current if finding.stop), None)
-        findings = self.ledger.update(current, now, collector.progress, finished=state == "finished")
+        findings = self.ledger.update(current, now, collector.progress, state)
         findings = self._recoverer.with_notes(findings)
         statuses = loader_statuses(evidence, findings)
         return Report(
@@ -85,6 +88,11 @@ class Assessor:
             gpu_note=gpu_note(evidence.gpu),
             rank=evidence.place.rank if evidence.place else None,
         )
+
+    def _interrupted_ago(self, error: BaseException | None) -> float | None:
+        if any(isinstance(each, KeyboardInterrupt) for each in chain(error)):
+            return 0.0
+        return self.interrupted_at and time.monotonic() - self.interrupted_at
 
 
 def _environment() -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import signal
 import sys
 import threading
 from collections.abc import Collection
@@ -13,11 +14,23 @@ from nbguard.model.code import Error, Thread
 from nbguard.model.evidence import Process
 from nbguard.probes import threads
 from nbguard.probes.processes import ProcessProbe
+from nbguard.probes.sources import origin_of
 from nbguard.rules import waits
 from nbguard.watch.loaders import Scene
 
 _LOOK_AFTER_S, _LOOK_EVERY_S = 0.7, 0.7
 _MOST_ERRORS = 8
+
+
+def _expects_signal() -> bool:
+    """An alarm is pending, or the user has a handler by which another program can wake the cell."""
+    if sys.platform == "win32":
+        return False
+    handlers = map(signal.getsignal, (signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP, signal.SIGIO))
+    codes = filter(None, (getattr(handler, "__code__", None) for handler in handlers))
+    return signal.getitimer(signal.ITIMER_REAL)[0] > 0 or any(
+        origin_of(c.co_filename) == "user" for c in codes
+    )
 
 
 class CellObserver:
@@ -76,8 +89,10 @@ class CellObserver:
             self._looked_at, self._threads = now, self.threads()
             blocked = any(t.role == "subject" and waits.kind_of(t) in waits.BLOCKING for t in self._threads)
             self.rests = not blocked
-            self._children = self._probe.children(now, but=workers) if look or blocked else ()
-        return replace(process, threads=self._threads, children=self._children)
+            self._children = self._probe.children(now, os.getpid(), but=workers) if look or blocked else ()
+        return replace(
+            process, threads=self._threads, children=self._children, expects_signal=_expects_signal()
+        )
 
     def threads(self) -> tuple[Thread, ...]:
         known = [
@@ -88,7 +103,7 @@ class CellObserver:
             )
             for ident, thread in python_threads().items()
         ]
-        return threads.all_threads(os.getpid(), known)
+        return threads.all_threads(os.getpid(), known, os.getpid())
 
     def _is_service(self, native_id: int) -> bool:
         if native_id not in self._services:

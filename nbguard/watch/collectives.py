@@ -1,7 +1,7 @@
 """In a rank: which rank it is, how long it has been inside one collective, and whom that needs.
 
 gloo's waits sleep and NCCL's spin, so CPU use does not tell whether a wait goes on. It does while the
-call's frame is the same one. That frame is marked, since holding it would keep its callers' tensors alive.
+call's frame is the same one.
 """
 
 from __future__ import annotations
@@ -16,6 +16,7 @@ from dataclasses import replace
 from types import FrameType
 
 from nbguard.agent.facts import frames_from
+from nbguard.agent.frames import FrameTimer
 from nbguard.model.evidence import Evidence
 from nbguard.model.ranks import JOINING, ON_THE_GPU, Collective, Place
 from nbguard.rules import waits
@@ -28,7 +29,6 @@ _DDP = "torch.nn.parallel.distributed"
 _PICKLING = ("_object_to_tensor", "_tensor_to_object")  # inside a collective, but waiting for nobody
 _ASYNCHRONOUS = "an asynchronous collective"
 _POLLING = re.compile(r"\s*while not .*\.is_completed\(\)")
-_MARK = "__nbguard_since__"
 
 
 class PlaceObserver:
@@ -37,7 +37,7 @@ class PlaceObserver:
         self._scene, self._is_child = scene, setting.program is not None
         self._place = Place(setting.program or "", one_block=setting.one_block)
         self._last: Collective | None = None
-        self._usual = 0.0
+        self._usual, self._timer = 0.0, FrameTimer()
         self._polling = -1, 0.0  # at what progress, and since when
 
     def locate(self) -> Place | None:
@@ -64,14 +64,14 @@ class PlaceObserver:
         if calls := _calls(top):
             call = calls[-1]
             if calls[0].f_code.co_name in _PICKLING:
-                call.f_locals.pop(_MARK, None)
+                self._timer = FrameTimer()
                 return None
             needs, group = _partners(call)
-            return Collective(call.f_code.co_name, _age(call, now), needs=needs, group=group)
+            return Collective(call.f_code.co_name, self._timer.age(call, now), needs=needs, group=group)
         if _module(top) == _DDP:
-            return Collective("DistributedDataParallel", _age(top, now))
+            return Collective("DistributedDataParallel", self._timer.age(top, now))
         if _polls(top):
-            progress = sum(loader.delivered for loader in evidence.loaders)
+            progress = evidence.delivered
             if not (self._last and self._polling[0] == progress):
                 self._polling = progress, now
             return Collective(_ASYNCHRONOUS, now - self._polling[1])
@@ -109,10 +109,6 @@ def _polls(top: FrameType) -> bool:
     return bool(_POLLING.match(before if idle else line))
 
 
-def _age(frame: FrameType, now: float) -> float:
-    return now - float(frame.f_locals.setdefault(_MARK, now))
-
-
 def _may_be_nccl() -> bool:
     with contextlib.suppress(KeyError, AttributeError, RuntimeError, ValueError):
         return cuda_in_use() and any(each[0] != "gloo" for each in sys.modules[_C10D]._world.pg_map.values())
@@ -142,7 +138,7 @@ def _partners(call: FrameType) -> tuple[tuple[int, ...], str]:
     if "group" not in code.co_varnames[: code.co_argcount] or code.co_name == "destroy_process_group":
         return (), ""
     try:
-        given = call.f_locals
+        given = call.f_locals  # its arguments, which the caller holds until it returns in any case
         group = given["group"] or c10d.GroupMember.WORLD
         members, name = tuple(c10d._world.pg_group_ranks[group]), str(c10d._world.pg_names[group])
         if side := {"send": "dst", "recv": "src"}.get(code.co_name[:4]):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+import threading
 import time
 import traceback
 from dataclasses import replace
@@ -30,6 +31,8 @@ from nbguard.watch.resources import HostObserver
 from nbguard.watch.safety import Safety
 from nbguard.watch.setting import Setting
 
+_SEARCH_S = 0.5  # for the next step to begin; after that, the next look has the answer
+
 
 class Collector:
     def __init__(
@@ -54,10 +57,11 @@ class Collector:
             GpuState(),
         )
         self._allocator_at = 0.0
+        self._search: object = None
 
     @property
     def progress(self) -> int:
-        return sum(track.delivered for track in self._tap.tracks)
+        return self._tap.delivered
 
     @property
     def saw_nothing(self) -> bool:
@@ -70,7 +74,11 @@ class Collector:
         tracks, progress, host = self._begun_tracks(), self.progress, self.host()
         news = not host.glance(now, progress)
         for track in tracks:
-            news |= track.key not in self.observers or self.observers[track.key].glance(now, timeout)
+            if track.key not in self.observers and (track.busy or track.error):
+                self.observers[track.key] = LoaderObserver(track, self._scene)
+                news |= bool(track.pool)
+            news |= track.key in self.observers and self.observers[track.key].glance(now, timeout)
+        news |= bool(tracks) and not self._loaders
         # Only a look times a collective, or reads the records of ranks.
         among_ranks = self._is_child or self.ranks.any_alive
         news = news or (among_ranks and progress == self._progress_glanced)
@@ -85,7 +93,7 @@ class Collector:
         )
 
     def collect(self, now: float, base: Evidence, final: bool) -> Evidence:
-        self._safety.run("loader", lambda: self._observe_loaders(now, base.timeout, final))
+        self._safety.run("loader", lambda: self._observe_loaders(now, base, final))
         recent = sorted(self.observers.values(), key=lambda o: (not o.track.waiter, -o.track.last_seen))
         loaders = tuple(self._loaders[o.track.key] for o in recent if o.track.key in self._loaders)
         if final:
@@ -95,7 +103,14 @@ class Collector:
         if loaders or base.error or not final:
             self._safety.run("GPU", lambda: self._observe_gpus(now, base, final))
             self._safety.run("host", lambda: self._observe_host(now, loaders, final))
-        evidence = replace(base, kernel=self._kernel, loaders=loaders, host=self._gauges, gpu=self._gpu)
+        evidence = replace(
+            base,
+            kernel=self._kernel,
+            loaders=loaders,
+            host=self._gauges,
+            gpu=self._gpu,
+            delivered=self.progress,
+        )
         ranks, place = self._safety.read(
             "rank", lambda: self._observe_ranks(now, evidence, final), (base.ranks, base.place)
         )
@@ -113,12 +128,13 @@ class Collector:
     ) -> tuple[tuple[Rank, ...], Place | None]:
         return self.ranks.observe(now, final), self.place.observe(now, evidence, final)
 
-    def _observe_loaders(self, now: float, timeout: float | None, final: bool) -> None:
+    def _observe_loaders(self, now: float, base: Evidence, final: bool) -> None:
         tracks = self._begun_tracks()
         self.observers = {t.key: self.observers.get(t.key) or LoaderObserver(t, self._scene) for t in tracks}
         self._loaders = {}  # stale evidence must not outlive a failure here
         self._loaders = {
-            key: each.observe(now, timeout, final, self.wants_stacks) for key, each in self.observers.items()
+            key: each.observe(now, base.timeout, final, bool(base.error), self.wants_stacks)
+            for key, each in self.observers.items()
         }
         for observer in self.observers.values():
             for notice in (notice for worker in observer.workers for notice in worker.member.broken_probes):
@@ -138,11 +154,10 @@ class Collector:
             self._gpus.await_reading()
         self._gpu = gpu = self._gpus.observe()
         if final:
-            self._gpu_waits.release()
             return
         self._gpu = replace(gpu, wait=self._gpu_waits.observe(now, self.progress, gpu))
         if cuda_in_use() and now - self._allocator_at >= 1:
-            self._allocator_at, self._tap.errand = now, self._gpus.read_allocator
+            self._allocator_at, self._tap.errands[self._gpus.read_allocator] = now, None
         if self._gpus.allocator and len(gpu.devices) == 1:
             self.host().add_gpu(now, self.progress, gpu.devices[0], *self._gpus.allocator)
 
@@ -153,7 +168,22 @@ class Collector:
         )
 
     def _observe_host(self, now: float, loaders: tuple[Loader, ...], final: bool) -> None:
-        self._gauges = self.host().observe(now, loaders, self._kernel.rss, final)
+        self._gauges = self.host().observe(now, self.progress, loaders, self._kernel.rss, final)
+
+    def find_holders(self, now: float, host: Host, error: BaseException | None, final: bool) -> Host:
+        """Only a frame's own thread can read its variables and leave no trace, so the loop is asked to."""
+        observer, done = self.host(), threading.Event()
+
+        def search() -> None:
+            self._safety.run("variable", lambda: observer.find_cause(now, self.user_frames(error)))
+            done.set()
+
+        if final:
+            search()
+        elif observer.needs_search(now) and self._search not in self._tap.errands:
+            self._search, self._tap.errands[search] = search, None
+            done.wait(_SEARCH_S)
+        return observer.with_cause(host)
 
     def host(self) -> HostObserver:
         self._host = self._host or HostObserver(self._scene, self._system_root)
@@ -180,9 +210,8 @@ class Collector:
         return self._usual_block
 
     def user_frames(self, error: BaseException | None) -> list[FrameType]:
-        """The user's and their libraries' frames, outermost first: the error's, or else the live ones."""
-        live = sys._current_frames().get(self._scene.thread)
-        frames = [frame for frame, _ in traceback.walk_stack(live)][::-1] if live else []
+        """The user's and their libraries' frames, outermost first: the error's, or else this thread's."""
+        frames = [frame for frame, _ in traceback.walk_stack(sys._getframe(1))][::-1]
         if error is not None:
             frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
         return [frame for frame in frames if origin_of(frame.f_code.co_filename) != "runtime"]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from nbguard.watch.guard import Guard
@@ -12,6 +12,18 @@ if TYPE_CHECKING:
 guard: Guard | None = None
 # The error that ended the CUDA context. Only a restart brings that back.
 context_killed_by = ""
+# What the latest save cell needs of a function's variables, by that run's name.
+stopped_runs: dict[str, dict[str, Any]] = {}
+
+
+def stopped_run(name: str) -> dict[str, Any]:
+    """The models and optimizers that only a stopped function could reach. A card's save cell calls this."""
+    if name not in stopped_runs:
+        raise LookupError(
+            "nbguard no longer holds that run's variables: since then, another run has trained or been "
+            "stopped, memory has been freed, or the kernel has been restarted."
+        )
+    return stopped_runs[name]
 
 
 def note_error(error: BaseException | None) -> None:

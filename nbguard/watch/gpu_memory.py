@@ -11,6 +11,8 @@ from collections.abc import Iterable, Iterator
 from types import TracebackType
 from typing import Any
 
+from nbguard.agent.facts import chain
+from nbguard.agent.frames import locals_of
 from nbguard.agent.objects import is_a, is_tensor, walk
 from nbguard.loader.variables import Variable
 from nbguard.model.gpu import GpuHolder
@@ -56,22 +58,15 @@ def find_holders(candidates: Iterable[Variable]) -> tuple[GpuHolder, ...]:
     return tuple(sorted(holders, key=lambda holder: (not holder.graph, -holder.size))[:_MOST])
 
 
-def _chain(error: BaseException | None) -> list[BaseException]:
-    errors = [error] if error else []
-    for each in errors:
-        errors += [e for e in (each.__cause__, each.__context__) if e and all(e is not x for x in errors)]
-    return errors
-
-
 def _local_tensors(errors: list[BaseException]) -> list[Any]:
     frames = [frame for error in errors for frame, _ in traceback.walk_tb(error.__traceback__)]
-    scopes = [list(f.f_locals.values()) for f in frames if f.f_code.co_name not in ("<module>", "run_code")]
+    scopes = [list(locals_of(f).values()) for f in frames if f.f_code.co_name not in ("<module>", "run_code")]
     return list(_tensors(scopes, _BUDGET))
 
 
 def kept_by(error: BaseException | None, elsewhere: Iterable[Variable]) -> int:
     """The GPU bytes that only this error's frames hold."""
-    if not (tensors := [tensor for tensor in _local_tensors(_chain(error)) if tensor.is_cuda]):
+    if not (tensors := [tensor for tensor in _local_tensors(chain(error)) if tensor.is_cuda]):
         return 0
     seen: set[int] = set()
     for tensor in _tensors([variable.value for variable in elsewhere], _BUDGET):
@@ -81,7 +76,7 @@ def kept_by(error: BaseException | None, elsewhere: Iterable[Variable]) -> int:
 
 def free(errors: Iterable[BaseException | None]) -> tuple[int, bool]:
     """Cut the errors' tracebacks. Gives the bytes freed, and whether they were the GPU's."""
-    chained = [each for error in errors for each in _chain(error)]
+    chained = [each for error in errors for each in chain(error)]
     seen: set[int] = set()
     sizes = [(weakref.ref(tensor), _new_bytes(tensor, seen)) for tensor in _local_tensors(chained)]
     before = _allocated()

@@ -16,13 +16,15 @@ import threading
 import traceback
 from types import FrameType
 
-from nbguard.agent.facts import frames_from
+from nbguard.agent.facts import frames_from, python_threads
+from nbguard.agent.frames import FrameTimer
 from nbguard.model.gpu import GpuState, GpuWait
 from nbguard.watch.gpus import cuda_in_use
 from nbguard.watch.loaders import Scene
 
 _EXPLICIT = re.compile(r"cuda\.synchronize\(|_cuda_synchronize\(|accelerator\.synchronize\(")
 _IMPLICIT = re.compile(r"\.(item|cpu|tolist|numpy|cuda|to|synchronize|nonzero|backward)\(|run_backward\(")
+_COMPILERS = ("/torch/_inductor/", "/torch/_dynamo/", "/triton/")
 _AFTER_S = 2.0  # of one step, before a closer look
 
 _unmoved: set[bool] = set()  # the interpreter holds its address, so it lives for ever
@@ -44,7 +46,8 @@ class GpuWaitObserver:
     def __init__(self, scene: Scene) -> None:
         self._scene = scene
         self._progress, self._progress_at, self._longest = 0, 0.0, 0.0
-        self._frame: FrameType | None = None  # held, so that its identity cannot be reused
+        self._timer = FrameTimer()
+        self._backward_at: object = None
         self._since: float | None = None
 
     def observe(self, now: float, progress: int, gpu: GpuState) -> GpuWait | None:
@@ -53,31 +56,38 @@ class GpuWaitObserver:
                 self._longest = max(self._longest, now - self._progress_at)
             self._progress, self._progress_at = progress, now
         top = sys._current_frames().get(self._scene.thread) if now - self._progress_at >= _AFTER_S else None
-        waiting, same = self._waiting(top, gpu) if top and "torch" in sys.modules else (False, False)
+        waiting, same = self._waiting(top, gpu, now) if top and "torch" in sys.modules else (False, False)
         if self._since is not None and not same:
             self._longest, self._since = max(self._longest, now - self._since), None
         if not waiting:
-            self._frame = None
             return None
         self._since = now if self._since is None else self._since
         return GpuWait(now - self._since, self._longest, self._scene.sources.frames(frames_from(top)))
 
-    def _waiting(self, top: FrameType, gpu: GpuState) -> tuple[bool, bool]:
+    def _waiting(self, top: FrameType, gpu: GpuState, now: float) -> tuple[bool, bool]:
         """Whether it is in a synchronisation, and whether that is the one that it was in before."""
         stack = [frame for frame, _ in traceback.walk_stack(top)][:6]
         calls = [inner for inner, outer in itertools.pairwise(stack) if _EXPLICIT.search(_line(outer))]
         if calls:
-            before, self._frame = self._frame, calls[-1]
-            return True, before is calls[-1]
+            return True, self._timer.age(calls[-1], now) > 0
         on_gpu = cuda_in_use() or bool(gpu.devices)
         alone = [each for each in gpu.devices if each.users and all(user.ours for user in each.users)]
         flat_out = any((each.utilisation or 0) >= 95 for each in alone)
-        likely = _EXPLICIT.search(_line(top)) or (on_gpu and (flat_out or _IMPLICIT.search(_line(top))))
-        if not likely or self._scene.thread != threading.main_thread().ident:
+        # Work that hangs keeps its GPU busy. An idle one is waiting for the CPU, which may be compiling.
+        idle = bool(gpu.devices) and all(each.utilisation == 0 for each in gpu.devices)
+        implicit = on_gpu and not idle and (flat_out or _IMPLICIT.search(_line(top)))
+        likely = _EXPLICIT.search(_line(top)) or implicit
+        if not likely or self._scene.thread != threading.main_thread().ident or self._backward_runs():
             return False, False
         same = bool(_unmoved)
         _mark_main_thread()
         return True, same
 
-    def release(self) -> None:
-        self._frame = None
+    def _backward_runs(self) -> bool:
+        """For a GPU, autograd has a thread of its own. The first pass of a compiled model compiles there."""
+        others = [t.frames for ident, t in python_threads().items() if ident != self._scene.thread]
+        # The thread that reads the compilers' answers is there for good.
+        others = [frames for frames in others if not frames[-1].within("/_inductor/compile_worker/")]
+        backward = [frames for frames in others if any(f.within("/torch/autograd/") for f in frames)]
+        moved, self._backward_at = backward != self._backward_at, backward
+        return bool(backward and moved) or any(f.within(*_COMPILERS) for frames in others for f in frames)

@@ -84,6 +84,7 @@ class GpuObserver:
         chosen = [gpu for gpu in gpus if (gpu.index, gpu.uuid) in self._ours]
         if not chosen and cuda_in_use():
             chosen = visible(gpus, os.getenv("CUDA_VISIBLE_DEVICES"))
+            chosen = [replace(gpu, assumed=len(chosen) > 1) for gpu in chosen]
         return tuple(map(_with_our_share, chosen))
 
     def read_allocator(self) -> None:

@@ -7,14 +7,15 @@ import functools
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from typing import Any
 
+from nbguard.agent.facts import chain
 from nbguard.loader import teardown
 from nbguard.loader.launch import Wiring
 from nbguard.loader.slots import Slots
 from nbguard.loader.tap import Tap
-from nbguard.loader.variables import variables
 from nbguard.model.evidence import Evidence
 from nbguard.model.report import Finding, Report, State
 from nbguard.probes.sources import Sources
@@ -22,6 +23,7 @@ from nbguard.record import layout
 from nbguard.record.mailbox import Mailbox
 from nbguard.watch import current, lineage
 from nbguard.watch.assessor import Assessor
+from nbguard.watch.awaited import awaited_processes
 from nbguard.watch.collector import Collector
 from nbguard.watch.commands import STACKS_S, Commands, has_stacks
 from nbguard.watch.hidden import HiddenOutput
@@ -34,7 +36,7 @@ from nbguard.watch.safety import Safety
 from nbguard.watch.saving import save_fix
 from nbguard.watch.setting import Setting, Surface
 from nbguard.watch.station import Station
-from nbguard.watch.stop import Stopper
+from nbguard.watch.stop import Stopper, TrainingStopped
 
 _FIRE_EVERY_S, _FIRES_BEFORE_SAYING_SO = 1.0, 7  # torch's own wait ends every 5 s
 
@@ -70,7 +72,9 @@ class Guard:
         self._undo: list[tuple[str, Callable[[], object]]] = []
         self._spare: list[int] = []  # descriptors
         self._fired_at, self._fires = -_FIRE_EVERY_S, 0
-        self._stopped = self._asked_to_stop = self._asked_for_stacks = False
+        self._stopped_at: int | None = None  # the progress at the latest stop
+        self._asked_to_stop = self._asked_for_stacks = False
+        self.thread = scene.thread
         self.options = options
 
     @property
@@ -83,6 +87,20 @@ class Guard:
         self._tap.workers, self._tap.repairs.allowed = options.workers, not options.observe
         self._recoverer.enabled = options.recover and not options.observe
         self._tap.repairs.set_recovering(self._recoverer.enabled)
+
+    @contextlib.contextmanager
+    def shared_with_this_thread(self, given: dict[str, Any]) -> Iterator[None]:
+        """For a `nbguard.guard()` block in another thread, whose options are not this guard's."""
+        if given.keys() - {"workers"}:
+            self._safety.notify("A guard in another thread can set only `workers` while this one runs.")
+        by_thread, thread = self._tap.workers_by_thread, threading.get_ident()
+        with contextlib.ExitStack() as undo:
+            if thread in by_thread:
+                undo.callback(by_thread.__setitem__, thread, by_thread[thread])
+            if "workers" in given:
+                undo.callback(by_thread.pop, thread)
+                by_thread[thread] = given["workers"]
+            yield
 
     def start(self) -> None:
         current.guard = self
@@ -126,6 +144,7 @@ class Guard:
             self._recorder.pulse[layout.WATCHDOG_THREAD] = thread
 
     def note_interrupt(self) -> None:
+        self._assessor.interrupted_at = time.monotonic()
         if self._recorder:
             self._recorder.stamp_interrupt()
 
@@ -158,7 +177,7 @@ class Guard:
             run("record clean-up", self._recorder.end)
         interrupted = isinstance(error, KeyboardInterrupt)
         state: State = "interrupted" if interrupted else "failed" if error else "finished"
-        state = "stopped" if self._stopped else state
+        state = "stopped" if self._ended_by_stop(error) else state
         run("stderr", lambda: self._hidden.pass_on(final=True))
         if state == "failed":
             run("loader", lambda: teardown.await_deaths(self._tap.tracks))
@@ -166,18 +185,25 @@ class Guard:
             self._tap.release()
             return Report(state=state)
         run("rules", lambda: self._assess(state, error))
-        if self._stopped or (error is not None and self.report.alarms):
+        if self._collector.progress:  # so the notebook has moved on from any earlier stop
+            current.stopped_runs.clear()
+        if state == "stopped" or (error is not None and self.report.alarms):
             run("save", lambda: self._offer_save(error))
-            if interrupted or self._stopped or not self.options.observe:
-                run("teardown", lambda: teardown.retire_all(self._tap.tracks))
-        elif interrupted and not self.options.observe:
+            if interrupted or state == "stopped" or not self.options.observe:
+                run("teardown", lambda: teardown.retire_failed(self._tap.tracks, self.report.alarms))
+        if interrupted and (self.report.alarms or not self.options.observe):
             run("teardown", lambda: teardown.retire_interrupted(self._tap.tracks))
-        if self._stopped:
-            run("teardown", self._collector.ranks.end_all)
         run("release", self._tap.release)
         self.report = replace(self.report, state=state)
         self.publish()
         return self.report
+
+    def _ended_by_stop(self, error: BaseException | None) -> bool:
+        """A sweep may catch the stop and go on. In a child, multiprocessing catches it and exits."""
+        if any(isinstance(each, TrainingStopped) for each in chain(error)):
+            return True
+        whole_child = self._setting.program is not None and not self._setting.one_block
+        return whole_child and self._stopped_at == self._collector.progress
 
     def _is_uneventful(self) -> bool:
         """True of most cells under `auto`: it ended before the first look, and nobody will see its report."""
@@ -256,23 +282,29 @@ class Guard:
             return
         self._fired_at, self._fires = now, self._fires + 1
         if self._stopper.is_held_up:  # on Windows, only their end ends a wait for processes
-            self._collector.ranks.end_all()
+            self._end_children(finding)
         if self._fires == _FIRES_BEFORE_SAYING_SO:
             self._safety.notify("nbguard cannot stop this cell inside a native call. Restart the kernel.")
 
         def deliver() -> str:
-            self._stopped = self._tap.stopping = True
+            self._stopped_at = self._collector.progress
             self._fires, self._asked_to_stop = 0, False
             if finding:
-                self._assessor.ledger.pin(finding)
+                self._assessor.ledger.pin(finding, self._assessor.clock.now, self._stopped_at)
+            self._safety.run("teardown", lambda: self._end_children(finding), once=True)
             reasons = ["Stopped at your request."] if position is None else []
             return " ".join([*reasons, *([f"{finding.title} [{finding.code}]"] if finding else [])])
 
         self._stopper.fire(lambda: current.guard is self and position in (None, self._position()), deliver)
 
+    def _end_children(self, finding: Finding | None) -> None:
+        """Those that the cell is waiting for, and ranks that are stuck. A job in the background goes on."""
+        stuck = finding is not None and finding.code == "rank-stuck"
+        self._collector.ranks.end(awaited_processes(self.thread), every_rank=stuck)
+
     def _offer_save(self, error: BaseException | None) -> None:
         frames = self._collector.user_frames(error) if error else []
-        fix = save_fix(variables(self._setting.namespace, frames))
-        if fix and self._setting.cell and self.report.findings and not self.report.findings[0].restart:
+        wanted = self._setting.cell and self.report.findings and not self.report.findings[0].restart
+        if fix := wanted and save_fix(self._setting.namespace, frames):
             root, *rest = self.report.findings
             self.report = replace(self.report, findings=(replace(root, fixes=(*root.fixes, fix)), *rest))

@@ -64,6 +64,12 @@ class Interrupts:
             signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
 
 
+def is_owed() -> bool:
+    """Whether an interrupt has been put off. Long work that cannot be interrupted asks, and gives up."""
+    handler = getattr(signal.getsignal(signal.SIGINT), "__self__", None)
+    return isinstance(handler, Interrupts) and handler._owed
+
+
 def must_wait(frame: FrameType | None) -> bool:
     """Whether a signal's handler that is given this frame should raise nothing for now."""
     while frame:

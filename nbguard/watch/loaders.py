@@ -9,6 +9,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from nbguard.agent.facts import frames_from
+from nbguard.loader import naming
+from nbguard.loader.naming import Naming
 from nbguard.loader.pool import Pool, Tasks, sample_in_hand
 from nbguard.loader.track import Track
 from nbguard.logs.tracebacks import unwrap
@@ -37,8 +39,7 @@ class LoaderObserver:
         self.track, self._scene = track, scene
         self.looking = False  # the present wait is long enough to gather stacks for
         self._site = own_frame(scene.sources.frames(track.stack))
-        self._name = ""
-        self._named_in: list[int] = []  # the epochs in which its name was looked for
+        self._naming, self._named_on = Naming(), object()
         self.workers: list[WorkerObserver] = []
         self._serial: object = None
         self._since = self._usual = self._mended = 0.0
@@ -71,7 +72,7 @@ class LoaderObserver:
     def _deadline(self, timeout: float | None) -> float:
         return min(timeout or stalls.BUSY_S, self.track.own_timeout or stalls.BUSY_S)
 
-    def observe(self, now: float, timeout: float | None, final: bool, stacks: bool) -> Loader:
+    def observe(self, now: float, timeout: float | None, final: bool, failed: bool, stacks: bool) -> Loader:
         """`stacks`: somebody has asked for every worker's, wait or no wait."""
         track, pool = self.track, self.track.pool
         self._know_workers(pool)
@@ -93,10 +94,17 @@ class LoaderObserver:
             track.look_inside()
         ongoing = time.perf_counter() - track.wait_began if track.waiter else 0.0
         active = track.active + ongoing
+        handles = tuple(dict.fromkeys([*track.past_handles, *(h for m in members for h in m.handles)]))
+        names = self._find_names(
+            failed or self.looking or any(trouble) or bool(handles or track.past_losses or track.unsent),
+            final,
+        )
         return Loader(
             key=track.key,
             dataset=track.dataset,
-            name=self._find_name(),
+            name=names.loader,
+            data=names.dataset,
+            settings=names.settings,
             iterable=track.iterable,
             num_workers=track.num_workers,
             start_method=pool.start_method if pool else "",
@@ -114,7 +122,7 @@ class LoaderObserver:
             wait=wait,
             workers=workers,
             lost=tuple(replace(b, error=self._resolved(b.error)) for b in [*lost, *track.past_losses]),
-            handles=tuple(dict.fromkeys([*track.past_handles, *(h for m in members for h in m.handles)])),
+            handles=handles,
             error=self._resolved(track.error),
             failed_to_start=track.starting,
             parts=track.parts,
@@ -182,14 +190,13 @@ class LoaderObserver:
         since, before = (0.0, 0) if final or active < _RATE_WINDOW_S else progress[0]
         return (self.track.delivered - before) / (active - since) if active > since else 0.0
 
-    def _find_name(self) -> str:
-        if not self._name and self.track.epoch not in self._named_in and len(self._named_in) < 2:
-            self._named_in.append(self.track.epoch)
-            loader = self.track.loader()
-            if loader is not None:
-                names = (name for name, value in list(self._scene.namespace.items()) if value is loader)
-                self._name = next((name for name in names if isinstance(name, str) and name[:1] != "_"), "")
-        return self._name
+    def _find_names(self, troubled: bool, final: bool) -> Naming:
+        """A variable may have been given another loader since it was last looked for."""
+        occasion = self.track.epoch, troubled, final
+        if occasion != self._named_on and (troubled or not (final and self._naming.loader)):
+            find = naming.in_full if troubled else naming.at_a_glance
+            self._named_on, self._naming = occasion, find(self.track, self._scene.namespace)
+        return self._naming
 
     def _resolved(self, error: Error | None) -> Error | None:
         if error is None:

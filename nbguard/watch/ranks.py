@@ -40,6 +40,7 @@ class RankObserver:
         self._began, self._read_at = time.time(), -_EVERY_S
         self._ranks: dict[Path, Rank] = {}
         self._silences: dict[Path, Silence] = {}
+        self._ended: set[Path] = set()  # by us, so their deaths are no news
 
     @property
     def any_begun(self) -> bool:
@@ -76,7 +77,9 @@ class RankObserver:
             evidence = self._while_silent(record) if alive and record.running else None
             evidence, report = evidence or record.evidence, record.state.report
             rank = Rank(record.owner.pid, evidence, report, record.heartbeat, alive, began=record.run.began)
-            if not alive and record.running:
+            if not alive and record.folder in self._ended:
+                rank = replace(rank, report=replace(report, state="interrupted", findings=()))
+            elif not alive and record.running:
                 name, frames = fault_in(record.faults()) or ("", ())
                 rank = replace(rank, death=Death(None, name, self._sources.frames(frames)))
             if rank.death or evidence.freeze:
@@ -89,7 +92,8 @@ class RankObserver:
         for folder, rank in self._ranks.items():
             path = within / layout.EXIT.format(pid=rank.pid)
             with contextlib.suppress(FormatError, OSError):
-                if not rank.alive and rank.exit_code is None and (end := read_json(path)):
+                failed = not rank.alive and folder not in self._ended
+                if failed and rank.exit_code is None and (end := read_json(path)):
                     self._ranks[folder] = replace(rank, exit_code=codec.decode(reading.End, end).exit_code)
                     path.unlink()
 
@@ -115,11 +119,17 @@ class RankObserver:
         place = last.place and replace(last.place, collective=None)
         return replace(last, kernel=process, place=place, freeze=Freeze(now - record.heartbeat))
 
-    def end_all(self) -> None:
-        """The cell that started them has been stopped, and they would wait for ever."""
-        for folder, rank in self._ranks.items():
+    def end(self, awaited: set[int], every_rank: bool) -> None:
+        """Kill the `awaited` processes' ranks and scripts, which would otherwise wait for ever."""
+        doomed: list[psutil.Process] = []
+        for folder in reading.folders(self._folder) if self._folder else ():
             with contextlib.suppress(psutil.Error, OSError, ValueError):
-                if rank.alive and Record(folder).owner.alive:
-                    process = psutil.Process(rank.pid)
-                    for each in [*process.children(recursive=True), process]:
-                        each.kill()
+                owner, rank = Record(folder).owner, self._ranks.get(folder)
+                process = psutil.Process(owner.pid)
+                in_job = every_rank and rank is not None and rank.place.rank is not None
+                if owner.alive and (in_job or awaited & {each.pid for each in (process, *process.parents())}):
+                    self._ended.add(folder)
+                    doomed += [*process.children(recursive=True), process]
+        for process in doomed:
+            with contextlib.suppress(psutil.Error, OSError):
+                process.kill()

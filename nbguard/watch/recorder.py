@@ -72,7 +72,7 @@ class Recorder:
         seconds = evidence.elapsed - (self._timeline[-1].at if self._timeline else 0)
         if seconds >= _EVERY_S / 2:
             everyone = [evidence, *(rank.evidence for rank in evidence.ranks)]
-            delivered = sum(loader.delivered for each in everyone for loader in each.loaders)
+            delivered = sum(each.delivered for each in everyone)
             rss = _memory(evidence) + sum(_memory(rank.evidence) for rank in evidence.ranks if rank.alive)
             rate, self._delivered = max(0, delivered - self._delivered) / seconds, delivered
             busy = [gpu.utilisation for gpu in evidence.gpu.devices if gpu.utilisation is not None]

@@ -5,13 +5,13 @@ from __future__ import annotations
 import collections
 import functools
 import os
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from types import FrameType
 
 from nbguard.loader import variables
-from nbguard.model.evidence import Gauge, Host, Loader, Reading, Resource
+from nbguard.model.evidence import Gauge, Holder, Host, Loader, Reading, Resource
 from nbguard.model.gpu import Gpu
 from nbguard.probes import host
 from nbguard.probes.memory import MemoryProbe
@@ -55,7 +55,8 @@ class HostObserver:
         self._memory_moves = self._quick_ones_move = False
         self._peaks: dict[Resource, int] = {}
         self._searched_at: float | None = None
-        self._host = Host()
+        self._holders: tuple[Holder, ...] = ()
+        self._files: tuple[str, ...] = ()
 
     @property
     def moves(self) -> bool:
@@ -78,8 +79,9 @@ class HostObserver:
                 far &= used < _FAR * limit
         return far
 
-    def observe(self, now: float, loaders: tuple[Loader, ...], kernel_rss: int, final: bool) -> Host:
-        batches = sum(loader.delivered for loader in loaders)
+    def observe(
+        self, now: float, batches: int, loaders: tuple[Loader, ...], kernel_rss: int, final: bool
+    ) -> Host:
         workers = [worker for loader in loaders for worker in loader.workers if not worker.ended]
         self.glance(now, batches)
         if final or now - self._slow_at >= _MEMORY_EVERY_S:
@@ -100,8 +102,7 @@ class HostObserver:
             self._read("memory", scope, (used, limit), now, batches)
         died = any(worker.death for loader in loaders for worker in loader.workers)
         kills = (self._memory.oom_kills() or 0) - self.kills_before if died else 0
-        self._host = replace(self._host, gauges=tuple(self._gauges.values()), oom_kills=kills)
-        return self._host
+        return self.with_cause(Host(tuple(self._gauges.values()), kills))
 
     def add_gpu(self, now: float, batches: int, gpu: Gpu, allocated: int, reserved: int) -> None:
         """torch's cache fills any GPU in time, so this gauges live tensors against what torch could get."""
@@ -121,24 +122,24 @@ class HostObserver:
         if resource == "memory":  # another program's growth is not this cell's to answer for
             own = self._ours.readings
             ours = own[-1].used - own[0].used >= (history[-1].used - history[0].used) / 3
-        self._gauges[key] = Gauge(resource, *reading, history, scope, ours)
+        self._gauges[key] = Gauge(resource, *reading, history, scope, ours, now)
 
-    def find_cause(self, now: float, frames: Iterable[FrameType], final: bool) -> Host:
-        """Search the user's variables, now that a limit is near. Again only at the end, or after 30 s."""
-        if final or self._searched_at is None or now - self._searched_at > 30:
-            self._searched_at, frames = now, list(frames)
-            candidates = variables.variables(self._scene.namespace, frames)
-            files = dict.fromkeys(frame.f_code.co_filename for frame in reversed(frames))
-            holders = tuple(
-                replace(holder, line=holder.line and self._scene.sources.frame(holder.line))
-                for holder in variables.find_holders(candidates, files)
-            )
-            self._host = replace(
-                self._host,
-                holders=holders or self._host.holders,
-                open_files=self._open_files() or self._host.open_files,
-            )
-        return self._host
+    def needs_search(self, now: float) -> bool:
+        return self._searched_at is None or now - self._searched_at > 30
+
+    def find_cause(self, now: float, frames: Sequence[FrameType]) -> None:
+        """Search the user's variables, now that a limit is near. The frames are this thread's own."""
+        self._searched_at = now
+        candidates = variables.variables(self._scene.namespace, frames)
+        files = dict.fromkeys(frame.f_code.co_filename for frame in reversed(frames))
+        holders = tuple(
+            replace(holder, line=holder.line and self._scene.sources.frame(holder.line))
+            for holder in variables.find_holders(candidates, files)
+        )
+        self._holders, self._files = holders or self._holders, self._open_files() or self._files
+
+    def with_cause(self, host: Host) -> Host:
+        return replace(host, holders=self._holders, open_files=self._files)
 
     def _open_files(self) -> tuple[str, ...]:
         for pid in (os.getpid(), self._fullest_worker):

@@ -9,6 +9,7 @@ import tempfile
 import time
 from pathlib import Path
 
+from nbguard.probes.descriptor_two import KernelStderr
 from nbguard.probes.stderr import StderrRelay
 from nbguard.record.flight import FlightRecord
 from nbguard.record.owner import Owner
@@ -21,19 +22,19 @@ from nbguard.watch.watchdog import Watchdog
 class Station:
     def __init__(
         self,
-        terminal: int | None = None,
+        stderr: KernelStderr | None = None,
         notebook: str = "",
         kernel_id: str = "",
         within: Path | None = None,
         lean: bool = False,
     ) -> None:
-        """`terminal` is the descriptor that the user's terminal is on, or None to leave stderr alone.
+        """With no `stderr`, it is in plain sight already, and is left alone.
 
         `within` is a folder of another process's record, and that process tidies up. A `lean` record
         there has no companion.
         """
         self._within, self._lean = within, lean
-        self._terminal, self._notebook, self._kernel_id = terminal, notebook, kernel_id
+        self._stderr, self._notebook, self._kernel_id = stderr, notebook, kernel_id
         self._pid = os.getpid()
         self.record: FlightRecord | None = None
         self.relay: StderrRelay | None = None
@@ -49,7 +50,7 @@ class Station:
             return
         if self._within:
             self.record = FlightRecord(self._within, self.owner(), small=self._lean)
-            self.relay = None if self._lean else StderrRelay(self.record.new_stderr(), self._terminal)
+            self.relay = None if self._lean else StderrRelay(self.record.new_stderr(), self._stderr)
             return
         self.close()
         self.trouble = ""
@@ -57,7 +58,7 @@ class Station:
             record = None
             try:
                 record = FlightRecord(root(), self.owner(system_root))
-                self.relay = StderrRelay(record.new_stderr(), self._terminal)
+                self.relay = StderrRelay(record.new_stderr(), self._stderr)
             except OSError as error:
                 self.trouble = f"nbguard cannot keep its flight record, so it will see less. ({error})"
                 if record:

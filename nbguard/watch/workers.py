@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import threading
 from dataclasses import replace
 from typing import Any
@@ -71,7 +72,13 @@ class WorkerObserver:
             samples = (samples[words[word.POSITION] - 1],)
         return Worker(
             member.id,
-            replace(self._process, pid=member.pid, threads=self._details[0], children=self._details[1]),
+            replace(
+                self._process,
+                pid=member.pid,
+                threads=self._details[0],
+                children=self._details[1],
+                expects_signal=look and threads.may_have_alarm(member.pid),
+            ),
             member.phase,
             words[word.SENT] if member.has_agent else None,
             samples,
@@ -116,7 +123,7 @@ class WorkerObserver:
             self._python = (Thread("MainThread", dump[-1][1], native_id=member.pid),)
         if self._python is not before or now - self._details_at >= _ASK_EVERY_S:
             self._details_at = now
-            self._details = self._threads(), self._probe.children(now) if self._probe else ()
+            self._details = self._threads(), self._probe.children(now, os.getpid()) if self._probe else ()
 
     def _force(self, urgent: bool) -> None:
         """The worker cannot answer: its GIL is held, it is stopped, or it has no agent."""
@@ -152,7 +159,7 @@ class WorkerObserver:
         others = [thread for thread in known if thread is not subject]
         if agent := member.words[word.AGENT_THREAD]:
             others.append(Thread("nbguard-agent", native_id=agent))
-        return threads.all_threads(member.pid, [replace(subject, role="subject"), *others])
+        return threads.all_threads(member.pid, [replace(subject, role="subject"), *others], os.getpid())
 
     def _frames(self, frames: Frames) -> Frames:
         return self._sources.frames(worker_frames(frames))

@@ -108,6 +108,22 @@ def test_a_stuck_worker_is_stopped_from_the_keyboard(open_tab, app):
     expect(verdict(sidebar)).to_contain_text("Not guarded")
 
 
+def test_the_palette_and_the_status_bar_follow_the_notebook_in_front(open_tab):
+    other, front = open_tab(HEALTHY), open_tab(STUCK)
+    running, stuck, sidebar = other.run(1), front.run(1), front.open_sidebar()
+    sidebar.get_by_role("button", name=re.compile(f"{other.name}.*Training")).click()
+    expect(sidebar.get_by_role("heading", name=other.name)).to_be_visible()
+    expect(front.page.locator(".nbg-status")).to_contain_text("Stuck")
+
+    front.command("nbguard:stop")
+
+    expect(stuck).to_contain_text("TrainingStopped")
+    expect(running).to_contain_text("nbguard running")
+    front.command("launcher:create")
+    expect(front.page.locator(".nbg-status")).to_contain_text(front.name)
+    assert front.page.evaluate("jupyterapp.commands.label('nbguard:stop')") == f"Stop the cell ({front.name})"
+
+
 def test_recover_from_the_sidebar(open_tab):
     tab = open_tab("""
         %%guarded_train

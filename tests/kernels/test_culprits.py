@@ -23,7 +23,8 @@ def train(loader, step, late=None):
             failed = number if failed is None else failed
         if failed is not None and number == failed + 3:
             os.write(2, (late + chr(10)).encode() * 32)
-            raise RuntimeError("CUDA error: device-side assert triggered")
+            raise RuntimeError(told)
+told = "CUDA error: device-side assert triggered"
 """
 TWO_TABLES = """
 users, items = torch.randint(0, 500, (900,)), torch.randint(0, 700, (900,))
@@ -91,7 +92,7 @@ def fail(kernel):
 def test_the_sample_is_found(fail, setup, words, code, title, on_gpu):
     cell = fail(setup, words if on_gpu else None)
 
-    assert cell.finding["title"] == f"loader.dataset[613] {title}"
+    assert cell.finding["title"] == f"data[613] {title}"
     assert (cell.finding["code"], cell.finding["samples"]) == (f"{code}-out-of-range", [613])
     assert cell.finding["restart"] == on_gpu
     assert "is not implicated" in cell.text
@@ -109,7 +110,7 @@ def test_labels_counted_from_one(fail, late):
     cell = fail(LABELS + "labels.random_(1, 11)", late)
 
     assert "counted from 1" in cell.text
-    assert cell.finding["fixes"][0]["code"] == "label -= 1"
+    assert "subtract 1 from each label" in cell.finding["fixes"][0]["summary"]
 
 
 def test_padding_that_collate_adds(fail):
@@ -124,7 +125,7 @@ def test_padding_that_collate_adds(fail):
 def test_a_random_transform_makes_it_a_candidate(fail, late):
     cell = fail(TABLE + "data = Rows(lambda: 99 + np.random.randint(10**6), size=96)", late)
 
-    assert cell.finding["title"].startswith("Candidate: loader.dataset[21]")
+    assert cell.finding["title"].startswith("Candidate: data[21]")
 
 
 def test_a_value_that_the_loop_makes_is_not_blamed_on_a_sample(fail):
@@ -184,6 +185,99 @@ def test_a_sample_that_hangs_or_crashes_the_search(fail, act, words):
 
     assert (cell.finding["code"], cell.finding["samples"]) == ("index-out-of-range", [])
     assert words in cell.text
+
+
+GATHER = ASSERT.format('idx_dim >= 0 && idx_dim < index_size && "index out of bounds"')
+PLAIN_LABELS = LABELS + "labels.clamp_(min=0)\n"
+
+
+@pytest.mark.parametrize("late", [None, GATHER], ids=["cpu", "gpu"])
+@pytest.mark.parametrize(
+    "call", ["F.one_hot(batch[1], 10)", "model(batch[0]).gather(1, batch[1].unsqueeze(1))"]
+)
+def test_behind_one_hot_and_gather(fail, call, late):
+    cell = fail(PLAIN_LABELS + f"step = lambda batch: {call}", late)
+
+    assert (cell.finding["samples"], cell.finding["title"][:13]) == ([613], "data[613] has")
+
+
+@pytest.mark.parametrize("late", ["", EMBEDDING], ids=["no text", "text"])
+def test_behind_an_allocation_failure(fail, late):
+    cell = fail(TWO_TABLES.format(bad=-1) + "told = 'CUDA error: CUBLAS_STATUS_ALLOC_FAILED'", late)
+
+    assert (cell.alarms, cell.finding["samples"], cell.finding["restart"]) == (
+        {"index-out-of-range"},
+        [613],
+        True,
+    )
+
+
+def test_an_assert_that_surfaces_inside_the_loader(fail):
+    cell = fail(
+        LABELS
+        + f"""
+def to_gpu(rows):
+    if step.failed and os.getpid() == me:
+        os.write(2, b"{LABEL}\\n")
+        raise RuntimeError(told)
+    return default_collate(rows)
+step, me = lambda batch: setattr(step, "failed", 17 in batch[1]), os.getpid()
+step.failed = False""",
+        options="collate_fn=to_gpu",
+    )
+
+    assert cell.finding["samples"] == [613]
+
+
+def test_an_assert_of_another_kind_blames_no_sample(fail):
+    cell = fail(NAN, ASSERT.format("probability tensor contains either `inf`, `nan` or element < 0"))
+
+    assert (cell.finding["code"], cell.finding["samples"]) == ("device-assert", [])
+
+
+@pytest.mark.parametrize("late", ["", LABEL], ids=["no text", "text"])
+def test_samples_on_the_gpu_are_not_called_clean(fail, late):
+    on_gpu = "class OnGpu(torch.Tensor): is_cuda = True\ndata.tensors = [t.as_subclass(OnGpu) for t in data.tensors]"
+
+    cell = fail(LABELS + on_gpu, late)
+
+    assert "the samples are on the GPU" in cell.text
+
+
+@pytest.mark.linux
+def test_batches_that_arrive_out_of_order(fail, kernel):
+    kernel.needs("in_order")
+    slow_start = "def collate(rows):\n    time.sleep(3 * (rows[0] == 0))\n    return torch.tensor(rows)\n"
+
+    cell = fail(
+        slow_start + "model = step = nn.Embedding(63, 2); data = range(64)",
+        options="num_workers=2, in_order=False, collate_fn=collate",
+    )
+
+    assert cell.finding["samples"] == [63]
+
+
+def test_a_model_with_one_output_is_offered_all_that_its_labels_need(fail):
+    cell = fail(LABELS + "model = nn.Linear(4, 1); labels.copy_(torch.arange(900) // 8 % 4)")
+
+    assert "give model at least 4 outputs: nn.Linear(4, 4)" in cell.text
+
+
+@pytest.mark.parametrize("late", [None, LABEL], ids=["cpu", "gpu"])
+def test_without_a_graph_the_model_that_the_code_uses_is_named(fail, late):
+    unused = "net, model = model, nn.Linear(4, 10)\n"
+
+    cell = fail(LABELS + unused + "step = lambda batch: criterion(net(batch[0]).detach(), batch[1])", late)
+
+    assert "but net[1] scores 10 classes" in cell.finding["title"]
+
+
+def test_a_collate_fn_that_sorts_its_samples(fail):
+    cell = fail(
+        LABELS, options="collate_fn=lambda rows: default_collate(sorted(rows, key=lambda row: -row[1]))"
+    )
+
+    assert cell.finding["samples"] == [613]
 
 
 def test_a_short_last_batch_under_data_parallel(kernel):

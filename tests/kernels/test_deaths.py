@@ -70,3 +70,30 @@ def test_an_index_error_while_pickling_is_seen_too(kernel):
 
     assert cell.finding["code"] == "batch-lost"
     assert "IndexError" in cell.text
+
+
+def test_a_second_interrupt_is_no_kill_from_outside(kernel):
+    """The workers have gone, and torch has said so, by the time that the second one ends the cell."""
+    cell = kernel.run("""
+        %%guarded_train
+        batches = iter(DataLoader(Rows(lambda: time.sleep(99), 1), num_workers=1))
+        next(batches)
+        try: os.killpg(0, signal.SIGINT), time.sleep(9)
+        except KeyboardInterrupt:
+            batches._workers[0].join()
+            try: batches._timeout = 0.1; next(batches)
+            finally: signal.raise_signal(signal.SIGINT)
+    """)
+
+    assert (cell.error[:17], cell.alarms) == ("KeyboardInterrupt", set())
+
+
+def test_going_on_with_workers_that_an_interrupt_ended(kernel):
+    cell = kernel.run("""
+        %%guarded_train
+        for step, batch in enumerate(DataLoader(Rows(), num_workers=1)):
+            try: step or (os.killpg(0, signal.SIGINT), time.sleep(9))
+            except KeyboardInterrupt: time.sleep(2.1)
+    """)
+
+    assert "ended by your interrupt" in cell.finding["title"]

@@ -101,6 +101,40 @@ def test_an_xid_tells_whose_fault_it_is(kernel, nvml, xid, code, words):
     assert words in cell.text
 
 
+@pytest.mark.parametrize(
+    ("script", "error", "code"),
+    [
+        ({"xid_gpu": 0}, ILLEGAL, "cuda-fault"),
+        ({"xid_gpu": 0, "pid": 4000002}, ILLEGAL, "cuda-fault"),
+        ({"mig": 2, "xid_instance": 2}, ILLEGAL, "cuda-fault"),
+        ({"mig": 2, "xid_instance": 1}, ILLEGAL, "gpu-hardware"),
+        ({}, "raise RuntimeError('CUDA error: device-side assert triggered')", "device-assert"),
+    ],
+    ids=["another GPU", "in a container", "a MIG neighbour", "our MIG instance", "an error with a cause"],
+)
+def test_whose_xid_it_is(start_kernel, nvml, script, error, code):
+    kernel = start_kernel(env=nvml.env, prelude="import os, sys, time, types")
+    kernel.ok("sys.modules['torch.cuda'] = types.SimpleNamespace(_initialized=True)")
+    nvml.script(**script)
+    cell = kernel.start(f"{UNTIL_TOLD}\n{error}").wait(lambda cell: cell.cards and cell.report["gpus"])
+    nvml.script(**script, xid=94)
+    (kernel.folder / "over").touch()
+
+    assert cell.wait().finding["code"] == code
+
+
+def test_a_backward_pass_that_compiles_is_no_wait_for_the_gpu(kernel):
+    kernel.ok("""
+        import _thread, types, nbguard.rules.gpu_state
+        nbguard.rules.gpu_state.STUCK_S = 1
+        exec(compile("def work(): time.sleep(6), done.release()", "/torch/_inductor/compile_fx.py", "exec"))
+        done = threading.Lock()
+        loss = types.SimpleNamespace(backward=done.acquire)
+    """)
+
+    kernel.quiet("%%guarded_train\ndone.acquire(), _thread.start_new_thread(work, ())\nloss.backward()")
+
+
 def test_a_fault_and_the_dead_context_after_it(kernel):
     first = kernel.run(f"%%guarded_train\nmodel = nn.Linear(2, 2)\n{ILLEGAL}")
     kernel.run("1 / 0")

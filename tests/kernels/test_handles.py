@@ -32,8 +32,12 @@ def read_through(kernel):
                     except Exception: pass  # a garbled read, which is the point
                     return i
             store = Store()
-            list(DataLoader(store, 4, {options}));
+            loader = DataLoader(store, 4, {options})
+            list(loader);
         """)
+        if cell.findings:
+            kernel.ok(cell.finding["fixes"][0]["code"])
+            assert not kernel.quiet("%%guarded_train\nlist(loader);").findings
         kernel.ok("store.source.close()")
         return cell
 
@@ -78,3 +82,25 @@ def test_safe_handles_are_silent(read_through, opener, read):
 
 def test_one_worker_shares_with_nobody(read_through):
     assert not read_through("open('rows.bin', 'rb')", "self.source.read(9000)", "num_workers=1").findings
+
+
+@pytest.mark.parametrize(
+    "files", ["[open(str(n), 'rb', 0) for n in range(80)]", "{n: open(str(n), 'rb', 0) for n in range(80)}"]
+)
+def test_the_fix_opens_every_file_of_many_again(kernel, files):
+    cell = kernel.ok(f"""
+        %%guarded_train
+        for n in range(80): open(str(n), "wb").write(bytes([n] * 9))
+        class Shards(Rows):
+            def __getitem__(self, i):
+                return self.files[i].read(1)[0]
+        loader = DataLoader(Shards(size=80), 4, num_workers=2)
+        loader.dataset.files = {files}
+        list(loader);
+    """)
+
+    kernel.ok(cell.finding["fixes"][0]["code"])
+
+    assert (
+        kernel.quiet("%%guarded_train\ntorch.cat(list(loader)).tolist() == list(range(80))").result == "True"
+    )

@@ -1,8 +1,11 @@
 """What the next kernel, and the command line, say of one that died or froze."""
 
+import platform
+import re
 import subprocess
 import sys
 
+import psutil
 import pytest
 
 from tests.cgroups import Cgroup
@@ -15,6 +18,10 @@ libc, mutex = ctypes.PyDLL(None), ctypes.create_string_buffer(64)
 def say(words):
     libc.write(2, words.encode(), len(words))
 """
+# No other thread gets the GIL between the pause and the exit, so none can wake the companion.
+PAUSE_AND_EXIT = """
+say('std::bad_alloc'); time.sleep(0.5); __import__('sys').setswitchinterval(99); time.sleep(0.1)
+libc.kill(os.getpid(), signal.SIGSTOP); libc._exit(2)"""
 OPENMP = "OMP: Error #15: Initializing libiomp5md.dll, but found libiomp5md.dll already initialized."
 CUDNN = "Could not load library libcudnn_cnn_infer.so.8. Error: libnvrtc.so: cannot open shared object file"
 
@@ -47,6 +54,50 @@ def test_a_death_is_told_once(kernel, act, code, words):
     assert words in told.text
     assert not kernel.ok("%reload_ext nbguard").cards
     assert kernel.command("report")["findings"] == told.findings
+
+
+def die_unwitnessed(kernel):
+    """The kernel exits while its companion is stopped. Gives that companion."""
+    kernel.start(f"%%guarded_train\n{PAUSE_AND_EXIT}")
+    process = psutil.Process(kernel.pid)
+    eventually(lambda: process.status() == psutil.STATUS_STOPPED)
+    (companion,) = process.children()
+    companion.suspend(), process.resume()
+    eventually(lambda: process.status() == psutil.STATUS_ZOMBIE)
+    return companion
+
+
+@pytest.mark.parametrize("first", ["companion", "parent"])
+def test_whoever_sees_the_death_first(kernel, first):
+    companion, (record,) = die_unwitnessed(kernel), kernel.records
+    if first == "parent":
+        eventually(lambda: not kernel.manager.is_alive())
+    companion.resume()
+    eventually((record / "end.json").exists)
+
+    told = kernel.restart(now=True)
+
+    keeps_the_status = tuple(map(int, re.findall(r"\d+", platform.release())[:2])) >= (6, 15)
+    assert ("exit code 2" if first == "companion" or keeps_the_status else "is unknown") in told.text
+
+
+def test_with_no_status_no_cause_is_claimed(kernel):
+    die_unwitnessed(kernel).kill()
+
+    told = kernel.restart(now=True)
+
+    assert (told.finding["code"], told.finding["title"]) == (
+        "kernel-killed",
+        "The kernel died, and how is unknown",
+    )
+    assert "Last words: std::bad_alloc" in told.text
+
+
+def test_a_kernel_that_dies_at_once_has_a_witness(kernel):
+    kernel.start("%%guarded_train\nlibc._exit(2)")
+    eventually(lambda: not kernel.manager.is_alive())
+
+    assert "exit code 2" in kernel.restart(now=True).text
 
 
 def test_out_of_memory_with_its_trend_and_batch(start_kernel, tmp_path):
@@ -134,7 +185,7 @@ def test_the_users_own_faulthandler_is_left_alone(kernel):
 
 
 @pytest.mark.parametrize(
-    "lack", ["del os.pidfd_open", "witness._pidfd = lambda pid: None"], ids=["conda", "old Linux"]
+    "lack", ["del os.pidfd_open", "witness.hold = lambda pid: None"], ids=["conda", "old Linux"]
 )
 def test_a_freeze_is_seen_without_pidfd_open(lack):
     """The witness's parent stands for a kernel whose heartbeat has stopped."""
@@ -146,7 +197,7 @@ def test_a_freeze_is_seen_without_pidfd_open(lack):
         {lack}
         witness._LOOK_EVERY_S = 0.1
         pulse = {{layout.HEARTBEAT: 1, layout.RUNNING: 1, layout.STACK_SIGNAL: signal.SIGUSR1}}
-        witness._watch_for_freezes(os.getppid(), pulse | {{layout.WATCHDOG_THREAD: os.getppid()}})
+        witness._watch_for_freezes(os.getppid(), witness.hold(os.getppid()), pulse | {{layout.WATCHDOG_THREAD: os.getppid()}})
     """
     frozen = f"""if True:
         import signal, subprocess, sys

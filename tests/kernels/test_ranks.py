@@ -54,6 +54,11 @@ def grow_impatient():
     group, stock = dist.new_group(timeout=datetime.timedelta(seconds=5)), dist.all_reduce
     dist.all_reduce = lambda batch: stock(batch, group=group)
 
+def abort_as_nccl_does():
+    words = b"[Rank 0] Watchdog caught collective operation timeout: WorkNCCL(SeqNum=5)\\n" + b"frame #0: c10\\n" * 999
+    if dist.get_rank() == 0:
+        threading.Timer(4, lambda: (os.write(2, words), os.abort())).start()
+
 def doze():
     time.sleep(60)
 
@@ -163,6 +168,12 @@ def test_the_groups_own_timeout_names_who_was_late(launch):
     assert "in doze: time.sleep(60)" in cell.text
 
 
+def test_a_rank_that_nccl_aborts_for_waiting_is_not_to_blame(launch):
+    cell = launch("doze()", "abort_as_nccl_does()").wait()
+
+    assert (cell.alarms, cell.finding["title"]) == ({"rank-stuck"}, "Rank 0 gave up waiting for rank 1")
+
+
 def test_tensors_of_different_shapes(launch):
     cell = launch("dist.all_reduce(torch.ones(1000))").wait()
 
@@ -215,6 +226,7 @@ def test_a_rank_that_validates_is_healthy(launch):
     assert any("Rank 0: in all_reduce" in card["text/plain"] for card in cell.cards)
 
 
+FORKED_TOO_LATE = "raise RuntimeError('Cannot re-initialize CUDA in forked subprocess')"
 LAST_WORDS = "os.write(2, b'  what():  CUDA error: unspecified launch failure'); os.abort()"
 
 
@@ -228,6 +240,7 @@ LAST_WORDS = "os.write(2, b'  what():  CUDA error: unspecified launch failure');
         ("os.kill(os.getpid(), 9)", "torchrun", "rank-crashed", "Rank 1 died with SIGKILL"),
         ("sys.exit(3)", "torchrun", "rank-crashed", "Rank 1 failed with exit code 3"),
         (LAST_WORDS, "fork", "cuda-fault", "Rank 1 died with SIGABRT"),
+        (FORKED_TOO_LATE, "fork", "rank-crashed", "had used CUDA before the launch"),
         ("sys.exit(0)", "fork", "rank-stuck", "Rank 1 had finished while rank 0"),
     ],
 )

@@ -3,6 +3,10 @@
 import pytest
 
 pytestmark = pytest.mark.linux
+HELD_ELSEWHERE = "os.system('flock cache sleep 3.5 &'); time.sleep(0.3); "
+DETACHED = (
+    "if not (pid := os.fork()):\n    os.fork() or (time.sleep(3), {})\n    os._exit(0)\nos.waitpid(pid, 0)\n"
+)
 
 
 def test_a_lock_held_at_fork_is_reported_unasked(kernel):
@@ -79,8 +83,29 @@ def test_a_cell_that_waits_for_a_dead_thread(kernel):
         "t = threading.Thread(target=time.sleep, args=(3,)); t.start(); t.join()",
         "subprocess.run(['sleep', '3'], capture_output=True)",
         "with multiprocessing.Pool(1) as pool: pool.map(time.sleep, [3])",
+        "import _thread; done = threading.Event(); _thread.start_new_thread(lambda: (time.sleep(3), done.set()), ()); done.wait()",
+        "done = queue.SimpleQueue(); signal.signal(signal.SIGALRM, lambda *_: done.put(0)); signal.alarm(3); done.get()",
+        "subprocess.run('(sleep 3 &)', shell=True, stdout=subprocess.PIPE)",
+        "os.mkfifo('named'); os.system('(sleep 3; echo >named) &'); open('named').read()",
+        HELD_ELSEWHERE + "import fcntl; fcntl.flock(open('cache'), fcntl.LOCK_EX)",
+        HELD_ELSEWHERE + "subprocess.run(['flock', 'cache', 'true'])",
+        "here, there = multiprocessing.Pipe()\n" + DETACHED.format("there.send(0)") + "here.recv()",
+        "lock = multiprocessing.Semaphore(0)\n" + DETACHED.format("lock.release()") + "lock.acquire()",
         "end = time.time() + 3\nwhile time.time() < end: pass",
     ],
 )
 def test_waits_that_will_end_are_healthy(kernel, wait):
     assert not kernel.quiet(f"%%guarded_train --timeout 1.5\n{wait}").findings
+
+
+@pytest.mark.parametrize(
+    "wait",
+    [
+        "os.read(os.pipe()[0], 1)",
+        "here, there = multiprocessing.Pipe(); here.recv()",
+        "multiprocessing.Semaphore(0).acquire()",
+        "import fcntl; files = [open('own', 'w') for _ in 'ab']; [fcntl.flock(f, fcntl.LOCK_EX) for f in files]",
+    ],
+)
+def test_the_same_waits_with_nobody_else_to_end_them(kernel, wait):
+    assert kernel.run(f"%%guarded_train --timeout 1.5\n{wait}").alarms == {"cell-stuck"}

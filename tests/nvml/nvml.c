@@ -1,5 +1,5 @@
 /* A stand-in for NVML. Each call reads "key value" lines from the file that NVML_SCRIPT names.
- * It has two GPUs, and only GPU 1 has any process on it. */
+ * It has two GPUs, and only GPU 1 has any process on it: under MIG, its instance 1. */
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -39,9 +39,13 @@ int nvmlDeviceGetUUID(Device d, char *uuid, unsigned size) {
   sprintf(uuid, "%s-%d", d > 100 ? "MIG" : "GPU", (int)d);
   return OK;
 }
-int nvmlDeviceGetMigMode(Device d, unsigned *now, unsigned *next) { *now = get("mig", 0); return OK; }
-int nvmlDeviceGetMaxMigDeviceCount(Device d, unsigned *count) { *count = 1; return OK; }
-int nvmlDeviceGetMigDeviceHandleByIndex(Device d, unsigned i, Device *part) { *part = d + 100; return OK; }
+int nvmlDeviceGetMigMode(Device d, unsigned *now, unsigned *next) { *now = get("mig", 0) > 0; return OK; }
+int nvmlDeviceGetMaxMigDeviceCount(Device d, unsigned *count) { *count = get("mig", 0); return OK; }
+int nvmlDeviceGetMigDeviceHandleByIndex(Device d, unsigned i, Device *part) {
+  *part = d + 100 * (i + 1);
+  return OK;
+}
+int nvmlDeviceGetGpuInstanceId(Device d, unsigned *id) { *id = d / 100; return OK; }
 int nvmlDeviceGetUtilizationRates(Device d, unsigned *rates) {
   rates[0] = get("busy", 87);
   return get("mig", 0) ? UNSUPPORTED : sensor();
@@ -60,7 +64,7 @@ int nvmlDeviceGetTotalEccErrors(Device d, int kind, int span, u64 *n) { *n = get
 
 int nvmlDeviceGetComputeRunningProcesses_v3(Device d, unsigned *count, Process *processes) {
   if (health()) return health();
-  *count = d % 100 != 2 ? 0 : get("others", 0) ? 2 : 1;
+  *count = d != 2 && d != 102 ? 0 : get("others", 0) ? 2 : 1;
   if (!processes) return *count ? NEEDS_SPACE : OK;
   /* By default the companion's parent, which is the kernel. WDDM gives all ones for the memory. */
   processes[0] = (Process){get("pid", getppid()), get("unsupported", 0) ? ~0ULL : get("ours", 4 * GIB)};
@@ -76,7 +80,7 @@ int nvmlEventSetWait_v2(intptr_t set, Event *event, unsigned milliseconds) {
   long long xid = get("xid", 0), before = told;
   told = xid;
   if (!xid || xid == before) return TIMEOUT;
-  *event = (Event){2, 8, xid};
+  *event = (Event){get("xid_gpu", 1) + 1, 8, xid, get("xid_instance", -1)};
   return OK;
 }
 

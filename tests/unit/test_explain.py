@@ -158,6 +158,17 @@ def test_only_a_notebooks_outputs_count():
     assert codes(json.dumps({"cells": cells}, indent=1)) == ["label-out-of-range"]
 
 
+def test_cuda_in_a_forked_rank_is_not_a_loaders_worker():
+    log = "ProcessRaisedException:\n-- Process 0 terminated with the following error:\n" + traceback(
+        ("torch/cuda/__init__.py", "_lazy_init"),
+        "RuntimeError: Cannot re-initialize CUDA in forked subprocess.",
+    )
+
+    (finding,) = explain(io.BytesIO(log.encode())).findings
+
+    assert (finding.code, "before the launch" in finding.title) == ("rank-crashed", True)
+
+
 def test_a_screenshot_is_refused():
     with pytest.raises(FormatError, match="picture"):
         codes(b"\x89PNG\r\n")

@@ -1,17 +1,19 @@
 import pytest
 
+from nbguard import rules
 from nbguard.model.code import Error
 from nbguard.model.evidence import Evidence, Gauge, Host, Loader, Reading
 from nbguard.probes.memory import MemoryProbe
+from nbguard.watch.ledger import Ledger
 from tests.cgroups import Cgroup
 from tests.unit.scenes import verdicts
 
 MIB = 2**20
 
 
-def rising(resource, curve, total=1000, ours=True):
+def rising(resource, curve, total=1000, ours=True, at=100):
     history = tuple(Reading(batch, batch, curve(batch)) for batch in range(0, 101, 5))
-    gauge = Gauge(resource, history[-1].used, 1000, history, "the kernel", ours)
+    gauge = Gauge(resource, history[-1].used, 1000, history, "the kernel", ours, at)
     return Evidence(
         loaders=(Loader(1, "Rows", num_workers=2, epoch=1, batch=100, total=total),), host=Host((gauge,))
     )
@@ -33,11 +35,29 @@ def test_a_steady_rise_to_the_limit_is_a_warning(resource, code):
         rising("memory", lambda batch: 900 if batch > 80 else 100 + batch),
         rising("memory", lambda batch: 8 * batch, total=110),
         rising("memory", lambda batch: 8 * batch, ours=False),
+        rising("memory", lambda batch: min(720, 8 * batch)),
+        rising("memory", lambda batch: 8 * batch, at=120),
     ],
-    ids=["high and flat", "a cache that filled", "one step", "the epoch ends first", "another program"],
+    ids=[
+        "high and flat",
+        "a cache that filled",
+        "one step",
+        "the epoch ends first",
+        "another program",
+        "lately level",
+        "no more batches",
+    ],
 )
 def test_lookalikes_are_silent(evidence):
     assert verdicts(evidence) == []
+
+
+def test_a_forecast_that_has_lapsed_leaves_the_card():
+    forecast, ledger = rules.diagnose(rising("memory", lambda batch: 8 * batch)), Ledger()
+
+    assert ledger.update(forecast, now=100, progress=100) == ledger.update((), now=101, progress=101) != ()
+    assert ledger.update((), now=104, progress=104) == ()
+    assert ledger.update(forecast, now=105, progress=105, state="finished") == ()
 
 
 @pytest.mark.parametrize(

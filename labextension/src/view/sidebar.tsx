@@ -26,14 +26,15 @@ interface Props {
   commands: CommandRegistry;
 }
 
-function Actions({ ids, commands }: { ids: string[]; commands: CommandRegistry }): JSX.Element {
+function Actions({ ids, monitor, commands }: Props & { ids: string[] }): JSX.Element {
+  const args = { kernel: monitor.followed };
   return (
     <div className="nbg-actions">
       {ids
-        .filter(id => commands.isEnabled(id))
+        .filter(id => commands.isEnabled(id, args))
         .map(id => (
-          <Button key={id} className="nbg-button" onClick={() => void commands.execute(id)}>
-            {commands.label(id)}
+          <Button key={id} className="nbg-button" onClick={() => void commands.execute(id, args)}>
+            {commands.label(id, args)}
           </Button>
         ))}
     </div>
@@ -56,7 +57,7 @@ function summary({ state, report, problem }: Detail): string {
 }
 
 function Result({ monitor, commands }: Props): JSX.Element {
-  const { outcome } = monitor;
+  const outcome = monitor.outcomeOf(monitor.followed);
   return (
     <div aria-live="polite">
       {outcome && (
@@ -72,7 +73,11 @@ function Result({ monitor, commands }: Props): JSX.Element {
             </Button>
           </div>
           {outcome.offerRestart && (
-            <Actions ids={[COMMANDS.interrupt, COMMANDS.restart]} commands={commands} />
+            <Actions
+              ids={[COMMANDS.interrupt, COMMANDS.restart]}
+              monitor={monitor}
+              commands={commands}
+            />
           )}
           <Findings findings={outcome.findings ?? []} />
           {outcome.stacks && <pre tabIndex={0}>{outcome.stacks}</pre>}
@@ -93,7 +98,7 @@ function Followed({ detail, ...props }: Props & { detail: Detail }): JSX.Element
           <VerdictMark state={detail.state} />
         </div>
         <p className="nbg-quiet">{summary(detail)}</p>
-        <Actions ids={ACTIONS} commands={props.commands} />
+        <Actions ids={ACTIONS} {...props} />
       </section>
       <Result {...props} />
       <Findings findings={detail.findings} />

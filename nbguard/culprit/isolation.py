@@ -1,0 +1,74 @@
+"""In the disposable child: let go of all that it shares with the kernel, so that it can disturb nothing."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import mmap
+import os
+import stat
+import sys
+from typing import Any
+
+from nbguard.culprit.samples import Unreadable
+from nbguard.probes.sharing import shared_maps
+
+CONNECTION = "the dataset reads from a connection, and reading it again could take your messages"
+_MOST_COPIED = 16 * 2**20  # bytes of one mapping
+_MAP_FIXED = 0x10
+
+
+def unshare_descriptors(but: int) -> None:
+    """Fork shares each file's position, and each socket's and pipe's messages."""
+    if sys.platform != "linux":
+        return
+    import fcntl
+
+    for descriptor in set(map(int, os.listdir("/proc/self/fd"))) - {but}:
+        with contextlib.suppress(OSError):
+            mode, path = os.fstat(descriptor).st_mode, f"/proc/self/fd/{descriptor}"
+            own = os.open(os.devnull, os.O_PATH)  # it can be neither read nor written
+            try:
+                if fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE == os.O_WRONLY and stat.S_ISREG(
+                    mode
+                ):
+                    _move(os.open(os.devnull, os.O_WRONLY), own)
+                elif stat.S_ISREG(mode) or stat.S_ISDIR(mode) or os.readlink(path) == "/dev/urandom":
+                    _move(os.open(path, os.O_RDONLY), own)
+                    os.lseek(own, os.lseek(descriptor, 0, os.SEEK_CUR), os.SEEK_SET)
+            finally:
+                _move(own, descriptor)
+
+
+def _move(descriptor: int, to: int) -> None:
+    os.dup2(descriptor, to)
+    os.close(descriptor)
+
+
+def unshare_memory() -> None:
+    """Locks and counters get a copy of their own. What is too large to copy can only be read."""
+    if sys.platform != "linux":
+        return
+    libc = ctypes.CDLL(None)
+    for span, _, writable, device in list(shared_maps(os.getpid())):
+        start, size = ctypes.c_void_p(span.start), ctypes.c_size_t(len(span))
+        if writable and (device or len(span) > _MOST_COPIED):
+            libc.mprotect(start, size, mmap.PROT_READ)
+        elif writable:
+            with open("/proc/self/mem", "rb", buffering=0) as memory, contextlib.suppress(OSError):
+                data = os.pread(memory.fileno(), len(span), span.start)  # which stops where its file does
+                private = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_FIXED
+                libc.mmap(start, size, mmap.PROT_READ | mmap.PROT_WRITE, private, -1, ctypes.c_long(0))
+                ctypes.memmove(start, data, len(data))
+
+
+def refuse_local_connections() -> None:
+    """A manager's proxy makes a new connection when it finds itself in a new process."""
+
+    def refuse(event: str, arguments: tuple[Any, ...]) -> None:
+        address = arguments[1] if event == "socket.connect" else None
+        pipe = event == "_winapi.CreateFile" and "\\pipe\\" in str(arguments[0])
+        if pipe or isinstance(address, (str, bytes)):
+            raise Unreadable(CONNECTION)
+
+    sys.addaudithook(refuse)

@@ -1,0 +1,82 @@
+"""In the disposable child: fetch samples again, and take them apart."""
+
+from __future__ import annotations
+
+import contextlib
+import zlib
+from collections.abc import Iterator
+from typing import Any
+
+from nbguard.agent.objects import is_a, is_tensor, walk
+from nbguard.loader.recent import Source
+
+_MOST_PARTS = 512  # of one sample
+
+
+class Unreadable(Exception):
+    """Its message says why, as the end of a sentence."""
+
+
+def parts(value: Any) -> dict[str, Any]:
+    """Every tensor, array and list of numbers in it, as a tensor, by its path."""
+    import torch
+
+    def leaf(each: Any) -> bool:
+        return is_tensor(each) or is_a(each, "numpy", "ndarray", "generic") or _is_numbers(each)
+
+    found = {}
+    for node in walk([("batch", value)], limit=_MOST_PARTS, width=_MOST_PARTS, leaf=leaf):
+        if is_tensor(node.value) and (node.value.is_cuda or node.value.device.type != "cpu"):
+            raise Unreadable("the samples are on the GPU, where they can no longer be read")
+        with contextlib.suppress(Exception):  # text, objects, or a kind of number that has no order
+            if leaf(node.value):
+                tensor = torch.as_tensor(node.value).detach().as_subclass(torch.Tensor)
+                if tensor.numel() and tensor.layout == torch.strided and not tensor.is_complex():
+                    # Narrow integers would wrap when compared with a bound.
+                    # A tokenizer's batch is indexed as the dictionary that it wraps.
+                    found[node.path.replace(".data[", "[")] = (
+                        tensor if tensor.is_floating_point() else tensor.long()
+                    )
+    return found
+
+
+def _is_numbers(value: Any) -> bool:
+    return type(value) in (list, tuple) and bool(value) and all(type(item) in (int, float) for item in value)
+
+
+def fetch(source: Source, indices: list[Any]) -> dict[str, Any]:
+    """The parts of a batch of these samples."""
+    if not source.batched:
+        fetched = source.dataset[indices[0]]
+    elif many := getattr(source.dataset, "__getitems__", None):
+        fetched = many(indices)
+    else:
+        fetched = [source.dataset[index] for index in indices]
+    with contextlib.suppress(Exception):  # it may be unable to make a batch of one
+        fetched = source.collate_fn(fetched)
+    return parts(fetched)
+
+
+def _fingerprint(tensor: Any) -> int | None:
+    return None if tensor is None else zlib.crc32(repr(tensor.double().flatten()[:4096].tolist()).encode())
+
+
+def repeats(source: Source, index: Any, first: dict[str, Any], paths: set[str]) -> bool:
+    """Whether those parts come out the same each time; all parts, if none is named."""
+    again = [fetch(source, [index]) for _ in range(2)]
+    return all(
+        _fingerprint(each.get(p)) == _fingerprint(first.get(p)) for each in again for p in paths or first
+    )
+
+
+def survey(source: Source, path: str, ignored: tuple[int, ...], most: int) -> Iterator[set[float]]:
+    """For samples from all over the dataset, the lowest and highest value in that part of each."""
+    count = len(source.dataset)
+    spread = list(range(0, count, count // most + 1))
+    for index in sorted(
+        spread, key=lambda index: index * 0.618034 % 1
+    ):  # so that any first few are spread too
+        if (part := fetch(source, [index]).get(path)) is not None:
+            for value in ignored:
+                part = part[part != value]
+            yield {part.min().item(), part.max().item()} if part.numel() else set()

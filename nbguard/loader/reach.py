@@ -1,0 +1,18 @@
+"""Whose loaders a guard's options may change. torch's classes are shared by every thread."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+
+
+class Reach:
+    """The guard's own thread and, if that is the main one, the threads that are started under it."""
+
+    def __init__(self) -> None:
+        self._own, self._older = threading.current_thread(), weakref.WeakSet(threading.enumerate())
+
+    @property
+    def here(self) -> bool:
+        thread = threading.current_thread()
+        return thread is self._own or (self._own is threading.main_thread() and thread not in self._older)
