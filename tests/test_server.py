@@ -5,6 +5,9 @@ import json
 import psutil
 import pytest
 
+from nbguard.record.flight import FlightRecord
+from nbguard.record.owner import Owner
+from nbguard.record.reading import Record
 from tests.kernel import eventually
 from tests.lab import Server
 
@@ -67,6 +70,22 @@ def test_a_newer_record_is_said_to_be_so(server):
 
     assert status["state"] == "unreadable"
     assert "Upgrade nbguard" in status["problem"]
+
+
+@pytest.mark.linux
+def test_the_server_leaves_the_exit_status_in_the_record(server):
+    """This record has no companion to witness the death."""
+    kernel = server.request("api/kernels", {})[1]["id"]
+    pid = eventually(lambda: server.request(f"nbguard/kernels/{kernel}")[1]["pid"])
+    record = FlightRecord(
+        server.folder / "jupyter_runtime_dir/nbguard", Owner(pid, 0, kernel_id=kernel), True
+    )
+    record.close()
+
+    psutil.Process(pid).kill()
+
+    assert eventually(lambda: Record(record.folder).end).exit_code == -9
+    server.request(f"api/kernels/{kernel}", method="DELETE")
 
 
 @pytest.mark.linux

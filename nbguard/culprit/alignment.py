@@ -54,6 +54,9 @@ class Aligner:
                 if found.closeness < LOOSE:
                     break
         best = best or self._row_by_row(part, values, faulty)
+        whole = [each for each in self._parts.values() if each.numel() == len(self._given)]
+        if best and best.closeness == PIECE and not best.sure and any(each is not part for each in whole):
+            return None
         # What the loop makes of one part can equal a piece of another by chance.
         if best and not (best.closeness == WHOLE and best.sure) and self._made_from_another(path):
             return Match(WHOLE, best.places, False) if best.closeness == WHOLE else None

@@ -42,7 +42,7 @@ class Pairing:
 
     @property
     def rare(self) -> bool:
-        return len(self.offences) <= max(1, _RARE * len(self.fits))
+        return len(self.fits) > 1 and len(self.offences) <= max(1, _RARE * len(self.fits))
 
     @property
     def filled(self) -> float:
@@ -51,7 +51,7 @@ class Pairing:
     @property
     def sprawls(self) -> bool:
         values = {value for _, fit in self.offences for value in fit.values}
-        return self.bound.kind == "label" and not self.rare and len(values) > _SPRAWL
+        return self.bound.kind == "label" and len(values) > _SPRAWL
 
     @property
     def scalar(self) -> bool:
@@ -73,7 +73,7 @@ class Pairing:
 
     @property
     def plausible(self) -> bool:
-        limit = 1.0 if self.bound.nan_only else 0.8 if all(fit.whole for _, fit in self.fits) else 0.2
+        limit = 1.0 if self.bound.nan_only or all(fit.whole for _, fit in self.fits) else 0.2
         return self.bound.suspect and bool(self.offences) and self.share_bad <= limit
 
 
@@ -93,22 +93,29 @@ def _weigh(suspect: Pairing, pairings: list[Pairing]) -> bool | None:
     """Whether it is the only reading of the evidence. None if another is better."""
     bound = suspect.bound
     if bound.nan_only:
-        return suspect.rare
+        return suspect.rare or len(suspect.fits) == 1
     homes = [each for each in pairings if each.part == suspect.part and each.clean and each.bound.size]
     others = [each for each in pairings if each.bound is bound and each.part != suspect.part]
     rivals = [each for each in others if each.clean and each.filled >= 0.5]
     named = is_named_for(suspect.part, bound)
     if not named and any(is_named_for(each.part, bound) for each in others):
         return None
-    excused = bool(bound.size) and any(
-        suspect.sprawls or each.filled >= suspect.filled - _AS_CLOSE for each in homes
-    )
-    # A mask fits two classes, but has not the shape of one label a sample.
-    rivalled = any(each.scalar or not suspect.scalar for each in rivals)
-    if not named and (excused or rivalled):
-        return False if suspect.rare else None
-    alone = not others and not suspect.sprawls
-    return suspect.rare or alone or (named and suspect.scalar)
+    if not named and others and suspect.share_bad > 0.8:
+        return None
+    fills = max((each.filled for each in homes), default=0) if bound.size else 0
+    # Tokens break a small head's range in many ways, and reach far into their embedding's.
+    tokens = bound.kind == "label" and not suspect.scalar and not suspect.rare and fills >= 0.3
+    if not named and homes and (suspect.sprawls or tokens):
+        return None
+    if not named and (fills >= suspect.filled - _AS_CLOSE > 0 or rivals):
+        # A mask fits two classes, but has not the shape of one label a sample.
+        only_masks = (
+            suspect.scalar
+            and rivals
+            and not any(each.scalar or each.filled * bound.size > 2 for each in rivals)
+        )
+        return False if suspect.rare or only_masks else None
+    return suspect.rare or (not others and not suspect.sprawls) or (named and suspect.scalar)
 
 
 def blame(results: list[Scanned], bounds: list[Bound], many_passed: bool) -> Blame | None:
