@@ -2,6 +2,9 @@
 
     python dev.py demo             open the tour in JupyterLab
     python dev.py test [options]   run the tests; the options go to pytest
+    python dev.py test --quick     only those that take no time to speak of
+    python dev.py test --all       the slow ones too
+    python dev.py docs             write docs/findings.md from the diagnoses
     python dev.py frameworks       run the tests with Lightning, transformers and others
     python dev.py lint             check style, types and the direction of imports
     python dev.py bench [names]    run the benchmarks (Linux)
@@ -16,6 +19,7 @@ import os
 import subprocess
 import sys
 import venv
+from collections.abc import Callable
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent
@@ -47,7 +51,17 @@ def demo(*options: str) -> None:
 
 
 def test(*options: str) -> None:
-    run("python", "-m", "pytest", "--numprocesses=2", "--dist=loadfile", *options)
+    tiers = {
+        "--quick": ["tests/unit", "tests/kernels/test_magic.py", "tests/kernels/test_deaths.py"],
+        "--all": ["-m", "not frameworks"],
+    }
+    words = [word for option in options for word in tiers.get(option, [option])]
+    # Most of a test's time is spent waiting, so there are more processes than a small machine has cores.
+    run("python", "-m", "pytest", "--numprocesses=3", "--dist=loadfile", *words)
+
+
+def docs() -> None:
+    run("python", "-m", "tools.findings_page")
 
 
 def frameworks(*options: str) -> None:
@@ -70,7 +84,8 @@ def bench(*names: str) -> None:
 
 
 def main(command: str = "", *options: str) -> None:
-    action = {"demo": demo, "test": test, "frameworks": frameworks, "lint": lint, "bench": bench}.get(command)
+    actions: list[Callable[..., None]] = [demo, test, frameworks, lint, docs, bench]
+    action = next((each for each in actions if each.__name__ == command), None)
     if action is None:
         sys.exit(__doc__)
     if sys.version_info < (3, 10):  # noqa: UP036

@@ -18,7 +18,7 @@ def ours():
     threads = [t for t in threading.enumerate() if t.name.startswith(("nbguard", "IOPub"))]
     paths = [f"/proc/self/task/{thread.native_id}" for thread in threads]
     for child in psutil.Process().children():
-        if "nbguard.probes" in str(child.cmdline()):
+        if "nbguard.companion" in str(child.cmdline()):
             paths += [f"/proc/{child.pid}/task/{thread.id}" for thread in child.threads()]
     return sum(int(open(path + "/schedstat").read().split()[0]) for path in paths)
 def share(steps, pause=0.005):

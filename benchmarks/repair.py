@@ -26,9 +26,9 @@ stamps = [time.perf_counter() for _ in DataLoader({dataset}(), 8, **options)]
 8 * (len(stamps) - 21) / (stamps[-1] - stamps[20])
 """
 RECOVERY = """
-from nbguard.loader.mending import Mender
-order, ordered = Mender.order, []
-Mender.order = lambda self, room: (ordered.append(time.perf_counter()), order(self, room))
+from nbguard.loader.repair.replace import Replacer
+order, ordered = Replacer.order, []
+Replacer.order = lambda self, room: (ordered.append(time.perf_counter()), order(self, room))
 def crash():
     if not os.path.exists("crashed"):
         open("crashed", "w").close()

@@ -10,17 +10,17 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
 
+    from nbguard.actions.stopper import TrainingStopped
     from nbguard.api import guard
-    from nbguard.watch.current import stopped_run
-    from nbguard.watch.stop import TrainingStopped
+    from nbguard.run.current import stopped_run
 
 __version__ = "0.1.0"
 __all__ = ["TrainingStopped", "guard", "stopped_run"]
 
 _HOMES = {
     "guard": "nbguard.api",
-    "TrainingStopped": "nbguard.watch.stop",
-    "stopped_run": "nbguard.watch.current",
+    "TrainingStopped": "nbguard.actions.stopper",
+    "stopped_run": "nbguard.run.current",
 }
 
 

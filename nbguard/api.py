@@ -10,14 +10,15 @@ from dataclasses import replace
 from types import TracebackType
 from typing import Any
 
+from nbguard.children import traps
+from nbguard.guarding import child_guard
+from nbguard.guarding.guard import Guard
+from nbguard.guarding.resources import Resources
+from nbguard.run import current as process
+from nbguard.run.cell_context import CellContext
+from nbguard.run.options import Options
 from nbguard.views import text
 from nbguard.views.console import Console
-from nbguard.watch import child, lineage
-from nbguard.watch import current as process
-from nbguard.watch.guard import Guard
-from nbguard.watch.options import Options
-from nbguard.watch.setting import Setting
-from nbguard.watch.station import Station
 
 
 class guard:
@@ -63,27 +64,28 @@ class guard:
 
     def __enter__(self) -> guard:
         shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
-        if (outer := process.guard) and outer.thread != threading.get_ident():
+        if (outer := process.guard) and outer.scene.thread != threading.get_ident():
             self._guard = outer
             self._exit.enter_context(outer.shared_with_this_thread(self._given))
         elif outer:
             self._guard = outer
-            self._exit.callback(setattr, outer, "options", outer.options)
-            outer.options = replace(outer.options, **self._given)
-            if isinstance(outer.surface, child.Quiet):
-                outer.surface.echo = outer.surface.echo or Console()
-        elif shell is not None and lineage.cell_label is None:  # a forked child has only a copy of the shell
+            self._exit.callback(outer.configure, outer.scene.options)
+            outer.configure(replace(outer.scene.options, **self._given))
+            if isinstance(surface := outer.scene.surface, child_guard.Quiet):
+                surface.echo = surface.echo or Console()
+        elif shell is not None and traps.cell_label is None:  # a forked child has only a copy of the shell
             self._enter_shell(shell)
         else:
             self._enter_script(sys._getframe(1).f_globals)
         return self
 
     def _enter_script(self, namespace: dict[str, Any]) -> None:
-        setting, station = Setting(namespace, one_block=True), Station()
-        if parent := child.running_parent():  # so that its card shows this process too
-            setting, station = child.under(parent, namespace, one_block=True)
-        self._exit.callback(station.close)
-        started = self._guard = Guard(Options(**self._given), setting, station, Console())
+        context, resources = CellContext(namespace, one_block=True), Resources()
+        if parent := child_guard.running_parent():  # so that its card shows this process too
+            context, resources = child_guard.under(parent, namespace, one_block=True)
+        self._exit.callback(resources.close)
+        child_guard.follow_forks()
+        started = self._guard = Guard(Options(**self._given), context, resources, Console())
         self._exit.push(lambda kind, error, traceback: _finish(started, error))
         started.start()
 

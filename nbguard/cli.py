@@ -17,7 +17,7 @@ import nbguard
 from nbguard.model import codec
 from nbguard.model.report import SCHEMA, Report
 from nbguard.outside import doctor, explaining, inspection, startup
-from nbguard.outside.lookout import Lookout
+from nbguard.outside.status_reader import StatusReader
 from nbguard.probes import pyspy
 from nbguard.record import layout, reading
 from nbguard.record.place import default_root
@@ -48,7 +48,7 @@ def _other_kernels(known: set[int]) -> list[int]:
 
 
 def status(options: argparse.Namespace) -> Answer:
-    surveyed = Lookout().survey(reading.folders(default_root()))
+    surveyed = StatusReader().survey(reading.folders(default_root()))
     kernels = [each for each in surveyed if each.state != "died" or each.age < _RECENT_S]
     lines = [checks.kernel(each) for each in kernels] or ["No kernel has run a guarded cell."]
     if not options.json and (others := _other_kernels({each.pid for each in kernels})):
@@ -64,7 +64,7 @@ def report(options: argparse.Namespace) -> Answer:
         folders = [Path(which)]
         if not (folders[0] / layout.OWNER).is_file():
             raise Refusal(f"{which} is neither a pid nor the folder of a flight record.")
-    kernels = Lookout().survey(folders)
+    kernels = StatusReader().survey(folders)
     reports = [each.report for each in kernels if each.report]
     if reports:
         return _reported(next((each for each in reports if each.alarms), reports[0]), options)

@@ -26,6 +26,19 @@ def start_kernel(tmp_path):
         kernel.close()
 
 
+@pytest.fixture
+def impatient(kernel):
+    """A block is a warning, and the search for a sample gives up, after 3 s."""
+    kernel.ok("""
+        from unittest import mock
+        _short = ["diagnoses.core.waits.BLOCKED_S", "culprit.child.FORK_DEADLINE_S"]
+        _short = [mock.patch(f"nbguard.{name}", 3) for name in _short]
+        [each.start() for each in _short];
+    """)
+    yield
+    kernel.ok("[each.stop() for each in _short];")
+
+
 @pytest.fixture(scope="module")
 def _shared(tmp_path_factory):
     kernels = []

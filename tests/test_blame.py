@@ -13,6 +13,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from nbguard.culprit import child, search
+from nbguard.diagnoses.bad_values import kinds_in
 from nbguard.loader.launch import Wiring
 from nbguard.loader.slots import Slots
 from nbguard.loader.tap import Tap
@@ -90,7 +91,7 @@ def make_case(seed):
 
 
 def culprit_of(case, on_gpu):
-    tap = Tap(Wiring(Slots(lambda: None)), pytest.fail, None)
+    tap = Tap(Wiring(Slots(lambda: None)), pytest.fail, None, {})
     loader = DataLoader(case.rows, case.batch_size)
     tap.install()
     try:
@@ -98,18 +99,21 @@ def culprit_of(case, on_gpu):
             list(map(case.step, loader))
     finally:
         tap.remove()
-    said = (ASSERTS["label" if "Target" in str(raised.value) else "index"],) if on_gpu else None
+    kinds = kinds_in(str(raised.value))
     known = [Variable(name, layer) for name, layer in case.layers.items()]
-    return search.find(raised.value, said, tap.tracks, known, [], lambda: False)
+    return search.find(
+        raised.value, kinds, ASSERTS[kinds[0]] if on_gpu else None, tap.tracks, known, [], lambda: False
+    )
 
 
+@pytest.mark.parametrize("count", [100, pytest.param(1000, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("on_gpu", [False, True], ids=["cpu", "gpu"])
-def test_no_innocent_is_certain_and_the_planted_one_is_found(monkeypatch, on_gpu):
+def test_no_innocent_is_certain_and_the_planted_one_is_found(monkeypatch, on_gpu, count):
     monkeypatch.setattr(
         child, "run", lambda job, source, cancelled, enough_s=0: ([] if enough_s else list(job()), "")
     )
     certain_innocents, innocents, missed, planted = [], [], [], 0
-    for seed in range(1000):
+    for seed in range(count):
         case = make_case(seed)
         culprit = culprit_of(case, on_gpu)
         if set(culprit.samples) - {case.planted}:

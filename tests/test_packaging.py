@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-pytestmark = [pytest.mark.packaging, pytest.mark.timeout(400)]
+pytestmark = [pytest.mark.packaging, pytest.mark.slow, pytest.mark.timeout(400)]
 ROOT = Path(__file__).parents[1]
 
 

@@ -10,6 +10,7 @@ from nbclient import NotebookClient
 from tests.kernel import MIME, environment
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(400)
 def test_the_tour(tmp_path):
     notebook = nbformat.read(Path(__file__).parents[1] / "notebooks/tour.ipynb", 4)

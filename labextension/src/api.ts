@@ -19,7 +19,7 @@ export type Verdict =
 export interface Finding {
   code: string;
   worker: number | null;
-  severity: 'error' | 'warning' | 'note';
+  severity: 'error' | 'warning' | 'note' | 'unknown';
   title: string;
   explanation: string;
   evidence: string[];
@@ -29,7 +29,7 @@ export interface Finding {
 export interface Worker {
   id: number;
   pid: number;
-  health: 'busy' | 'idle' | 'stuck' | 'dead' | 'ended';
+  health: 'busy' | 'idle' | 'stuck' | 'dead' | 'ended' | 'unknown';
   cpu_percent: number;
   rss: number;
   delivered: number | null;

@@ -19,6 +19,7 @@ export const DOTS: Record<Worker['health'], string> = {
   stuck: '▲',
   dead: '✕',
   ended: '◌',
+  unknown: '?',
 };
 
 export function duration(seconds: number): string {

@@ -15,6 +15,7 @@ from nbguard.agent.frames import locals_of
 from nbguard.agent.objects import attributes, is_a, is_tensor
 from nbguard.culprit.bounds import Bound, as_text, outside
 from nbguard.culprit.layers import Layer, heads, maker_of
+from nbguard.log import optional
 from nbguard.model.culprit import INDEXED, LOSS_INPUT, LOSS_TARGET, ONE_HOT, Kind
 
 INDEXING = re.compile(
@@ -42,7 +43,9 @@ def of_failing_call(
 ) -> Argument | None:
     *_, (frame, line) = traceback.walk_tb(error.__traceback__)
     names = frame.f_globals | locals_of(frame)
-    with contextlib.suppress(Exception):  # another version's arguments, or a line that cannot be read
+    with optional(
+        "Reading the failing call's argument"
+    ):  # another version's arguments, or a line that cannot be read
         if kind and frame.f_globals.get("__name__") == "torch.nn.functional":
             return _of_a_functional(kind, str(error), names, layers, used)
         tree = ast.parse("".join(linecache.getlines(frame.f_code.co_filename)))

@@ -12,7 +12,7 @@ from typing import Any
 from nbguard.agent.handles import handle_kind
 from nbguard.agent.objects import functions_of, names_in, walk
 from nbguard.culprit import child, judge, layers, matching, samples, scan
-from nbguard.culprit.argument import INDEXING, Argument, of_failing_call
+from nbguard.culprit.argument import Argument, of_failing_call
 from nbguard.culprit.blame import Blame
 from nbguard.culprit.bounds import Bound, live_bounds, outside
 from nbguard.culprit.scan import Scanned
@@ -21,18 +21,10 @@ from nbguard.loader.pool import as_samples, index_below
 from nbguard.loader.recent import LATE_BY, Source
 from nbguard.loader.track import Track
 from nbguard.loader.variables import Variable
-from nbguard.model import signs
 from nbguard.model.culprit import Culprit, Kind
 
 _READERS = ("h5py", "lmdb", "sqlite3", "zarr", "zipfile", "tarfile")
 _MOST_SAMPLES, _SURVEY, _SURVEY_S, _FEWEST_SURVEYED = 64, 1024, 1.5, 16
-
-
-def is_worthwhile(text: str, asserts: tuple[str, ...]) -> bool:
-    """An assert that says something else is about something else. One that left no text may be any."""
-    if asserts:
-        return bool(signs.data_faults("\n".join(asserts)))
-    return bool(signs.data_faults(text) or INDEXING.search(text) or signs.MAY_HIDE_AN_ASSERT.search(text))
 
 
 @dataclass(frozen=True)
@@ -44,21 +36,20 @@ class _Search:
 
 def find(
     error: Exception,
-    asserts: tuple[str, ...] | None,
+    kinds: tuple[Kind, ...],
+    said: str | None,
     tracks: list[Track],
     candidates: list[Variable],
     frames: list[FrameType],
     cancelled: Callable[[], bool],
 ) -> Culprit | None:
-    """`asserts` is None on a CPU, where the error comes from the call that failed."""
-    said = "\n".join(asserts or ())
-    kinds = signs.data_faults(said or str(error))
+    """`said` is what a GPU's asserts printed. It is None on a CPU, where the failing call itself raised."""
     every = layers.named_layers(candidates)
     used = layers.in_use(every, candidates, frames)
     nothing = Culprit(
         kinds[0] if kinds else "index", doubt="no DataLoader had delivered a batch in this cell"
     )
-    if asserts is not None:
+    if said is not None:
         any_kind: tuple[Kind, ...] = ("index", "label", "probability")
         weighty = any(layer.setting("_parameters") for layer in used)
         bounds = live_bounds(kinds or any_kind, said, used if weighty else every, candidates, frames)
@@ -76,7 +67,7 @@ def find(
             break
     best = max(attempts, key=lambda each: (each.certain, bool(each.samples)), default=nothing)
     # Plain indexing is mostly an ordinary bug, and counts only if a sample holds the index.
-    return best if best.samples or kinds or asserts is not None else None
+    return best if best.samples or kinds or said is not None else None
 
 
 def _first_value(argument: Argument) -> str:

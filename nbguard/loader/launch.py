@@ -18,9 +18,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from nbguard.agent import boot, worker
-from nbguard.loader.member import Member
 from nbguard.loader.pool import Pool
 from nbguard.loader.slots import Slots
+from nbguard.loader.worker_handle import WorkerHandle
 from nbguard.record import slot as word
 
 
@@ -91,7 +91,7 @@ class Context:
             name.slot_path, name.stderr_pipe, name.by_server = slot.path, pipe, method == "forkserver"
         if slot:
             slot.words[word.RECOVERS] = self.recovers
-        self._pool.members.append(Member(len(self._pool.members), process, slot, self.wiring.slots))
+        self._pool.members.append(WorkerHandle(len(self._pool.members), process, slot, self.wiring.slots))
         return process
 
 

@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 from types import FrameType
 from typing import Any
 
-from nbguard.loader.member import Member
 from nbguard.loader.shipping import Shipment
+from nbguard.loader.worker_handle import WorkerHandle
 from nbguard.model.evidence import LostBatch
 from nbguard.record import slot as word
 
@@ -71,7 +71,7 @@ def sample_in_hand(frame: FrameType) -> tuple[int, ...]:
 class Pool:
     def __init__(self, start_method: str) -> None:
         self.start_method = start_method
-        self.members: list[Member] = []
+        self.members: list[WorkerHandle] = []
         # The iterator's __dict__, while a guard runs. Were the watchdog to hold the iterator itself,
         # it could end up as the thread that drops the last reference and runs the shutdown.
         self.state: dict[str, Any] | None = None
@@ -86,7 +86,7 @@ class Pool:
     def from_outside(cls, iterator: Any) -> Pool:
         workers = iterator._workers
         pool = cls(next((worker._popen.method for worker in workers if worker._popen), ""))
-        pool.members = [Member(number, worker) for number, worker in enumerate(workers)]
+        pool.members = [WorkerHandle(number, worker) for number, worker in enumerate(workers)]
         return pool
 
     def remember(self, task: int, indices: Any, pending: dict[int, Any]) -> None:

@@ -19,26 +19,33 @@ from nbguard.agent.objects import is_a
 from nbguard.loader import pool as pools
 from nbguard.loader import recent
 from nbguard.loader.launch import LoaderWithAgents, Wiring, parameters_of
-from nbguard.loader.override import WorkerOverride
 from nbguard.loader.patches import Patches
 from nbguard.loader.pool import Pool
-from nbguard.loader.reach import Reach
-from nbguard.loader.repairs import Repairs
-from nbguard.loader.teardown import await_hung_up, retire
+from nbguard.loader.repair.override import WorkerOverride
+from nbguard.loader.repair.reach import Reach
+from nbguard.loader.repair.repairs import Repairs
+from nbguard.loader.repair.teardown import await_hung_up, retire
 from nbguard.loader.track import NO_TRACK, Track
 from nbguard.loader.tracks import Tracks, find_pool
+from nbguard.log import logger
 from nbguard.record.layout import BATCH, EPOCH, TOTAL
 from nbguard.record.ring import WORDS
 
 
 class Tap:
-    def __init__(self, wiring: Wiring, notify: Callable[[str], None], pulse: memoryview | None) -> None:
+    def __init__(
+        self,
+        wiring: Wiring,
+        notify: Callable[[str], None],
+        pulse: memoryview | None,
+        between_steps: dict[object, Callable[[], None]],
+    ) -> None:
         self._reach = Reach()
         self._tracks, self.repairs = Tracks(), Repairs(wiring, self._reach)
         self.workers: int | None = None  # --workers
         self.workers_by_thread: dict[int, int] = {}  # where another thread has asked for its own number
         self.delivered = 0  # by every loader
-        self.errands: dict[Callable[[], None], None] = {}  # for the looping thread, once, between two steps
+        self._between_steps = between_steps
         self._starting: set[int] = set()  # threads that are starting workers
         self._wiring, self._notify = wiring, notify
         self._pulse: Any = pulse or [0] * WORDS  # in the record, so that a crash leaves the exact batch
@@ -83,7 +90,7 @@ class Tap:
 
     def release(self) -> None:
         """Drop every reference to the user's objects."""
-        self.errands.clear()
+        self._between_steps.clear()
         self._override.close()
         self.repairs.release()
         self._tracks.release()
@@ -100,6 +107,7 @@ class Tap:
         if "DataLoader worker (pid" in str(error):  # torch's SIGCHLD handler ran inside our code
             raise error
         self._agents = False
+        logger.warning("The tap failed", exc_info=error)
         version = getattr(sys.modules.get("torch"), "__version__", "")
         self._notify(
             f"The DataLoader of torch {version} is not built as nbguard expects, so workers are "
@@ -162,15 +170,16 @@ class Tap:
             track.delivered += 1
             self.delivered += 1
             track.error = None
-            while self.errands:
-                self._run_errand()
+            if self._between_steps:
+                self._work_between_steps()
             return batch
 
         return __next__
 
-    def _run_errand(self) -> None:
-        with contextlib.suppress(KeyError):  # another thread has taken it
-            self.errands.popitem()[0]()
+    def _work_between_steps(self) -> None:
+        for key in list(self._between_steps) if self._open else ():
+            if work := self._between_steps.pop(key, None):  # else another thread has taken it
+                work()
 
     def _wrap_init(self, stock: Any, with_workers: bool = False) -> Any:
         def __init__(iterator: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
@@ -266,12 +275,12 @@ class Tap:
         return _next_index
 
     def _wrap_get_data(self, stock: Any) -> Any:
-        find = self.repairs.menders.get
+        find = self.repairs.replacers.get
 
         def _get_data(iterator: Any) -> Any:
             __tracebackhide__ = True
-            mender = find(iterator)
-            answer = mender.get_data(stock, iterator) if mender else stock(iterator)
+            replacer = find(iterator)
+            answer = replacer.get_data(stock, iterator) if replacer else stock(iterator)
             if (arrived := getattr(getattr(iterator, recent.ATTRIBUTE, None), "arrived", None)) is not None:
                 with contextlib.suppress(KeyError, TypeError):  # it is no batch
                     arrived.append(vars(iterator)[pools.ATTRIBUTE].indices[answer[0]])
@@ -280,11 +289,11 @@ class Tap:
         return _get_data
 
     def _wrap_put_index(self, stock: Any) -> Any:
-        find = self.repairs.menders.get
+        find = self.repairs.replacers.get
 
         def _try_put_index(iterator: Any) -> None:
             __tracebackhide__ = True
-            if not ((mender := find(iterator)) and mender.holds_back()):
+            if not ((replacer := find(iterator)) and replacer.holds_back()):
                 stock(iterator)
 
         return _try_put_index

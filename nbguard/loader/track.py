@@ -14,6 +14,7 @@ from nbguard.loader import contents, recent
 from nbguard.loader.pool import Pool
 from nbguard.loader.recent import Recent
 from nbguard.loader.shipping import in_a_notebook
+from nbguard.log import optional
 from nbguard.model.agent import Handle
 from nbguard.model.code import Error, Frames
 from nbguard.model.evidence import LostBatch, Part
@@ -59,7 +60,7 @@ class Track:
     shipped: tuple[Part, ...] = ()
     # Loaded in the kernel, and not yet reported.
     unsent: collections.deque[LostBatch] = field(default_factory=collections.deque)
-    mendings: int = 0
+    replacements: int = 0
     tainted: set[int] = field(default_factory=set)  # samples that crashed or hung a worker
     room: tuple[int, int] | None = None  # workers and batches on order, once memory has run short
     recent: Recent = field(default_factory=Recent)
@@ -78,7 +79,7 @@ class Track:
     @property
     def wait(self) -> object:
         """Tells one wait from the next."""
-        return self.wait_began, self.mendings
+        return self.wait_began, self.replacements
 
     @property
     def active(self) -> float:
@@ -123,7 +124,7 @@ class Track:
         self.describe(loader, loader.dataset)
 
     def count_batches(self, iterator: Any) -> None:
-        with contextlib.suppress(Exception):
+        with optional("Counting an epoch's batches"):
             self.total = contents.batches_per_epoch(iterator) or self.total
 
     def note_shipment(self) -> None:

@@ -10,15 +10,15 @@ import bisect
 import functools
 import itertools
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
-from nbguard.logs.phrases import ANCHORS, OTHERS
 from nbguard.logs.tracebacks import unstyled
 from nbguard.model.code import Error, Frame
 
 _OVERLAP, _BEFORE, _AFTER = 16_000, 12_000, 1500  # characters
 _EACH, _TRIES = 3, 8  # for one phrase: errors kept in all, and places tried in each piece
+_ALIKE = 6  # letters
 _LOOSE = " \t\r\n'\"`\0"
 _SQUASH = bytes(range(256)).lower(), _LOOSE.encode()
 _QUOTES = {0x2018: "'", 0x2019: "'", 0x201C: '"', 0x201D: '"', 0x201E: '"', 0xA0: " ", 0x2013: "-", 0: ""}
@@ -50,17 +50,25 @@ def _loosely(phrase: str) -> re.Pattern[str]:
     return re.compile("[ \t\r\n'\"`]{0,40}".join(letters), re.IGNORECASE)
 
 
-_KEYS = {phrase: _squashed(phrase) for phrase in (*ANCHORS, *OTHERS)}
+class Wanted:
+    """What to look for. An anchor begins an error or is in its first line; the others only need mending."""
+
+    def __init__(self, anchors: Iterable[str], others: Iterable[str]) -> None:
+        keys = {anchor: _squashed(anchor) for anchor in anchors}
+        self.keys = keys | {other: _squashed(other) for other in others}
+        # One pass over the text rules out all that begin alike.
+        self.groups: dict[bytes, list[str]] = {}
+        for anchor, key in keys.items():
+            if not any(other != key and other in key for other in keys.values()):
+                self.groups.setdefault(key[:_ALIKE], []).append(anchor)
 
 
-def errors_in(pieces: Iterable[str]) -> list[Error]:
-    found: dict[str, dict[str, Error]] = {phrase: {} for phrase in ANCHORS}
+def errors_in(pieces: Iterable[str], wanted: Wanted) -> list[Error]:
+    found: dict[str, dict[str, Error]] = {phrase: {} for phrase in wanted.keys}
     text = ""
     for text, start, end in _windows(pieces):
-        for phrase, at in _places(
-            text, [phrase for phrase in ANCHORS if len(found[phrase]) < _EACH], start, end
-        ):
-            if len(found[phrase]) < _EACH and (error := _read(text, at)):
+        for phrase, at in _places(text, wanted, lambda phrase: len(found[phrase]) < _EACH, start, end):
+            if len(found[phrase]) < _EACH and (error := _read(text, at, wanted)):
                 found[phrase].setdefault(error.text, error)
     errors = {error.text: error for each in found.values() for error in each.values()}
     killed = _KILLED.search("\n".join(map(str.strip, _lines(text[-400:]))))
@@ -80,17 +88,19 @@ def _windows(pieces: Iterable[str]) -> Iterator[tuple[str, int, int]]:
     yield text, start, len(text)
 
 
-def _places(text: str, phrases: list[str], start: int, end: int) -> Iterator[tuple[str, int]]:
+def _places(
+    text: str, wanted: Wanted, still: Callable[[str], bool], start: int, end: int
+) -> Iterator[tuple[str, int]]:
     """Each match, as the phrase and its offset in `text`. Blocks keep that offset cheap to work out."""
     edges = range(start, end, 4096)
     blocks = [_squashed(text[edge : edge + 4096]) for edge in range(start, len(text), 4096)]
     squashed, ends = b"".join(blocks), list(itertools.accumulate(map(len, blocks)))
-    for phrase in phrases:
+    groups = (group for prefix, group in wanted.groups.items() if len(group) == 1 or prefix in squashed)
+    for phrase in filter(still, itertools.chain.from_iterable(groups)):
         at, resume = -1, start
         for _ in range(_TRIES):
-            if (at := squashed.find(_KEYS[phrase], at + 1)) < 0 or (block := bisect.bisect(ends, at)) >= len(
-                edges
-            ):
+            at = squashed.find(wanted.keys[phrase], at + 1)
+            if at < 0 or (block := bisect.bisect(ends, at)) >= len(edges):
                 break
             begin = max(resume, edges[block])
             if (
@@ -116,7 +126,7 @@ def _begins_anew(line: str) -> bool:
     return bool(_RAISED.match(line.strip()) or _NEW_THOUGHT.match(line.strip()))
 
 
-def _read(text: str, at: int) -> Error | None:
+def _read(text: str, at: int, wanted: Wanted) -> Error | None:
     """The error whose message holds that offset, with the frames of the traceback above it."""
     begin = max(text.rfind(end, max(0, at - 600), at) + 1 or max(0, at - 600) for end in "\n\r")
     above, lines = _lines(text[max(0, begin - _BEFORE) : begin])[:-1], _lines(text[begin : at + _AFTER])
@@ -132,13 +142,13 @@ def _read(text: str, at: int) -> Error | None:
             and "Caught " not in above[-1]
         ):
             lines.insert(0, above.pop())
-    message = _joined(lines, width)
+    message = _joined(lines, width, wanted)
     raised = _RAISED.match(message)
     error = Error(raised[1], message[raised.end() :]) if raised else Error("", message)
     return _with_frames(error, above, width) if raised else error
 
 
-def _joined(lines: list[str], width: int) -> str:
+def _joined(lines: list[str], width: int, wanted: Wanted) -> str:
     message = lines[0]
     for before, line in itertools.pairwise(lines[:5]):
         if not line.strip() and not message.rstrip().endswith(":"):
@@ -147,7 +157,7 @@ def _joined(lines: list[str], width: int) -> str:
             break
         message += line if len(before) == width else " " + line
     message, squashed = " ".join(message.split()), _squashed(message)
-    for phrase, key in _KEYS.items():
+    for phrase, key in wanted.keys.items():
         if key in squashed and (core := phrase.strip(_LOOSE)).lower() not in message.lower():
             message = _loosely(phrase).sub(core.replace("\\", r"\\"), message)
     return message[:1500]

@@ -6,8 +6,8 @@ import re
 
 from nbguard.logs.tracebacks import parse_dump, unstyled
 from nbguard.model.code import Frames
-from nbguard.model.signs import DEVICE_ASSERT
 
+_DEVICE_ASSERT = re.compile(r"thread: ?\[[\d, ]+\] Assertion .* failed|\[CUDA_KERNEL_ASSERT\]")
 _FATAL = re.compile(r"(?:Fatal Python error|Windows fatal exception): ([^\r\n]*)")
 _NAMES = {
     "Segmentation fault": "SIGSEGV",
@@ -46,7 +46,7 @@ def last_words(text: str) -> tuple[str, ...]:
 
 def assert_in(line: str) -> str:
     """A device-side assert's file and expression, without the template and the thread between them."""
-    if "Assertion" not in line or not DEVICE_ASSERT.search(line := line[-4000:]):
+    if "Assertion" not in line or not _DEVICE_ASSERT.search(line := line[-4000:]):
         return ""
     file = re.search(r"[\w.]{1,80}\.(?:cuh?|py|h):\d+", line)
     return f"{file[0] + ': ' if file else ''}{line[line.index('Assertion') :].strip()}"[:_LONGEST]

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
+UNKNOWN = "unknown"  # any field of named values may hold this, in place of a newer release's
 _ENCODER = json.JSONEncoder(default=vars, check_circular=False)
 
 
@@ -36,7 +37,10 @@ def dumps(value: Any) -> str:
 
 
 def decode(kind: type[T], value: Any) -> T:
-    """Unknown keys are dropped and missing ones take their default, so adding a field is no break."""
+    """Unknown keys are dropped and missing ones take their default, so adding a field is no break.
+
+    Nor is adding a named value, which reads as UNKNOWN.
+    """
     return typing.cast("T", _decode(kind, value, kind.__name__))
 
 
@@ -63,8 +67,8 @@ def _decode(kind: Any, value: Any, where: str) -> Any:
         return None if value is None else _decode(arguments[0], value, where)
     if origin is tuple and isinstance(value, list):
         return tuple(_decode(arguments[0], item, where) for item in value)
-    if origin is typing.Literal and value in arguments:
-        return value
+    if origin is typing.Literal and isinstance(value, str):
+        return value if value in arguments else UNKNOWN
     if isinstance(kind, type) and dataclasses.is_dataclass(kind) and isinstance(value, dict):
         hints = _hints(kind)
         fields = {k: _decode(hints[k], v, f"{where}.{k}") for k, v in value.items() if k in hints}

@@ -241,3 +241,4 @@ class Evidence:
     ranks: tuple[Rank, ...] = ()
     awaits_children_for: float = 0  # for this long, the kernel has done nothing else
     last_words: tuple[str, ...] = ()  # of stderr, which ranks share with the kernel
+    noise: int = 0  # harmless messages there

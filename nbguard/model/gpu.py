@@ -64,6 +64,8 @@ class GpuState:
     devices: tuple[Gpu, ...] = ()  # those that the kernel and its descendants use
     note: str = ""  # why there are none
     silent_for: float = 0  # an NVML call has not returned for this long
+    allocated: int = 0  # torch's live tensors
+    reserved: int = 0  # those and its cache
     wait: GpuWait | None = None
     asserts: tuple[str, ...] = ()  # what device-side asserts printed
     died_earlier: str = ""  # the error that ended the CUDA context, in an earlier cell

@@ -7,7 +7,7 @@ from typing import Any
 import traitlets
 from traitlets.config import Configurable
 
-from nbguard.watch.options import Options
+from nbguard.run.options import Options
 
 
 class NbGuard(Configurable):

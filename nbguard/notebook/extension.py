@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING, Any
 
 from IPython.core.error import UsageError
 
-from nbguard.notebook import flags, identity, transform
+from nbguard.notebook import compat, flags, identity, transform
 from nbguard.notebook.config import NbGuard, in_kernel
 from nbguard.record.owner import Owner
 from nbguard.record.place import may_hold_news
-from nbguard.watch import current as process
-from nbguard.watch.interrupts import uninterrupted
+from nbguard.run import current as process
+from nbguard.run.interrupts import uninterrupted
 
 if TYPE_CHECKING:
     from nbguard.notebook.session import Session
@@ -31,7 +31,7 @@ class Extension:
         self.shell, self.config = shell, NbGuard(parent=shell)
         self._auto_flags: dict[str, Any] = {}
         self._told = False
-        self._stderr = identity.stderr_of(shell)  # now, before a later cell can redirect it
+        self._stderr = compat.stderr_of(shell)  # now, before a later cell can redirect it
         self._cells: dict[int, list[Any]] = {}  # those running, by thread; %%capture and %run nest them
         self._requests: dict[int, str] = {}  # the latest to execute, by thread
         self._owner: tuple[int, int] | None = None  # the thread and depth of the guarded cell

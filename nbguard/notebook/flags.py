@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 from IPython.core.error import UsageError
 
-from nbguard.watch.options import Options
+from nbguard.run.options import Options
 
 SYNOPSIS = "[--timeout SECONDS] [--recover] [--workers N] [--observe]"
 

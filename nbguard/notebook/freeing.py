@@ -5,8 +5,9 @@ from __future__ import annotations
 import sys
 from typing import Any
 
+from nbguard.gather import gpu_memory
 from nbguard.model.units import size
-from nbguard.watch import current, gpu_memory
+from nbguard.run import current
 
 
 def free_gpu_memory(shell: Any) -> str:

@@ -6,12 +6,11 @@ import itertools
 import linecache
 import os
 import re
-import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from nbguard.probes.descriptor_two import KernelStderr
+from nbguard.notebook import compat
 
 if TYPE_CHECKING:
     from nbguard.record.flight import Cell
@@ -27,10 +26,6 @@ def kernel_id_of(shell: Any) -> str:
     """Jupyter names the connection file after it."""
     file = getattr(shell.kernel.parent, "connection_file", "")
     return Path(file).stem.removeprefix("kernel-") if file else ""
-
-
-def stderr_of(shell: Any) -> KernelStderr:
-    return KernelStderr.of(sys.stderr, getattr(getattr(shell, "kernel", None), "_stderr", None))
 
 
 def cell_id_of(shell: Any) -> str:
@@ -51,17 +46,14 @@ class Cells:
         self._with_code: list[str] = []  # the files of those that left some behind
 
     def label(self, file: str) -> str:
-        label = self._shell.compile.format_code_name(file)
-        return " ".join(label) if label else ""
+        return compat.cell_label(self._shell, file)
 
     def unsaved(self, source: str, saved: Callable[[str], bool]) -> Iterator[Cell]:
         """The cell that is about to run, and then those that a stack could point into, newest first."""
         from nbguard.record.flight import Cell  # not before a guard needs it
 
-        compiler = self._shell.compile
-        current = compiler.get_code_name(source, source, self._shell.execution_count)
+        current, files = compat.cell_file(self._shell, source), compat.cell_files(self._shell)
         yield Cell(current, self.label(current) or "The running cell", source)
-        files = getattr(compiler, "_filename_map", {})
         new = list(itertools.islice(reversed(files), max(0, len(files) - self._sorted)))
         self._sorted = len(files)
         self._with_code += [file for file in reversed(new) if _DEFINES.search(_text(file))]

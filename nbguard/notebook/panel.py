@@ -7,6 +7,7 @@ from typing import Any
 import ipywidgets as widgets
 
 from nbguard.model.report import Report
+from nbguard.notebook import compat
 from nbguard.notebook.freeing import free_gpu_memory
 from nbguard.notebook.rerun import Rerun
 from nbguard.views import html, markdown
@@ -54,13 +55,11 @@ def make_panel(shell: Any, report: Report) -> Any:
             widgets.HBox([widgets.HTML(html.insert_button(label, fix.cell)) for label, fix in offers])
         )
     text = widgets.Textarea(markdown.render(report), rows=12, layout={"width": "98%"})
-    rows.append(
-        widgets.Accordion([text], titles=["Report to paste in a forum (home paths and tokens removed)"])
-    )
+    rows.append(compat.accordion("Report to paste in a forum (home paths and tokens removed)", text))
     return widgets.VBox(rows, layout={"max_width": "900px"})
 
 
 def show_panel(shell: Any, report: Report) -> None:
-    data = make_panel(shell, report)._repr_mimebundle_()
+    data = compat.bundle_of(make_panel(shell, report))
     data["text/plain"] = "nbguard: run %nbguard report for a copy of this report to paste in a forum."
     shell.display_pub.publish(data)

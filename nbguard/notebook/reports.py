@@ -27,6 +27,6 @@ def show_last(session: Session) -> None:
 
 
 def tell_of_last_kernel(session: Session) -> None:
-    if report := untold_death(session.station.owner()):
+    if report := untold_death(session.resources.owner()):
         session.last = report
         _publish(session.shell, bundle(report))

@@ -6,6 +6,8 @@ import asyncio
 from collections.abc import Callable
 from typing import Any
 
+from nbguard.notebook import compat
+
 
 class Rerun:
     """Made in the cell's thread. Widget callbacks may come on a subshell's, where an interrupt
@@ -14,7 +16,7 @@ class Rerun:
     def __init__(self, shell: Any, source: str) -> None:
         self._kernel, self._source = shell.kernel, source
         self._parent = shell.parent_header
-        self._loop = self._kernel.io_loop.asyncio_loop
+        self._loop = compat.event_loop(self._kernel)
 
     def start(self, done: Callable[[bool], None]) -> None:
         self._future = asyncio.run_coroutine_threadsafe(self._run(done), self._loop)

@@ -8,18 +8,19 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from nbguard.companion.kernel_stderr import KernelStderr
+from nbguard.guarding.child_guard import follow_forks
+from nbguard.guarding.guard import Guard
+from nbguard.guarding.resources import Resources
 from nbguard.model.report import Report
-from nbguard.notebook import identity, transform
+from nbguard.notebook import compat, identity, transform
 from nbguard.notebook.card import Card
 from nbguard.notebook.config import NbGuard, in_kernel
-from nbguard.probes.descriptor_two import KernelStderr
+from nbguard.run import current
+from nbguard.run.cell_context import CellContext
+from nbguard.run.interrupts import Interrupts, uninterrupted
+from nbguard.run.options import Options
 from nbguard.views.console import Console
-from nbguard.watch import current
-from nbguard.watch.guard import Guard
-from nbguard.watch.interrupts import Interrupts, uninterrupted
-from nbguard.watch.options import Options
-from nbguard.watch.setting import Setting
-from nbguard.watch.station import Station
 
 
 class Session:
@@ -28,11 +29,12 @@ class Session:
         self.config = config or NbGuard(parent=shell)
         self.last: Report | None = None
         self.in_kernel = in_kernel(shell)
-        self.station = Station()
+        self.resources = Resources()
         if self.in_kernel:
-            self.station = Station(
-                stderr or identity.stderr_of(shell), identity.notebook_of(shell), identity.kernel_id_of(shell)
+            self.resources = Resources(
+                stderr or compat.stderr_of(shell), identity.notebook_of(shell), identity.kernel_id_of(shell)
             )
+        follow_forks()
         self._cells = identity.Cells(shell)
         self._guard: Guard | None = None
         self._surface: Card | Console | None = None
@@ -42,10 +44,10 @@ class Session:
     @uninterrupted  # half a set-up or tear-down would leave descriptor 2 astray
     def begin(self, options: Options, cell: str, always: bool) -> Guard:
         """Start a guard. Where one is running already, give it these options instead."""
-        guard = current.guard
+        guard: Guard | None = current.guard
         if guard is None:
             self._surface = Card(self.shell, always) if self.in_kernel else Console(always)
-            setting = Setting(
+            context = CellContext(
                 self.shell.user_ns,
                 transform.body_of(cell),
                 identity.cell_id_of(self.shell),
@@ -56,11 +58,11 @@ class Session:
             )
             self._interrupts = Interrupts()
             self._interrupts.take()
-            guard = self._guard = Guard(options, setting, self.station, self._surface)
+            guard = self._guard = Guard(options, context, self.resources, self._surface)
             self._interrupts.on_arrival = guard.note_interrupt
             self._watch_clear_output()
             guard.start()
-        guard.options = options
+        guard.configure(options)
         if always and self._surface and guard is self._guard:
             self._surface.always = True
             sys.stdout.flush()
@@ -87,7 +89,7 @@ class Session:
         if surface.shown:
             self.last = report
         # nbclient and papermill take no input, and nothing will be there to answer a button.
-        if report.alarms and self.in_kernel and getattr(self.shell.kernel, "_allow_stdin", True):
+        if report.alarms and self.in_kernel and compat.takes_input(self.shell):
             self.show_panel(report)
 
     def show_panel(self, report: Report) -> None:
@@ -98,7 +100,7 @@ class Session:
 
     def close(self) -> None:
         self.end(None)
-        self.station.close()
+        self.resources.close()
 
     def _watch_clear_output(self) -> None:
         card, publisher = self._surface, self.shell.display_pub

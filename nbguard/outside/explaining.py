@@ -5,8 +5,10 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import IO
 
-from nbguard import rules
-from nbguard.logs import excerpts, pasted, story
+from nbguard.diagnoses.core.diagnosis import catalogue
+from nbguard.diagnoses.core.engine import diagnose
+from nbguard.diagnoses.core.error_patterns import GAP
+from nbguard.logs import excerpts, log_evidence, pasted
 from nbguard.model.code import Error
 from nbguard.model.report import Report
 from nbguard.probes.sources import origin_of, short_name
@@ -15,11 +17,19 @@ from nbguard.probes.sources import origin_of, short_name
 def explain(file: IO[bytes]) -> Report:
     """Raises FormatError for what is no text. A report that a notebook stores knows more than its text."""
     stored: list[Report] = []
-    errors = excerpts.errors_in(pasted.pieces(file, stored))
+    errors = excerpts.errors_in(pasted.pieces(file, stored), _wanted())
     if alarmed := [report for report in stored if report.alarms]:
         return alarmed[0]
-    findings = rules.diagnose(story.evidence_of(list(map(_labelled, errors)))) if errors else ()
+    findings = diagnose(log_evidence.evidence_of(list(map(_labelled, errors)))) if errors else ()
     return Report(findings, "explained")
+
+
+def _wanted() -> excerpts.Wanted:
+    """Of a phrase with gaps, the longest piece is looked for."""
+    phrases = [phrase.split(GAP) for each in catalogue().values() for phrase in each.phrases]
+    details = [phrase.split(GAP) for each in catalogue().values() for phrase in each.details]
+    pieces = [piece for phrase in (*phrases, *details) for piece in phrase if len(piece) > 4]
+    return excerpts.Wanted((max(phrase, key=len) for phrase in phrases), pieces)
 
 
 def _labelled(error: Error) -> Error:

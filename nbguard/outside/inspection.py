@@ -9,7 +9,8 @@ from pathlib import Path
 
 import psutil
 
-from nbguard import rules
+from nbguard.diagnoses.core import waits
+from nbguard.diagnoses.core.engine import diagnose
 from nbguard.model.code import Frames, Thread, worker_frames
 from nbguard.model.evidence import Death, Evidence, Freeze, Loader, LostBatch, Process, Wait, Worker
 from nbguard.model.report import Report
@@ -17,7 +18,6 @@ from nbguard.outside.cell_files import sources_for
 from nbguard.probes import pyspy, threads
 from nbguard.probes.processes import ProcessProbe
 from nbguard.probes.sources import Sources
-from nbguard.rules import waits
 
 LOOK_S = 4.0
 _MOST_CHILDREN, _RETRIES = 32, 6
@@ -54,7 +54,7 @@ def inspect(pid: int, notebook: Path | None = None, seconds: float = LOOK_S) -> 
     }
     kernel = replace(sights.pop(pid).process, children=others)
     evidence = _evidence(kernel, list(sights.values()), _has_dead_child(root), seconds)
-    findings = rules.diagnose(evidence)
+    findings = diagnose(evidence)
     return Report(findings, "inspected", seconds), evidence
 
 

@@ -6,20 +6,20 @@ import contextlib
 import time
 from dataclasses import replace
 
-from nbguard import rules
+from nbguard.diagnoses.core.deaths import from_outside
+from nbguard.diagnoses.core.engine import diagnose
+from nbguard.diagnoses.kernel import FROZEN_S
 from nbguard.logs.last_words import fault_in, last_words
 from nbguard.logs.tracebacks import parse_dump
 from nbguard.model.codec import FormatError
 from nbguard.model.evidence import Death, Ending, Evidence, Process
 from nbguard.model.exits import signal_name
 from nbguard.model.report import Report
-from nbguard.outside import recalled
+from nbguard.outside import recorded_run
 from nbguard.record import layout, reading
 from nbguard.record.owner import Owner
 from nbguard.record.place import default_root
 from nbguard.record.reading import End, Record
-from nbguard.rules.deaths import from_outside
-from nbguard.rules.kernel import FROZEN_S
 
 _FRESH_S = 2.0  # between the last text and the death, for it to count as last words
 _GRACE_S = 2.0  # Jupyter waits a little longer than this before it sends SIGTERM
@@ -35,7 +35,7 @@ def post_mortem(record: Record, exit_code: int | None = None, unasked: bool = Fa
     # Windows has faulthandler report faults that are then handled, so the exit code has the last word.
     death = Death(exit_code, signal_name(exit_code) or name)
     if not from_outside(death):
-        death = replace(death, frames=recalled.saved_sources(record).frames(frames))
+        death = replace(death, frames=recorded_run.saved_sources(record).frames(frames))
     died_at = end.at or max(record.heartbeat, heard_at)
     kills = None if end.oom_kills is None else max(0, end.oom_kills - record.pulse[layout.OOM_KILLS])
     faulted = bool(death.signal) and not from_outside(death)
@@ -50,14 +50,14 @@ def post_mortem(record: Record, exit_code: int | None = None, unasked: bool = Fa
         last_words(text) if died_at - heard_at < _FRESH_S else (),
         kills,
         silent_for,
-        recalled.saved_sources(record).frames(dump[-1][1]) if dump else (),
+        recorded_run.saved_sources(record).frames(dump[-1][1]) if dump else (),
         record.running,
         tuple(finding.title for finding in record.state.report.alarms) if record.running else (),
     )
-    evidence = replace(recalled.last_evidence(record), ending=ending)
+    evidence = replace(recorded_run.last_evidence(record), ending=ending)
     gone = tuple(replace(loader, workers=()) for loader in evidence.loaders)
-    return recalled.report_on(
-        record, replace(evidence, loaders=gone), rules.diagnose(evidence), "died", died_at
+    return recorded_run.report_on(
+        record, replace(evidence, loaders=gone), diagnose(evidence), "died", died_at
     )
 
 
@@ -69,7 +69,7 @@ def _asked_for(record: Record, end: End, died_at: float) -> bool:
 def without_record(pid: int, exit_code: int | None, oom_kills: int | None) -> Report:
     """For a kernel that never ran a guarded cell."""
     ending = Ending(Death(exit_code, signal_name(exit_code)), oom_kills=oom_kills, guarded=False)
-    return Report(rules.diagnose(Evidence(kernel=Process(pid), ending=ending)), "died")
+    return Report(diagnose(Evidence(kernel=Process(pid), ending=ending)), "died")
 
 
 def untold_death(successor: Owner) -> Report | None:

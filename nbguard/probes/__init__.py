@@ -1,1 +1,1 @@
-"""Readings of processes, stacks, stderr and the host."""
+"""Readings of processes, stacks, the host and the GPUs."""

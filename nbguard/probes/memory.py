@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 
 import psutil
 
@@ -23,3 +24,6 @@ class MemoryProbe(Cgroups):
             for used, limit in self.limits(below=machine.total)
         ]
         return min(readings, key=lambda reading: reading[1] - reading[0])
+
+
+memory_probe = functools.lru_cache(maxsize=1)(MemoryProbe)  # finding the cgroup is most of a guard's start

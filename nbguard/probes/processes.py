@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import sys
 from collections.abc import Callable, Collection
 from dataclasses import replace
@@ -11,6 +10,7 @@ from dataclasses import replace
 import psutil
 
 from nbguard.model.evidence import Process
+from nbguard.probes import proc
 from nbguard.probes.threads import POLLING_SHARE, all_threads, may_have_alarm
 
 _WATCHFUL_S, _RELAXED_S = 0.35, 1.9  # between samples
@@ -22,7 +22,7 @@ _HELPERS = (
     "multiprocessing.resource_tracker",
     "multiprocessing.forkserver",
     "torch_shm_manager",
-    "nbguard.probes",
+    "nbguard.companion.main",
 )
 _MOST_CHILDREN = 64
 
@@ -30,10 +30,8 @@ _MOST_CHILDREN = 64
 def figures(pid: int) -> tuple[float, int, bool]:
     """Its seconds of CPU, its resident bytes, and whether it is stopped."""
     if sys.platform == "linux":  # one read, where psutil makes three, for each worker at each look
-        with open(f"/proc/{pid}/stat", "rb", buffering=0) as file:
-            fields = file.read(2048).rpartition(b")")[2].split()
-        seconds = (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
-        return seconds, int(fields[21]) * os.sysconf("SC_PAGE_SIZE"), fields[0] == b"T"
+        stat = proc.stat(pid)
+        return stat.cpu, stat.rss, stat.state == "T"
     process = psutil.Process(pid)
     with process.oneshot():
         stopped = process.status() == psutil.STATUS_STOPPED

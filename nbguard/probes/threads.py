@@ -11,6 +11,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from nbguard.model.code import Thread
+from nbguard.probes import proc
 
 # Each thread that waits for a held GIL wakes 200 times a second, which takes up to this share of a core.
 POLLING_SHARE = 0.02
@@ -33,8 +34,7 @@ _SERVICE_FILES = (
 
 def _read(pid: int, thread: int, name: str) -> str:
     try:
-        with open(f"/proc/{pid}/task/{thread}/{name}", encoding="utf-8", errors="replace") as file:
-            return file.read().strip()
+        return proc.stat(pid, thread).state if name == "stat" else proc.read(pid, name, thread)
     except OSError:
         return ""
 
@@ -54,9 +54,8 @@ def is_service(thread: Thread) -> bool:
 
 def with_wait(pid: int, thread: Thread, root: int = 0) -> Thread:
     """With `root`, the kernel's pid, also whether a stranger to it could end the wait."""
-    state = _read(pid, thread.native_id, "stat").rpartition(")")[2].split()[:1]
     wchan = _read(pid, thread.native_id, "wchan").removeprefix("0")
-    thread, first = replace(thread, state="".join(state), wchan=wchan), None
+    thread, first = replace(thread, state=_read(pid, thread.native_id, "stat"), wchan=wchan), None
     futex, shared = "futex" in wchan, bool(_ON_A_DESCRIPTOR.search(wchan))
     # Only multiprocessing's sockets count as pipes, and the others are not worth a survey.
     shared |= bool(wchan and thread.frames) and thread.frames[-1].within("/multiprocessing/connection.py")
@@ -80,7 +79,7 @@ def all_threads(pid: int, known: Iterable[Thread], root: int, most: int = 128) -
     """The `known` threads and the process's native ones, each with its wait and its role."""
     threads = list(known)
     with contextlib.suppress(OSError):
-        native = set(map(int, os.listdir(f"/proc/{pid}/task"))) - {thread.native_id for thread in threads}
+        native = proc.threads(pid) - {thread.native_id for thread in threads}
         threads += [Thread(native_name(pid, id_), native_id=id_) for id_ in sorted(native)[:most]]
     return tuple(
         replace(thread, role="service", frames=())
@@ -92,9 +91,8 @@ def all_threads(pid: int, known: Iterable[Thread], root: int, most: int = 128) -
 
 def catches(pid: int, number: int) -> bool:
     """False where the process has reset its handler, so that the signal would kill it."""
-    for line in _read(pid, pid, "status").splitlines():
-        if line.startswith("SigCgt:"):
-            return bool(int(line.split()[1], 16) >> (number - 1) & 1)
+    with contextlib.suppress(OSError):
+        return proc.has_signal(pid, "SigCgt", number)
     return not os.path.exists("/proc/self")  # elsewhere we use a signal that is ignored by default
 
 

@@ -23,7 +23,7 @@ _STALE_S = 10.0
 
 
 @dataclass(frozen=True)
-class Letter:
+class Command:
     name: str
     command: str
     run: int
@@ -37,11 +37,11 @@ class Reply:
     text: str = ""
 
 
-def send(folder: Path, run: int, command: str) -> Reply:
+def send(folder: Path, run: int, name: str) -> Reply:
     """Blocks until the answer comes or the time is up."""
-    letter = Letter(uuid.uuid4().hex, command, run, time.time())
-    ask, answer = (folder / layout.MAILBOX / f"{letter.name}.{end}" for end in ("ask", "reply"))
-    write_whole(ask, json.dumps(codec.encode(letter)))
+    command = Command(uuid.uuid4().hex, name, run, time.time())
+    ask, answer = (folder / layout.MAILBOX / f"{command.name}.{end}" for end in ("ask", "reply"))
+    write_whole(ask, json.dumps(codec.encode(command)))
     began = time.monotonic()
     try:
         while time.monotonic() - began < (ACKNOWLEDGE_S if ask.exists() else ANSWER_S):
@@ -66,8 +66,8 @@ class Mailbox:
             return not os.listdir(self._box)
         return True
 
-    def collect(self) -> list[Letter]:
-        letters = []
+    def collect(self) -> list[Command]:
+        commands = []
         for name in os.listdir(self._box):
             if not name.endswith(".ask"):
                 continue
@@ -76,15 +76,17 @@ class Mailbox:
                     value = read_json(self._box / name) or {}
                 finally:
                     (self._box / name).unlink()
-                letter = codec.decode(Letter, value | {"name": name.removesuffix(".ask")})
-                if abs(time.time() - letter.sent) > _STALE_S:
+                command = codec.decode(Command, value | {"name": name.removesuffix(".ask")})
+                if abs(time.time() - command.sent) > _STALE_S:
                     continue
-                if letter.run == self._run:
-                    letters.append(letter)
+                if command.run == self._run:
+                    commands.append(command)
                 else:
-                    self.answer(letter, False, "That cell has already ended.")
-        return letters
+                    self.answer(command, False, "That cell has already ended.")
+        return commands
 
-    def answer(self, letter: Letter, done: bool, text: str) -> None:
+    def answer(self, command: Command, done: bool, text: str) -> None:
         with contextlib.suppress(OSError):
-            write_whole(self._box / f"{letter.name}.reply", json.dumps(codec.encode(Reply(True, done, text))))
+            write_whole(
+                self._box / f"{command.name}.reply", json.dumps(codec.encode(Reply(True, done, text)))
+            )

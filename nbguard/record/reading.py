@@ -166,8 +166,8 @@ class Record:
         return True
 
 
-def prune(root: Path, now: float) -> None:
-    """Of the kernels that are gone, keep the newest few for a week."""
+def prune(root: Path, now: float, shared: bool = False) -> None:
+    """Of the kernels that are gone, keep the newest few for a week. `shared`: others have files there."""
     gone = []
     for folder in root.glob("[0-9]*-*"):
         with contextlib.suppress(OSError):
@@ -176,7 +176,7 @@ def prune(root: Path, now: float) -> None:
                 owner = Record(folder).owner
                 over = not owner.alive if owner.here else age > KEEP_S
             except ValueError:  # damaged, half made, or a newer nbguard's
-                over = age > KEEP_S
+                over = age > KEEP_S and not shared
             if over:
                 gone.append((age, folder))
     for place, (age, folder) in enumerate(sorted(gone)):

@@ -19,8 +19,8 @@ from nbguard.model import codec
 from nbguard.model.report import SCHEMA
 from nbguard.outside import servers
 from nbguard.probes import pyspy
-from nbguard.server.desk import Desk
-from nbguard.server.fleet import Fleet, Managed
+from nbguard.server.kernel_processes import KernelProcesses, Managed
+from nbguard.server.kernel_service import KernelService
 
 T = TypeVar("T")
 _SCAN_EVERY_MS = 1000
@@ -30,9 +30,13 @@ class Handler(APIHandler):
     auth_resource = "kernels"
 
     def initialize(
-        self, fleet: Fleet, desk: Desk, quick: ThreadPoolExecutor, slow: ThreadPoolExecutor
+        self,
+        processes: KernelProcesses,
+        service: KernelService,
+        quick: ThreadPoolExecutor,
+        slow: ThreadPoolExecutor,
     ) -> None:
-        self.fleet, self.desk, self.quick, self.slow = fleet, desk, quick, slow
+        self.processes, self.service, self.quick, self.slow = processes, service, quick, slow
 
     def prepare(self, *args: Any, **kwargs: Any) -> Any:
         # Polling is no sign of life, and must not keep an idle server from being shut down.
@@ -40,7 +44,7 @@ class Handler(APIHandler):
         return super().prepare(*args, **kwargs)
 
     def managed(self, kernel_id: str) -> Managed:
-        if (kernel := self.fleet.scan().get(kernel_id)) is None:
+        if (kernel := self.processes.scan().get(kernel_id)) is None:
             raise web.HTTPError(404, "This server has no such kernel.")
         return kernel
 
@@ -57,10 +61,11 @@ class Kernels(Handler):
     @web.authenticated
     @authorized
     async def get(self) -> None:
-        kernels = list(self.fleet.scan().values())
+        kernels = list(self.processes.scan().values())
         # The timelines are most of the bytes, and only the one kernel's own route has them.
         listed = await self.aside(
-            self.quick, lambda: [replace(each, timeline=()).to_json() for each in self.desk.statuses(kernels)]
+            self.quick,
+            lambda: [replace(each, timeline=()).to_json() for each in self.service.statuses(kernels)],
         )
         self.answer({"kernels": listed})
 
@@ -70,7 +75,7 @@ class Kernel(Handler):
     @authorized
     async def get(self, kernel_id: str) -> None:
         kernel = self.managed(kernel_id)
-        self.answer(await self.aside(self.quick, lambda: self.desk.detail(kernel)))
+        self.answer(await self.aside(self.quick, lambda: self.service.detail(kernel)))
 
 
 class Action(Handler):
@@ -81,16 +86,16 @@ class Action(Handler):
         if action == "inspect":
             await self._inspect(kernel)
         elif action in ("seen", "dismiss"):
-            await self.aside(self.quick, lambda: self.desk.mark_seen(kernel))
+            await self.aside(self.quick, lambda: self.service.mark_seen(kernel))
             if action == "dismiss":
-                self.fleet.forget_exit(kernel_id)
+                self.processes.forget_exit(kernel_id)
             self.answer({})
         else:
             body = self.get_json_body()
             if not isinstance(body, dict) or not isinstance(run := body.get("run"), str):
                 raise web.HTTPError(400, 'The body must name the run, as in {"run": "..."}.')
             self.answer(
-                codec.encode(await self.aside(self.slow, lambda: self.desk.command(kernel, action, run)))
+                codec.encode(await self.aside(self.slow, lambda: self.service.command(kernel, action, run)))
             )
 
     async def _inspect(self, kernel: Managed) -> None:
@@ -98,17 +103,17 @@ class Action(Handler):
         paths = [each["path"] for each in sessions if (each["kernel"] or {}).get("id") == kernel.id]
         notebook = Path(self.contents_manager.root_dir, paths[0]) if paths else None
         try:
-            self.answer(await self.aside(self.slow, lambda: self.desk.inspect(kernel, notebook)))
+            self.answer(await self.aside(self.slow, lambda: self.service.inspect(kernel, notebook)))
         except pyspy.Unavailable as error:
             self.set_status(409)
             self.answer({"message": str(error)})
 
 
 def load(server: Any) -> None:
-    fleet = Fleet(server.kernel_manager)
+    processes = KernelProcesses(server.kernel_manager)
     shared = {
-        "fleet": fleet,
-        "desk": Desk(),
+        "processes": processes,
+        "service": KernelService(),
         "quick": ThreadPoolExecutor(1, "nbguard-status"),
         "slow": ThreadPoolExecutor(4, "nbguard-action"),
     }
@@ -122,7 +127,7 @@ def load(server: Any) -> None:
     server.web_app.add_handlers(".*$", [(pattern, handler, shared) for pattern, handler in routes])
 
     def scan() -> None:
-        fleet.scan()
+        processes.scan()
 
     ioloop.PeriodicCallback(scan, _SCAN_EVERY_MS).start()
     servers.announce()

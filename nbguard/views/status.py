@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from nbguard.model.codec import UNKNOWN
 from nbguard.model.gpu import Gpu
-from nbguard.model.report import Health, LoaderStatus, Report, WorkerStatus
+from nbguard.model.report import LoaderStatus, Report, WorkerStatus
 from nbguard.model.units import counted, duration, size
 
 # Each state has its own shape, so that none depends on colour.
-DOTS: dict[Health, str] = {"busy": "●", "idle": "○", "stuck": "▲", "dead": "✕", "ended": "◌"}
-MARKS = {"error": "✕ Error", "warning": "▲ Warning", "note": "Note"}
+DOTS = {"busy": "●", "idle": "○", "stuck": "▲", "dead": "✕", "ended": "◌", UNKNOWN: "?"}
+MARKS = {"error": "✕ Error", "warning": "▲ Warning", "note": "Note", UNKNOWN: "? Unknown severity"}
 _MOST_DOTS, _MOST_GPUS, _MOST_RANKS = 32, 2, 16
 
 

@@ -6,7 +6,7 @@ from playwright.sync_api import expect
 from tests.lab import Server
 from tests.nvml import GIB, StandIn
 
-pytestmark = [pytest.mark.browser, pytest.mark.linux]
+pytestmark = [pytest.mark.browser, pytest.mark.linux, pytest.mark.slow]
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ from playwright.sync_api import expect
 
 from tests.kernel import MIME, eventually
 
-pytestmark = [pytest.mark.browser, pytest.mark.linux]
+pytestmark = [pytest.mark.browser, pytest.mark.linux, pytest.mark.slow]
 
 HEALTHY = """
 %%guarded_train

@@ -8,9 +8,9 @@ LABEL = ASSERT.format("t >= 0 && t < n_classes")
 BCE = ASSERT.format("input_val >= zero && input_val <= one")
 HELPERS = """
 import torch.nn.functional as F
-import nbguard.watch.current
+import nbguard.run.current
 torch.manual_seed(0)
-nbguard.watch.current.context_killed_by, sys.last_value = "", None
+nbguard.run.current.context_killed_by, sys.last_value = "", None
 for name in ("model", "criterion", "step"): globals().pop(name, None)
 
 def train(loader, step, late=None):
@@ -179,8 +179,8 @@ def test_the_search_does_not_move_the_kernels_open_file(fail, kernel):
 
 
 @pytest.mark.linux
-@pytest.mark.parametrize(("act", "words"), [("time.sleep(999)", "took over 10 s"), ("os.abort()", "crashed")])
-def test_a_sample_that_hangs_or_crashes_the_search(fail, act, words):
+@pytest.mark.parametrize(("act", "words"), [("time.sleep(999)", "took over 3 s"), ("os.abort()", "crashed")])
+def test_a_sample_that_hangs_or_crashes_the_search(impatient, fail, act, words):
     cell = fail(TABLE + f"data = Rows(lambda me=os.getpid(): 99 if os.getpid() == me else {act})")
 
     assert (cell.finding["code"], cell.finding["samples"]) == ("index-out-of-range", [])

@@ -11,6 +11,7 @@ pytestmark = pytest.mark.linux
 UNTIL_TOLD = "%%guarded_train\nwhile not os.path.exists('over'): time.sleep(0.05)\nos.remove('over')"
 ILLEGAL = "raise RuntimeError('CUDA error: an illegal memory access was encountered')"
 ON_GPU = """
+import torch
 class OnGpu(torch.Tensor):
     is_cuda = True
 def on_gpu(mebibytes):
@@ -25,7 +26,8 @@ def nvml(tmp_path):
 
 @pytest.fixture
 def kernel(start_kernel, nvml):
-    return start_kernel(env=nvml.env)
+    """Each test needs a companion of its own, and few need the seconds that torch takes to import."""
+    return start_kernel(env=nvml.env, prelude="import ctypes, os, threading, time")
 
 
 def watch(kernel, until):
@@ -125,8 +127,8 @@ def test_whose_xid_it_is(start_kernel, nvml, script, error, code):
 
 def test_a_backward_pass_that_compiles_is_no_wait_for_the_gpu(kernel):
     kernel.ok("""
-        import _thread, types, nbguard.rules.gpu_state
-        nbguard.rules.gpu_state.STUCK_S = 1
+        import _thread, torch, types, nbguard.diagnoses.gpu_state
+        nbguard.diagnoses.gpu_state.STUCK_S = 1
         exec(compile("def work(): time.sleep(6), done.release()", "/torch/_inductor/compile_fx.py", "exec"))
         done = threading.Lock()
         loss = types.SimpleNamespace(backward=done.acquire)
@@ -136,6 +138,7 @@ def test_a_backward_pass_that_compiles_is_no_wait_for_the_gpu(kernel):
 
 
 def test_a_fault_and_the_dead_context_after_it(kernel):
+    kernel.ok("from torch import nn")
     first = kernel.run(f"%%guarded_train\nmodel = nn.Linear(2, 2)\n{ILLEGAL}")
     kernel.run("1 / 0")
     later = kernel.run(f"%%guarded_train\n{ILLEGAL}")
@@ -169,8 +172,8 @@ def test_out_of_memory_names_the_holders_and_can_be_freed(kernel, nvml):
 def test_a_wait_that_spins_is_timed_and_a_loop_of_short_ones_is_not(kernel, nvml, wait):
     """The threshold of a minute has its own test among the rules'."""
     kernel.ok(f"""
-        import functools, types, nbguard.rules.gpu_state
-        nbguard.rules.gpu_state.STUCK_S = 3
+        import functools, torch, types, nbguard.diagnoses.gpu_state
+        nbguard.diagnoses.gpu_state.STUCK_S = 3
         spin = ctypes.CDLL({str(nvml.library)!r}).spin_while_scripted
         def arrange(call):
             global loss

@@ -42,7 +42,7 @@ def test_debug_opens_in_the_frame_that_failed(kernel):
 
 def test_a_syntax_error_leaves_no_guard_running(kernel):
     assert kernel.run("%%guarded_train\nfor").error.startswith("SyntaxError")
-    assert kernel.ok("nbguard.watch.current.guard is None").result == "True"
+    assert kernel.ok("nbguard.run.current.guard is None").result == "True"
 
 
 @pytest.mark.parametrize(

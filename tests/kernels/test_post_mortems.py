@@ -185,19 +185,19 @@ def test_the_users_own_faulthandler_is_left_alone(kernel):
 
 
 @pytest.mark.parametrize(
-    "lack", ["del os.pidfd_open", "witness.hold = lambda pid: None"], ids=["conda", "old Linux"]
+    "lack", ["del os.pidfd_open", "death_watch.hold = lambda pid: None"], ids=["conda", "old Linux"]
 )
 def test_a_freeze_is_seen_without_pidfd_open(lack):
     """The witness's parent stands for a kernel whose heartbeat has stopped."""
     watching = f"""if True:
         import os, signal
-        from nbguard.probes import witness
+        from nbguard.companion import death_watch
         from nbguard.record import layout
         os.pidfd_open = None
         {lack}
-        witness._LOOK_EVERY_S = 0.1
+        death_watch._LOOK_EVERY_S = 0.1
         pulse = {{layout.HEARTBEAT: 1, layout.RUNNING: 1, layout.STACK_SIGNAL: signal.SIGUSR1}}
-        witness._watch_for_freezes(os.getppid(), witness.hold(os.getppid()), pulse | {{layout.WATCHDOG_THREAD: os.getppid()}})
+        death_watch._watch_for_freezes(os.getppid(), death_watch.hold(os.getppid()), pulse | {{layout.WATCHDOG_THREAD: os.getppid()}})
     """
     frozen = f"""if True:
         import signal, subprocess, sys

@@ -96,7 +96,9 @@ def launch(kernel):
     return start
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn", "torchrun"])
+@pytest.mark.parametrize(
+    "method", ["fork", *(pytest.param(each, marks=pytest.mark.slow) for each in ("spawn", "torchrun"))]
+)
 def test_each_rank_shows_with_its_workers(kernel, launch, method):
     environment = kernel.ok("os.getenv('PYTHONPATH'), os.getenv('NBGUARD_RECORD')").result
 
@@ -119,7 +121,7 @@ def test_each_rank_shows_with_its_workers(kernel, launch, method):
     ],
     ids=["asleep", "spinning", "another collective"],
 )
-def test_a_rank_that_never_comes(kernel, launch, act, first, words):
+def test_a_rank_that_never_comes(kernel, impatient, launch, act, first, words):
     cell = launch(act, first, flags="--timeout 7" * ("recv" in act)).wait_for_alarm()
     text = cell.text
     if "recv" not in act:
@@ -219,8 +221,8 @@ def test_a_guard_inside_a_rank_labels_its_lines(launch):
     assert all(f"[rank{rank}]: nbguard: finished" in cell.stdout for rank in (0, 1))
 
 
-def test_a_rank_that_validates_is_healthy(launch):
-    cell = launch("time.sleep(12)").wait()
+def test_a_rank_that_validates_is_healthy(impatient, launch):
+    cell = launch("time.sleep(7)").wait()
 
     assert (cell.status, cell.alarms) == ("ok", set())
     assert any("Rank 0: in all_reduce" in card["text/plain"] for card in cell.cards)
@@ -234,11 +236,23 @@ LAST_WORDS = "os.write(2, b'  what():  CUDA error: unspecified launch failure');
     ("act", "method", "code", "words"),
     [
         ("1 / 0", "fork", "rank-crashed", "Rank 1 failed with ZeroDivisionError"),
-        ("1 / 0", "torchrun", "rank-crashed", "Rank 1 failed with ZeroDivisionError"),
+        pytest.param(
+            "1 / 0",
+            "torchrun",
+            "rank-crashed",
+            "Rank 1 failed with ZeroDivisionError",
+            marks=pytest.mark.slow,
+        ),
         ("ctypes.string_at(0)", "spawn", "rank-crashed", "Rank 1 died with SIGSEGV"),
         ("os.kill(os.getpid(), 9)", "fork", "rank-crashed", "Rank 1 died with SIGKILL"),
         ("os.kill(os.getpid(), 9)", "torchrun", "rank-crashed", "Rank 1 died with SIGKILL"),
-        ("sys.exit(3)", "torchrun", "rank-crashed", "Rank 1 failed with exit code 3"),
+        pytest.param(
+            "sys.exit(3)",
+            "torchrun",
+            "rank-crashed",
+            "Rank 1 failed with exit code 3",
+            marks=pytest.mark.slow,
+        ),
         (LAST_WORDS, "fork", "cuda-fault", "Rank 1 died with SIGABRT"),
         (FORKED_TOO_LATE, "fork", "rank-crashed", "had used CUDA before the launch"),
         ("sys.exit(0)", "fork", "rank-stuck", "Rank 1 had finished while rank 0"),

@@ -9,7 +9,7 @@ DETACHED = (
 )
 
 
-def test_a_lock_held_at_fork_is_reported_unasked(kernel):
+def test_a_lock_held_at_fork_is_reported_unasked(kernel, impatient):
     cell = kernel.start("""
         %%guarded_train
         cache_lock = threading.Lock()

@@ -7,7 +7,7 @@ from tests.kernels.test_ranks import JOB
 pytestmark = pytest.mark.linux
 
 
-def test_a_frozen_script(kernel):
+def test_a_frozen_script(kernel, impatient):
     kernel.write("job.py", JOB)
     kernel.write("frozen.py", "import job\nfor _ in job.DataLoader(range(8)): job.freeze()")
 

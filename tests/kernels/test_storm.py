@@ -12,7 +12,7 @@ import pytest
 from tests.kernel import eventually
 
 FULL = os.getenv("NBGUARD_STORM") == "full"
-pytestmark = [pytest.mark.linux, pytest.mark.timeout(1500 if FULL else 180)]
+pytestmark = [pytest.mark.linux, pytest.mark.slow, pytest.mark.timeout(1500 if FULL else 180)]
 
 SETUP = """
 import gc, psutil
@@ -32,22 +32,19 @@ def state():
             [id(value) for cls in classes for value in vars(cls).values()], id(threading.excepthook),
             os.getenv("PYTHONPATH"), len(sys.meta_path))
 """
+# Observers and diagnoses have test_isolation.py.
 PROBES = [
-    "watch.loaders.LoaderObserver.observe",
-    "watch.cell.CellObserver.observe",
-    "watch.cell.CellObserver.position",
-    "watch.resources.HostObserver.observe",
-    "watch.gpus.GpuObserver.observe",
-    "watch.ranks.RankObserver.observe",
-    "watch.commands.Commands.serve",
-    "watch.recorder.Recorder.write",
-    "watch.recorder.Recorder.beat",
-    "probes.stderr.StderrRelay.read",
-    "rules.diagnose",
+    "actions.commands.Commands.act",
+    "actions.recover.Recover.consider",
+    "actions.stop.Stop.amend",
+    "guarding.recorder.Recorder.write",
+    "guarding.recorder.Recorder.beat",
+    "guarding.assessment.diagnose",
+    "companion.relay.StderrRelay.read",
     "notebook.card.Card.show",
     "loader.tracks.Tracks.begin_epoch",
-    "loader.member.Member.refresh",
-    "loader.repairs.Repairs.enlist",
+    "loader.worker_handle.WorkerHandle.refresh",
+    "loader.repair.repairs.Repairs.enlist",
     "agent.sender.SenderWatch.__init__",
     "agent.inheritance.Inheritance.__init__",
     "agent.stacks.StackService.__init__",
@@ -150,15 +147,25 @@ def test_interrupts_at_random_moments(storm):
     storm.ok(ONLY_IN_CELLS)
     dice = random.Random(0)
     for _ in range(200 if FULL else 30):
-        cell = storm.start("%%guarded_train\n" + dice.choice(["pass", "train()"]))
-        cell.wait(lambda cell: any(message["msg_type"] == "execute_input" for message in cell.messages))
+        endless = dice.random() < 0.5  # so that only the interrupt can end it
+        source = (
+            "print('begun', flush=True); train(); time.sleep(999)"
+            if endless
+            else dice.choice(["pass", "train()"])
+        )
+        cell = storm.start(f"%%guarded_train\n{source}")
+        cell.wait(lambda cell, endless=endless: cell.stdout if endless else len(cell.messages) > 1)
         time.sleep(dice.choice([0.003, 0.1]) * dice.random())
         storm.manager.interrupt_kernel()
         cell.replies = False  # ipykernel sends none when the interrupt lands in its own code
+        # Python itself drops one that lands in a destructor, such as the iterator's.
+        if cell.wait(lambda cell: "Exception ignored" in cell.stderr).status is None:
+            storm.manager.interrupt_kernel()
         cell.wait()
 
         assert not cell.alarms, cell.text
         assert cell.result in (None, storm.expected)
+        assert not endless or (cell.error and cell.report["state"] in ("interrupted", "failed"))
 
 
 def test_a_flood_of_broken_text_with_the_gil_held(storm):
@@ -185,6 +192,11 @@ def test_a_blow_in_mid_run(storm, blow):
         (storm.records[0] / "state.json.new").symlink_to("/dev/full")
 
     assert (cell.wait().result, cell.alarms) == (storm.expected, set())
+    assert (cell.report["state"], cell.report["loaders"][0]["epoch"]) == ("finished", 3)
+    after = storm.run(
+        "%%guarded_train\nos.write(2, b'heard'); list(DataLoader(Rows(threading.Lock), num_workers=1, collate_fn=list))"
+    )
+    assert (after.alarms, "heard" in after.stderr) == ({"batch-lost"}, True)
 
 
 def test_a_fault_in_each_probe(storm):
@@ -196,6 +208,9 @@ def test_a_fault_in_each_probe(storm):
         storm.ok("fault.stop()")
 
         assert (probe, cell.result, cell.alarms, cell.stderr) == (probe, storm.expected, set(), "")
+        # With the display off, only the record has the report.
+        report = cell.report if cell.cards else storm.command("report")
+        assert (probe, any("KeyError" in notice for notice in report["notices"])) == (probe, True)
 
 
 def test_forks_while_the_watchdog_runs(storm):

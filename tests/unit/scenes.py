@@ -1,6 +1,6 @@
 """Evidence for the rules' tests, with time as plain numbers."""
 
-from nbguard import rules
+from nbguard.diagnoses.core.engine import diagnose
 from nbguard.model.code import Frame, Thread
 from nbguard.model.evidence import Evidence, Loader, Process, Wait, Worker
 
@@ -34,4 +34,4 @@ def waiting_for_worker(wait, seconds, usual=0.0, others=(), **fields):
 
 
 def verdicts(evidence):
-    return [(finding.code, finding.severity) for finding in rules.diagnose(evidence)]
+    return [(finding.code, finding.severity) for finding in diagnose(evidence)]

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from nbguard import rules
+from nbguard.diagnoses.core.engine import diagnose
 from nbguard.model.evidence import Evidence, Freeze, Rank
 from nbguard.model.ranks import JOINING, ON_THE_GPU, Collective, Place
 from nbguard.model.report import Finding, Report
@@ -96,7 +96,7 @@ def test_healthy(name):
 def test_a_rank_that_only_waits_its_turn_is_not_blamed():
     evidence = job(inside("all_reduce", group="1"), outside("lock"), inside("barrier", needs=(0, 1, 2)))
 
-    assert rules.diagnose(evidence)[0].title.startswith("Rank 1 never came to all_reduce, where rank 0")
+    assert diagnose(evidence)[0].title.startswith("Rank 1 never came to all_reduce, where rank 0")
 
 
 def test_an_earlier_launch_is_not_part_of_this_one():
@@ -132,7 +132,7 @@ def test_a_rank_on_its_own_prints_a_note_and_is_never_stopped(capsys):
     def alone(seconds):
         return replace(job(inside("barrier", seconds, wait="lock"), world=2).ranks[0].evidence, timeout=5)
 
-    (note,) = rules.diagnose(alone(61))
+    (note,) = diagnose(alone(61))
     Console().show(Report((note,), rank=0))
 
     assert verdicts(alone(59)) == []

@@ -1,15 +1,13 @@
 import re
 from pathlib import Path
 
-from nbguard.rules import CODES
+from tools import findings_page
 
 ROOT = Path(__file__).parents[2]
 
 
-def test_every_code_has_an_entry():
-    assert sorted(re.findall(r"^### (.*)", (ROOT / "docs/findings.md").read_text("utf-8"), re.M)) == sorted(
-        CODES
-    )
+def test_the_findings_page_is_up_to_date():
+    assert findings_page.PAGE.read_text("utf-8") == findings_page.render(), "run: python dev.py docs"
 
 
 def test_links_lead_somewhere():

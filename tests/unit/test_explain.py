@@ -1,8 +1,10 @@
 """`nbguard explain`, on logs put together from the lines that the libraries print."""
 
+import contextlib
 import io
 import json
 import textwrap
+from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -48,6 +50,7 @@ LOGS = {
     "windows-commit-limit": "OSError: [WinError 1455] Le fichier de pagination est insuffisant pour cette "
     "opération\n" + DIED,
     "out-of-memory": "[812.5] Out of memory: Killed process 4321 (python) total-vm:31000000kB\n",
+    "disk-full": "RuntimeError: [enforce fail at inline_container.cc:424] . unexpected pos 64 vs 0\n",
     "kernel-crashed": "Fatal Python error: Segmentation fault\n[I 10:00:00 App] KernelRestarter: "
     "restarting kernel (1/5)\n",
     "kernel-killed": "epoch 3\nKilled\n",
@@ -114,6 +117,26 @@ def test_encodings(encoding):
     assert codes(LOGS["windows-commit-limit"].encode(encoding)) == ["windows-commit-limit"]
 
 
+@pytest.mark.parametrize(
+    "before",
+    [
+        bytes(300),
+        b"\xff\xfe bad\x81\n",
+        "页面文件太小\n".encode("gbk"),
+        "██▌ 1/2\r".encode()[1:] * 99 + b"\n",
+    ],
+    ids=["NULs", "broken bytes", "GBK", "cut in mid-character"],
+)
+@pytest.mark.parametrize("code", ["index-out-of-range", "batch-lost"])
+def test_a_log_with_rubbish_in_it(code, before):
+    assert codes(before + LOGS[code].encode()) == [code]
+
+
+@pytest.mark.parametrize("words", ["MPS backend out of memory", "CUDA driver error: out of memory"])
+def test_other_gpus_memory(words):
+    assert codes(f"RuntimeError: {words}\n") == ["gpu-out-of-memory"]
+
+
 @given(st.sampled_from(["batch-lost", "label-out-of-range", "cell-definition"]), st.integers(-2000, 300))
 def test_an_error_across_the_edge_of_a_piece(code, shift):
     before = (NOISE * 17_000)[: pasted.PIECE + shift] + "\n"
@@ -143,7 +166,8 @@ def test_lookalikes(text):
 
 @given(st.binary(max_size=300))
 def test_noise_is_no_known_failure(data):
-    assert codes(b" " + data) == []
+    with contextlib.suppress(FormatError):  # it is no text at all
+        assert codes(b" " + data) == []
 
 
 def test_only_a_notebooks_outputs_count():
@@ -171,4 +195,4 @@ def test_cuda_in_a_forked_rank_is_not_a_loaders_worker():
 
 def test_a_screenshot_is_refused():
     with pytest.raises(FormatError, match="picture"):
-        codes(b"\x89PNG\r\n")
+        codes((Path(__file__).parents[2] / "docs/images/sidebar.png").read_bytes())

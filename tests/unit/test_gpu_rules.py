@@ -1,8 +1,8 @@
 import pytest
 
+from nbguard.gather.gpus import visible
 from nbguard.model.evidence import Evidence, Gauge, Host, Loader, Reading
 from nbguard.model.gpu import Gpu, GpuState, GpuWait
-from nbguard.watch.gpus import visible
 from tests.unit.scenes import process, verdicts
 
 

@@ -1,10 +1,10 @@
 import pytest
 
-from nbguard import rules
+from nbguard.diagnoses.core.engine import diagnose
+from nbguard.guarding.history import History
 from nbguard.model.code import Error
 from nbguard.model.evidence import Evidence, Gauge, Host, Loader, Reading
 from nbguard.probes.memory import MemoryProbe
-from nbguard.watch.ledger import Ledger
 from tests.cgroups import Cgroup
 from tests.unit.scenes import verdicts
 
@@ -53,11 +53,11 @@ def test_lookalikes_are_silent(evidence):
 
 
 def test_a_forecast_that_has_lapsed_leaves_the_card():
-    forecast, ledger = rules.diagnose(rising("memory", lambda batch: 8 * batch)), Ledger()
+    forecast, history = diagnose(rising("memory", lambda batch: 8 * batch)), History()
 
-    assert ledger.update(forecast, now=100, progress=100) == ledger.update((), now=101, progress=101) != ()
-    assert ledger.update((), now=104, progress=104) == ()
-    assert ledger.update(forecast, now=105, progress=105, state="finished") == ()
+    assert history.update(forecast, now=100, progress=100) == history.update((), now=101, progress=101) != ()
+    assert history.update((), now=104, progress=104) == ()
+    assert history.update(forecast, now=105, progress=105, state="finished") == ()
 
 
 @pytest.mark.parametrize(

@@ -2,15 +2,16 @@
 
 import pytest
 
-from nbguard.watch.pace import CALM_TICK_S, TICK_S, Glance, Pace
+from nbguard.gather.observer import Poll
+from nbguard.guarding.pace import CALM_TICK_S, TICK_S, Pace
 
 
 def looks(glance_at, timeout=None, until=30):
     """The times of the looks from 10 s on."""
     pace, now, found = Pace(), TICK_S, []
     while now < until:
-        if pace.wants_look(Glance(now, **glance_at(now)), timeout):
-            pace.looked(now)
+        if pace.wants_assessment(Poll(now, **glance_at(now)), timeout):
+            pace.assessed(now)
             found.append(now)
         now += CALM_TICK_S if pace.calm else TICK_S
     return [at for at in found if at >= 10]

@@ -3,9 +3,9 @@ import traceback
 from hypothesis import given
 from hypothesis import strategies as st
 
+from nbguard.companion import main
 from nbguard.logs.fold import Folder
 from nbguard.logs.tracebacks import HEADER, parse_dump, parse_tracebacks
-from nbguard.probes import companion
 
 WORDS = st.text("abcdefgh ", min_size=1, max_size=20).map(str.strip).filter(bool)
 FRAMES = st.lists(st.tuples(st.text("abé/\\ .", min_size=1), st.integers(1, 10**6), WORDS, WORDS), min_size=1)
@@ -48,11 +48,11 @@ def test_a_flood_of_different_lines_is_cut_and_counted():
     assert "4,900 more messages" in shown
 
 
-@given(st.binary(max_size=30), st.integers(1, len(companion.END) - 1))
+@given(st.binary(max_size=30), st.integers(1, len(main.END) - 1))
 def test_half_a_command_is_held_back(before, cut):
-    data = before.replace(b"\0", b"") + companion.END[:cut]
+    data = before.replace(b"\0", b"") + main.END[:cut]
 
-    assert companion._split_unfinished(data)[1] == companion.END[:cut]
+    assert main._split_unfinished(data)[1] == main.END[:cut]
 
 
 def test_a_coloured_traceback_reads_like_a_plain_one():

@@ -1,10 +1,10 @@
 import pytest
 
-from nbguard import rules
+from nbguard.diagnoses.core.engine import diagnose
+from nbguard.guarding.history import History
 from nbguard.model.code import Frame
 from nbguard.model.evidence import Evidence, Loader, Wait
-from nbguard.watch.clock import RunClock
-from nbguard.watch.ledger import Ledger
+from nbguard.run.clock import RunClock
 from tests.unit.scenes import process, verdicts, waiting_for_worker
 
 STUCK, SLOW = [("worker-stuck", "warning")], [("slow-loader", "note")]
@@ -37,8 +37,8 @@ def test_ending_or_replacing_workers_does_not_run_into_the_timeout(chore):
 
 
 def test_only_timeout_stops_a_stuck_worker():
-    assert not rules.diagnose(waiting_for_worker("lock", 9999))[0].stop
-    assert rules.diagnose(waiting_for_worker("sleep", 5, timeout=5))[0].stop == "timeout"
+    assert not diagnose(waiting_for_worker("lock", 9999))[0].stop
+    assert diagnose(waiting_for_worker("sleep", 5, timeout=5))[0].stop == "timeout"
 
 
 @pytest.mark.parametrize("wait", ["compute", "sleep", "socket", "disk", "timed lock"])
@@ -71,10 +71,10 @@ def test_a_loop_that_waits_for_data(share, stalled, expected):
 
 
 def test_a_warning_becomes_a_note_when_progress_resumes():
-    ledger = Ledger()
-    ledger.update(rules.diagnose(waiting_for_worker("lock", 12)), now=12, progress=3)
+    history = History()
+    history.update(diagnose(waiting_for_worker("lock", 12)), now=12, progress=3)
 
-    assert [finding.severity for finding in ledger.update((), now=12.2, progress=4)] == ["note"]
+    assert [finding.severity for finding in history.update((), now=12.2, progress=4)] == ["note"]
 
 
 def test_the_clock_leaves_out_suspension_but_not_work():

@@ -3,7 +3,12 @@ import * as React from 'react';
 import { Finding, Verdict } from '../api';
 import { VERDICTS } from '../words';
 
-const SEVERITIES = { error: '✕ Error', warning: '▲ Warning', note: 'Note' };
+const SEVERITIES = {
+  error: '✕ Error',
+  warning: '▲ Warning',
+  note: 'Note',
+  unknown: '? Unknown severity',
+};
 
 export function VerdictMark({ state }: { state: Verdict }): JSX.Element {
   return (

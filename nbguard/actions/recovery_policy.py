@@ -1,0 +1,117 @@
+"""What `--recover` does about a finding, when it gives up, and how the card lists what it did."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from nbguard.diagnoses.core import waits
+from nbguard.diagnoses.core.diagnosis import Trait, has
+from nbguard.model.evidence import Loader
+from nbguard.model.report import Finding
+from nbguard.model.units import counted
+
+TRIES = 3  # for one sample, in one epoch
+TRIES_WITHOUT_PROGRESS = 8
+NOT_RESUMABLE = "An iterable dataset cannot be resumed safely: a new worker would start from its beginning"
+_MOST_LISTED = 20
+_RANDOM = "Random augmentations in a replaced worker, or in the kernel, differ from an undisturbed run's"
+
+Room = tuple[int, int]  # workers, and batches on order
+
+
+@dataclass(frozen=True)
+class Recovery:
+    finding: Finding
+    epoch: int
+    delivered: int
+    replaced: bool  # else its batch was loaded in the kernel
+    room: Room | None = None  # set when there is less from now on
+
+    @property
+    def line(self) -> str:
+        what = re.split(r", so |: the loop has waited|, and nothing shows", self.finding.title)[0]
+        did = "Replaced the workers" if self.replaced else "Loaded that batch in the kernel"
+        if self.room:
+            did = (
+                f"Went on with {counted(self.room[0], 'worker')} and "
+                f"{counted(self.room[1], 'batch', 'batches')} on "
+                "order"
+            )
+        return f"{what}, in epoch {self.epoch}. {did}"
+
+
+def concerns(finding: Finding, loader: Loader) -> bool:
+    """A worker's own failure, as opposed to an exception from the dataset or a forecast."""
+    failed = loader.lost or finding.code == "worker-stuck" or any(worker.death for worker in loader.workers)
+    mendable = finding.alarm and has(finding, Trait.RECOVERABLE) and finding.worker is not None
+    return bool(mendable and failed and loader.error is None and not loader.failed_to_start)
+
+
+def is_premature(finding: Finding, loader: Loader, timeout: float | None) -> bool:
+    """A wait can be long only because new workers are starting, and that is no hang of theirs."""
+    worker = next((each for each in loader.workers if each.id == finding.worker), None)
+    if finding.stop != "timeout" or worker is None or worker.process.stopped:
+        return False
+    return worker.task_for < (
+        waits.BUSY_S if worker.phase in ("starting", "unknown") else (timeout or 0) * 0.9
+    )
+
+
+def smaller(room: Room) -> Room | None:
+    """Less prefetch first, and then fewer workers."""
+    workers, batches = room
+    if batches > workers:
+        return workers, workers
+    return (workers // 2, workers // 2) if workers > 1 else None
+
+
+def refusal(finding: Finding, loader: Loader, earlier: Sequence[Recovery]) -> str:
+    """Why to give up, if so. `earlier` has this loader's."""
+    if loader.iterable:
+        return NOT_RESUMABLE
+    tries = [each for each in earlier if each.replaced and not each.room and each.epoch == loader.epoch]
+    if finding.samples and sum(each.finding.samples == finding.samples for each in tries) >= TRIES - 1:
+        which = f"Sample {finding.samples[0]}" if len(finding.samples) == 1 else "This batch"
+        return f"{which} has failed {TRIES} times, each in a new worker. It is not skipped, so the cell ends"
+    if sum(each.delivered == loader.delivered for each in tries) >= TRIES_WITHOUT_PROGRESS:
+        return f"{TRIES_WITHOUT_PROGRESS} sets of new workers have delivered nothing, so the cell ends"
+    return ""
+
+
+def given_up(finding: Finding, why: str) -> Finding:
+    return replace(finding, severity="error", stop="cannot-recover", evidence=(why, *finding.evidence))
+
+
+def with_notes(
+    findings: Sequence[Finding], recoveries: Sequence[Recovery], counts: dict[str, int]
+) -> Iterator[Finding]:
+    """A note for each code that was recovered from, or lines under its alarm if it has one."""
+    yield from (finding for finding in findings if finding.code not in counts)
+    for code, count in counts.items():
+        listed = [each for each in recoveries if each.finding.code == code][-_MOST_LISTED:]
+        lines = [f"{counted(count - len(listed), 'earlier one')} not listed"] * (count > len(listed))
+        lines += [each.line for each in listed]
+        if alarm := next((finding for finding in findings if finding.code == code and finding.alarm), None):
+            yield replace(alarm, evidence=(*alarm.evidence, *(f"Earlier: {line}" for line in lines)))
+        elif listed:
+            last = listed[-1].finding
+            # The sample did load in the end, so there is no need to leave it out.
+            fixes = [fix for fix in last.fixes if "a Subset" not in fix.summary]
+            # A deadlock that comes back with each fork is cured by spawn, which is the user's choice to make.
+            fixes.sort(key=lambda fix: not (count > 1 and '"spawn"' in fix.summary))
+            title = (
+                f"Recovered {'once' if count == 1 else f'{count:,} times'}, and every sample still arrives"
+            )
+            evidence = (*lines, _RANDOM, *last.evidence[:2])
+            yield replace(
+                last,
+                severity="note",
+                title=title,
+                evidence=evidence,
+                fixes=tuple(fixes),
+                stop="",
+                explanation="",
+                repaired=True,
+            )

@@ -1,0 +1,119 @@
+"""Decide to end the cell, and keep the reason."""
+
+from __future__ import annotations
+
+import functools
+import time
+from dataclasses import replace
+from types import FrameType
+
+from nbguard.actions.action import Action, Findings, Handler
+from nbguard.actions.stopper import Stopper
+from nbguard.children.awaited import awaited_processes, end_children
+from nbguard.diagnoses.core.diagnosis import order
+from nbguard.model.evidence import Evidence
+from nbguard.model.report import Finding, Report, State
+from nbguard.model.units import duration
+from nbguard.run.scene import Scene
+
+_FIRE_EVERY_S, _FIRES_BEFORE_SAYING_SO = 1.0, 7  # torch's own wait ends every 5 s
+_UNWINDING_S = 3.0  # after a stop; a cell that runs on for longer has caught it
+_BACKSTOP_S = 2.0  # past --timeout, for a diagnosis to speak first
+
+
+class Stop(Action):
+    name = "stop"
+
+    def __init__(self, scene: Scene, commands: dict[str, Handler]) -> None:
+        self.scene, self._stopper, commands["stop"] = scene, Stopper(), self._on_request
+        self._asked = False
+        self._fired_at, self._fires = -_FIRE_EVERY_S, 0
+        self._position: object = None
+        self._since = 0.0  # at that position
+        self._reason: Finding | None = None
+        self._pinned: tuple[Finding, float] | None = None  # stopping destroys the evidence
+
+    def open(self) -> None:
+        self._stopper.arm()
+
+    def close(self) -> None:
+        self._stopper.disarm()
+
+    def _on_request(self) -> tuple[bool, str]:
+        self._asked = True
+        return True, "Stopping the cell. Your variables are kept."
+
+    def is_pending(self) -> bool:
+        return self._asked or bool(self.scene.faults.any_off and self.scene.options.timeout)
+
+    def _where(self, frame: FrameType | None = None) -> object:
+        """Changes when the wait that a finding speaks of is over. It is a list during a wait for a batch."""
+        waits = [
+            (track.key, track.wait) for track in self.scene.tap.tracks if track.waiter == self.scene.thread
+        ]
+        return waits or self.scene.position(frame)
+
+    def before_assessing(self) -> None:
+        if (position := self._where()) != self._position:
+            self._position, self._since = position, self.scene.clock.now
+
+    def consider(self, findings: Findings, evidence: Evidence, state: State) -> Findings:
+        self._reason = next((finding for finding in findings if finding.stop), None)
+        return findings
+
+    def amend(self, findings: Findings, state: State) -> Findings:
+        if self._pinned is None:
+            return findings
+        (pinned, at), scene = self._pinned, self.scene
+        others = [finding for finding in findings if finding.code != pinned.code]
+        still = scene.tap.delivered == scene.stopped_at and scene.clock.now - at < _UNWINDING_S
+        if state == "stopped" or (state == "running" and still):
+            return pinned, *others
+        if any(finding.alarm and finding.code == pinned.code for finding in findings):
+            return findings
+        note = replace(
+            pinned, severity="note", title=f"Stopped, and the cell went on: {pinned.title}", stop=""
+        )
+        return tuple(sorted([note, *others], key=order))
+
+    def act(self, report: Report, evidence: Evidence) -> None:
+        options, fire = self.scene.options, functools.partial(self._fire, evidence)
+        waited = self.scene.clock.now - self._since if isinstance(self._position, list) else 0
+        limit = None if options.observe or options.recover else options.timeout
+        if self._asked:
+            fire("Stopped at your request.", next(iter(report.alarms), None), None)
+        elif self._reason and not options.observe:
+            fire("", self._reason, self._position)
+        # Whatever is off may be what times a wait for a batch.
+        elif self.scene.faults.any_off and limit and waited >= limit + _BACKSTOP_S:
+            fire(f"No batch came within the --timeout of {duration(limit)}.", None, self._position)
+
+    def _fire(self, evidence: Evidence, words: str, finding: Finding | None, position: object) -> None:
+        """With no `position`, it happens wherever the cell is."""
+        now, scene = time.monotonic(), self.scene
+        if now - self._fired_at < _FIRE_EVERY_S:
+            return
+        self._fired_at, self._fires = now, self._fires + 1
+        end = functools.partial(
+            scene.faults.run, self.name, "children", lambda: self._end_children(evidence, finding)
+        )
+        if self._stopper.is_held_up:  # on Windows, only their end ends a wait for processes
+            end()
+        if self._fires == _FIRES_BEFORE_SAYING_SO:
+            scene.faults.notify("nbguard cannot stop this cell inside a native call. Restart the kernel.")
+
+        def deliver() -> str:
+            scene.stopped_at, self._fires, self._asked = scene.tap.delivered, 0, False
+            self._pinned = (finding, scene.clock.now) if finding else None
+            end()
+            return f"{words} {finding.title} [{finding.code}]".strip() if finding else words
+
+        self._stopper.fire(lambda frame: scene.running and position in (None, self._where(frame)), deliver)
+
+    def _end_children(self, evidence: Evidence, finding: Finding | None) -> None:
+        """Those that the cell is waiting for, and ranks that are stuck. A job in the background goes on."""
+        doomed = awaited_processes(self.scene.thread)
+        if finding and finding.code == "rank-stuck":
+            doomed |= {rank.pid for rank in evidence.ranks if rank.place.rank is not None}
+        if self.scene.record:
+            end_children(self.scene.record.ranks, doomed, self.scene.ended_by_us)

@@ -1,0 +1,106 @@
+"""Raise TrainingStopped in the cell's thread, wherever it is waiting."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import signal
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from types import FrameType
+from typing import Any, ClassVar
+
+from nbguard.log import optional
+from nbguard.probes.sources import origin_of
+from nbguard.run.interrupts import must_wait
+
+
+class TrainingStopped(BaseException):
+    """nbguard ended the cell. Not an Exception, so that a retry loop cannot swallow it."""
+
+    __module__ = "nbguard"
+    # An exception that is set from another thread is given as a class, with no arguments.
+    _messages: ClassVar[dict[int, Callable[[], str]]] = {}
+
+    def __init__(self, *args: object) -> None:
+        message = None if args else self._messages.pop(threading.get_ident(), None)
+        super().__init__(*([message()] if message else args))
+
+    def _render_traceback_(self) -> list[str]:
+        """IPython shows this in place of twenty frames of torch and multiprocessing."""
+        frames = [f for f in traceback.extract_tb(self.__traceback__) if origin_of(f.filename) == "user"]
+        lines = [f"  stopped at line {frame.lineno}: {frame.line}" for frame in frames[:1]]
+        return [f"\x1b[31mTrainingStopped\x1b[39m: {self}", *lines]
+
+
+class Stopper:
+    def __init__(self) -> None:
+        self.thread = threading.get_ident()
+        self._native = threading.get_native_id()
+        self._pid = os.getpid()
+        self._pending: Callable[[FrameType | None], str | None] | None = None
+        self._signal = 0
+        self._former: Any = None
+
+    def arm(self) -> None:
+        """On POSIX a signal wakes the main thread from almost any wait. Others need more help."""
+        if sys.platform != "win32" and threading.current_thread() is threading.main_thread():
+            number = signal.SIGRTMIN + 7 if sys.platform == "linux" else signal.SIGURG
+            if signal.getsignal(number) is not None:
+                self._former, self._signal = signal.signal(number, self._on_signal), number
+
+    @property
+    def is_held_up(self) -> bool:
+        """The exception is set, and the thread is in a call that has not returned to raise it."""
+        return self.thread in TrainingStopped._messages
+
+    def disarm(self) -> None:
+        self._pending = None
+        if TrainingStopped._messages.pop(self.thread, None):
+            ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(self.thread), None)
+        number, self._signal = self._signal, 0
+        if number and signal.getsignal(number) == self._on_signal:
+            signal.signal(number, self._former)
+
+    def fire(self, still_wanted: Callable[[FrameType | None], bool], deliver: Callable[[], str]) -> None:
+        """`deliver` runs in the cell's thread as the exception is made, and gives its message.
+
+        `still_wanted` is given the frame that a signal has interrupted, if one has.
+        """
+        if sys.platform != "win32" and self._signal and signal.getsignal(self._signal) == self._on_signal:
+            self._pending = lambda frame: deliver() if still_wanted(frame) else None
+            signal.pthread_kill(self.thread, self._signal)
+        elif still_wanted(None):
+            frame = sys._current_frames().get(self.thread)
+            TrainingStopped._messages[self.thread] = deliver
+            exception = ctypes.py_object(TrainingStopped)
+            ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(self.thread), exception)
+            self._wake(frame)
+
+    def _on_signal(self, number: int, frame: FrameType | None) -> None:
+        __tracebackhide__ = True
+        pending, self._pending = self._pending, None
+        if not pending or os.getpid() != self._pid or must_wait(frame):  # the watchdog will fire again
+            return
+        if (message := pending(frame)) is not None:
+            raise TrainingStopped(message)
+
+    def _wake(self, frame: FrameType | None) -> None:
+        """The exception is raised at the thread's next bytecode, so end the call that it is in."""
+        if sys.platform == "win32":
+            kernel32 = ctypes.WinDLL("kernel32")
+            kernel32.OpenThread.restype = ctypes.c_void_p
+            handle = ctypes.c_void_p(kernel32.OpenThread(1, False, self._native))  # THREAD_TERMINATE
+            kernel32.CancelSynchronousIo(handle)
+            kernel32.CloseHandle(handle)
+        with optional("Waking the cell's thread"):
+            if frame and frame.f_code is threading.Condition.wait.__code__:
+                frame.f_locals["waiter"].release()
+                return
+            for caller, _ in traceback.walk_stack(frame) if frame else ():
+                if caller.f_code.co_name == "_try_get_data":
+                    queue = caller.f_locals["self"]._data_queue
+                    queue.cancel_join_thread()
+                    queue.put((None, None))  # as torch wakes its own pin-memory thread

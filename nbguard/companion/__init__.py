@@ -1,0 +1,1 @@
+"""The process that outlives the kernel: it drains stderr, polls NVML, and records the death."""

@@ -1,0 +1,133 @@
+"""The companion process: it drains the kernel's descriptor 2, so that no writer waits for a GIL.
+
+    kernel and workers ──pipe──► companion ──► the record's ring ──► watchdog ──► the cell
+                                     ├──► the terminal, during a guard
+                                     └──► where descriptor 2 used to go, between guards
+
+The last route serves workers that outlive their guard. The kernel's commands travel in the same
+pipe as the text, so each takes effect at an exact place in it.
+
+Its other two threads poll NVML, where a hung call harms nothing, and witness the kernel's death.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import queue
+import re
+import sys
+import threading
+import time
+from collections.abc import Callable
+
+from nbguard.companion.death_watch import await_death, hold
+from nbguard.companion.gpu_poller import GpuPoller
+from nbguard.record.layout import BEGIN_AT, BEGUN, BURST_AT, END_AT, ENDED, GPU, HEARD_AT
+from nbguard.record.notes import Notes
+from nbguard.record.ring import RingFile
+
+BEGIN, END, QUIT = b"\0nbguard:B\0", b"\0nbguard:E\0", b"\0nbguard:Q\0"
+_COMMANDS = re.compile(b"(" + b"|".join(map(re.escape, (BEGIN, END, QUIT))) + b")")
+
+_MOST_QUEUED = 16 * 1024 * 1024  # bytes; past this, a blocked terminal loses text
+_LAST_WORDS_S = 0.5
+_PAUSE_MS = 2000
+
+Sink = Callable[[bytes], None]
+
+
+def sink(descriptor: int) -> Sink:
+    file = open(descriptor, "wb", closefd=False)  # noqa: SIM115  (on Windows this speaks a console's UTF-16)
+
+    def write(data: bytes) -> None:
+        with contextlib.suppress(OSError, ValueError):
+            file.write(data)
+            file.flush()
+
+    return write
+
+
+class Pump:
+    def __init__(self, source: int, ring: RingFile, terminal: Sink, former: Sink) -> None:
+        self.on_begin: Callable[[], None] = lambda: None
+        self._source, self._ring, self._terminal, self._former = source, ring, terminal, former
+        self._queue: queue.SimpleQueue[tuple[Sink, bytes] | None] = queue.SimpleQueue()
+        self._taken = self._forwarded = 0
+        self._forwarder = threading.Thread(target=self._forward, name="nbguard-forward", daemon=True)
+
+    def run(self) -> bool:
+        """Until QUIT, which gives True, or until the last writer has gone."""
+        self._forwarder.start()
+        held, leaving = b"", False
+        while not leaving and (data := os.read(self._source, 65536)):
+            data, held = _split_unfinished(held + data)
+            for piece in _COMMANDS.split(data):
+                leaving |= piece == QUIT
+                self._take(piece)
+        self._take(held)
+        self._queue.put(None)
+        self._forwarder.join(2)
+        return leaving
+
+    def _take(self, piece: bytes) -> None:
+        words = self._ring.words
+        if piece in (BEGIN, END):
+            at, count = (BEGIN_AT, BEGUN) if piece == BEGIN else (END_AT, ENDED)
+            words[at] = self._ring.written
+            words[count] += 1
+            if piece == BEGIN:
+                self.on_begin()
+        elif piece and piece != QUIT:
+            now = int(time.time() * 1000)
+            if now - words[HEARD_AT] > _PAUSE_MS:
+                words[BURST_AT] = self._ring.written
+            words[HEARD_AT] = now
+            self._ring.write(piece)
+            if self._taken - self._forwarded < _MOST_QUEUED:
+                self._taken += len(piece)
+                self._queue.put((self._terminal if words[BEGUN] > words[ENDED] else self._former, piece))
+
+    def _forward(self) -> None:
+        while item := self._queue.get():
+            write, data = item
+            write(data)
+            self._forwarded += len(data)
+
+
+def _split_unfinished(data: bytes) -> tuple[bytes, bytes]:
+    """Hold back an ending that may be the first part of a command."""
+    if not data.endswith((BEGIN, END, QUIT)):
+        at = data.rfind(b"\0", -len(BEGIN))
+        if at >= 0 and any(command.startswith(data[at:]) for command in (BEGIN, END, QUIT)):
+            return data[:at], data[at:]
+    return data, b""
+
+
+def _leave_with(kernel: int, handle: int | None, folder: str) -> None:
+    """Processes that outlive the kernel may hold the pipe open, so its end is no signal to wait for."""
+    try:
+        await_death(kernel, handle, folder)
+        time.sleep(_LAST_WORDS_S)
+    finally:
+        os._exit(0)
+
+
+def main(ring_path: str, kernel: str) -> None:
+    if sys.platform == "win32":
+        import msvcrt
+
+        msvcrt.setmode(0, os.O_BINARY)
+    folder, ring = os.path.dirname(ring_path), RingFile(ring_path)
+    pump, words = Pump(0, ring, terminal=sink(2), former=sink(1)), ring.words
+    with contextlib.suppress(OSError):
+        gpus = GpuPoller(
+            Notes(os.path.join(folder, GPU)), lambda: (words[BEGUN], words[BEGUN] > words[ENDED])
+        )
+        pump.on_begin = gpus.begun.set
+        threading.Thread(target=gpus.run, daemon=True).start()
+    witness = threading.Thread(target=_leave_with, args=(int(kernel), hold(int(kernel)), folder), daemon=True)
+    witness.start()
+    if not pump.run():
+        witness.join(5)
+    os._exit(0)

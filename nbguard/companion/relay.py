@@ -1,0 +1,163 @@
+"""The kernel's side of the stderr relay. `nbguard.companion.main` has the picture."""
+
+from __future__ import annotations
+
+import codecs
+import contextlib
+import importlib.machinery
+import os
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from nbguard.companion import main
+from nbguard.companion.kernel_stderr import KernelStderr, identity
+from nbguard.record import layout
+from nbguard.record.ring import RingFile
+
+_LAUNCH = "import sys; sys.path += sys.argv[3:]; "
+_LAUNCH += "from nbguard.companion.main import main; main(*sys.argv[1:3])"
+_END_S = 2.0  # the longest that a cell waits for the companion
+_MOST_READ = 128 * 1024  # bytes a tick; of a flood, only the newest are looked at
+
+
+class StderrRelay:
+    """One for each kernel. Descriptor 2 is changed only between `begin` and `end`."""
+
+    def __init__(self, ring: RingFile, stderr: KernelStderr | None) -> None:
+        """With no `stderr`, it is in plain sight already, and is left alone."""
+        self._ring, self._stderr = ring, stderr
+        # The kernel keeps the reading end too, so no writer gets SIGPIPE if the companion dies.
+        self._source, self.pipe = os.pipe()
+        # A copy of the user's own redirect would keep that file or pipe open after they have closed it.
+        terminal = stderr.terminal if stderr else 2
+        self._terminal = os.dup(terminal) if self.captures or not stderr or terminal != 2 else _nowhere()
+        self._former = os.dup(2 if self.captures else self._terminal)
+        self._saved: int | None = None
+        self._guards = 0
+        self._cursor: int | None = None
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self.skipped = 0  # bytes of this guard's that came too fast to read
+        self.companion = self._launch()
+        self._standby = threading.Thread(target=self._stand_by, name="nbguard-standby", daemon=True)
+        self._standby.start()
+
+    @property
+    def captures(self) -> bool:
+        """Not while the user has sent descriptor 2 somewhere of their own."""
+        return self._stderr is not None and identity(2) in (self._stderr.usual, identity(self.pipe))
+
+    def _launch(self) -> subprocess.Popen[bytes] | None:
+        package_root = str(Path(__file__).parents[2])
+        binding = importlib.machinery.PathFinder.find_spec("pynvml")
+        folders = [package_root, *([str(Path(binding.origin).parent)] if binding and binding.origin else [])]
+        # On Windows a virtual environment's python.exe is only a launcher for this one.
+        python = (
+            getattr(sys, "_base_executable", sys.executable) if sys.platform == "win32" else sys.executable
+        )
+        try:
+            return subprocess.Popen(
+                [python, "-I", "-S", "-c", _LAUNCH, self._ring.path, str(os.getpid()), *folders],
+                stdin=self._source,
+                stdout=self._former,
+                stderr=self._terminal,
+                cwd=package_root,
+                start_new_session=True,  # Jupyter interrupts and kills the kernel's whole group
+                creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
+            )
+        except OSError:
+            return None
+
+    def _stand_by(self) -> None:
+        if self.companion:
+            _keep_running(self.companion)
+        terminal, former = main.sink(self._terminal), main.sink(self._former)
+        with contextlib.suppress(OSError):
+            main.Pump(self._source, self._ring, terminal, former).run()
+        for descriptor in (self._source, self._terminal, self._former):
+            os.close(descriptor)
+
+    def begin(self) -> None:
+        self._saved = os.dup(2)
+        self._guards = self._ring.words[layout.BEGUN] + 1
+        self._cursor, self.skipped = None, 0
+        os.write(self.pipe, main.BEGIN)
+        if self.captures:
+            _point_console_at(self._terminal)
+            os.dup2(self.pipe, 2)
+        if self._guards == 1:  # a cell can die sooner than a companion can start, and then has no witness
+            self._await(layout.BEGUN)
+
+    def read(self) -> str:
+        words = self._ring.words
+        if self._cursor is None:
+            if words[layout.BEGUN] < self._guards:
+                return ""
+            self._cursor = words[layout.BEGIN_AT]
+        if self._cursor == self._ring.written:
+            return ""
+        data, end = self._ring.read(max(self._cursor, self._ring.written - _MOST_READ))
+        self.skipped += end - self._cursor - len(data)
+        self._cursor = end
+        if words[layout.ENDED] >= self._guards:  # what follows has taken the other route
+            data = data[: max(0, len(data) - (end - words[layout.END_AT]))]
+        return self._decoder.decode(data)
+
+    def end(self) -> None:
+        """Restore descriptor 2."""
+        saved, self._saved = self._saved, None
+        if saved is None:
+            return
+        with contextlib.suppress(OSError):
+            # The cell may have had its own plans for it.
+            if identity(2) == identity(self.pipe):
+                os.dup2(saved, 2)
+        os.close(saved)
+        _point_console_at(2)
+        os.write(self.pipe, main.END)
+
+    def catch_up(self) -> None:
+        """After this, `read` has everything that was written before `end`."""
+        self._await(layout.ENDED)
+
+    def _await(self, count: int) -> None:
+        deadline = time.monotonic() + _END_S
+        while self._ring.words[count] < self._guards and time.monotonic() < deadline:
+            time.sleep(0.00005)
+
+    def close(self) -> None:
+        """End the companion. The standby thread serves any worker that still holds the pipe."""
+        self.end()
+        if self.companion and self.companion.poll() is None:
+            os.write(self.pipe, main.QUIT)
+        os.close(self.pipe)
+        self._standby.join(0.5)
+
+
+def _nowhere() -> int:
+    return os.open(os.devnull, os.O_WRONLY)
+
+
+def _keep_running(process: subprocess.Popen[bytes]) -> None:
+    """Until it ends. While it is suspended the pipe fills, and then every write to stderr blocks."""
+    while process.poll() is None:
+        with contextlib.suppress(psutil.Error, OSError):
+            psutil.Process(process.pid).resume()
+        with contextlib.suppress(ChildProcessError, subprocess.TimeoutExpired):
+            if sys.platform == "linux":
+                os.waitid(os.P_PID, process.pid, os.WEXITED | os.WSTOPPED | os.WNOWAIT)
+            else:
+                process.wait(1)
+
+
+def _point_console_at(descriptor: int) -> None:
+    """On Windows, a stream that was opened on a console fails once its descriptor is a pipe."""
+    raw: Any = getattr(getattr(sys.__stderr__, "buffer", None), "raw", None)
+    if type(raw).__name__ == "_WindowsConsoleIO":
+        with contextlib.suppress(OSError, ValueError):
+            raw.__init__(descriptor, "w", closefd=False)

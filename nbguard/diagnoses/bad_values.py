@@ -1,0 +1,252 @@
+"""A value that its layer cannot take: index-out-of-range, label-out-of-range and bce-out-of-range."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import replace
+
+from nbguard.diagnoses.core import cuda_context, wording
+from nbguard.diagnoses.core.diagnosis import Diagnosis, Trait
+from nbguard.diagnoses.core.error_patterns import CUDA, says
+from nbguard.diagnoses.core.failures import Failure
+from nbguard.model.code import own_frame
+from nbguard.model.culprit import ONE_HOT, Culprit, Kind
+from nbguard.model.evidence import Evidence, Loader
+from nbguard.model.report import Finding, Fix
+from nbguard.model.units import counted
+
+# gather, one_hot and compiled code check a label as they would any index.
+_ANY_INDEX = (
+    "Assertion …index out of bounds",
+    "Assertion …indexValue >= 0",
+    "Assertion …idx_dim >= 0 && idx_dim <",
+)
+_GENERAL: dict[Kind, tuple[str, str]] = {
+    "index": (
+        "An index is outside an embedding, or another tensor",
+        "An embedding of N rows takes the ids 0 to N - 1.",
+    ),
+    "label": (
+        "A label is outside the model's classes",
+        "With N classes, the labels must run from 0 to N - 1.",
+    ),
+    "probability": (
+        "Binary cross-entropy got a value that is not between 0 and 1",
+        "BCELoss takes probabilities and targets from 0 to 1, and NaN is neither.",
+    ),
+}
+_LATE = " A GPU reports this late, so the traceback may point at an innocent line."
+
+
+def kinds_in(text: str) -> tuple[Kind, ...]:
+    """The kinds of bad value that an error, or a device-side assert, may complain of, the likeliest first."""
+    named = [kind for kind, diagnosis in _BY_KIND.items() if says(text, diagnosis.phrases)]
+    return (named[0],) if named else ("index", "label") if says(text, _ANY_INDEX) else ()
+
+
+def explain(failure: Failure, evidence: Evidence) -> Finding | None:
+    if failure.error is None or failure.printed or failure.lost or failure.dead or evidence.gpu.died_earlier:
+        return None
+    if failure.worker is not None and not failure.logged:
+        return None
+    on_gpu = cuda_context.is_dead(failure, evidence)
+    asserts = evidence.gpu.asserts if on_gpu else ()
+    culprit = evidence.culprit
+    stated = kinds_in("\n".join(asserts) or failure.text)
+    # Where nothing says that an assert has failed, a mere candidate is no reason to think so.
+    if culprit and culprit.samples and (stated or on_gpu or not says(failure.text, CUDA)):
+        kind = culprit.kind
+    elif stated:
+        kind = stated[0]
+    else:
+        return None
+    culprit = culprit or Culprit(kind)
+    loader = next((each for each in evidence.loaders if each.key == culprit.loader), failure.loader)
+    title, explanation = _GENERAL[kind]
+    headline = wording.headline(failure.error)
+    lines = [*asserts[:1], *([] if asserts and "Assertion" in headline else [headline])]
+    if not on_gpu and (own := own_frame(failure.error.frames)):
+        lines.append(f"At {own.quoted}")
+    if culprit.samples:
+        title = ("" if culprit.certain else "Candidate: ") + _sentence(culprit, loader)
+    elif culprit.value and kind == "label":
+        title = f"The loss was given label {culprit.value}{_but(culprit, _layer(culprit))}"
+    elif culprit.value:
+        title = f"{_layer(culprit)} was given {culprit.value}{_but(culprit, 'it')}"
+    finding = failure.finding(
+        _BY_KIND[kind].code,
+        re.sub(r"^(the|sample) ", lambda word: word[0].capitalize(), title),
+        explanation + _LATE * on_gpu,
+        [*(_search_lines(culprit, loader) if evidence.culprit else []), *lines],
+        [
+            *_fixes(culprit, loader, on_gpu),
+            *([cuda_context.LAUNCH_BLOCKING] if on_gpu and not culprit.certain else []),
+        ],
+    )
+    return replace(finding, samples=culprit.samples)
+
+
+def _layer(culprit: Culprit) -> str:
+    return culprit.layer or ("the embedding" if culprit.kind == "index" else "the model")
+
+
+def _but(culprit: Culprit, subject: str) -> str:
+    if culprit.size is None:
+        return ", which is not between 0 and 1"
+    verb, classes = (
+        "takes" if culprit.layer == ONE_HOT else "scores",
+        counted(culprit.size, "class", "classes"),
+    )
+    has = f"has {culprit.size} rows" if culprit.kind == "index" else f"{verb} {classes}"
+    return f", but {subject} {has} (0 to {culprit.size - 1})"
+
+
+def _sentence(culprit: Culprit, loader: Loader | None) -> str:
+    where = (
+        "collate_fn adds" if culprit.by_collate else f"{wording.sample_of(loader, culprit.samples[0])} has"
+    )
+    noun = {"index": "token " if culprit.position else "id ", "label": "label ", "probability": ""}[
+        culprit.kind
+    ]
+    position = culprit.position[0] if len(culprit.position) == 1 else culprit.position
+    at = f" at position {position}" if culprit.position else ""
+    if culprit.kind == "probability":
+        effect = (
+            "which makes the model's output NaN"
+            if "input" in culprit.layer
+            else "but a target must be from 0 to 1"
+        )
+        return f"{where} {culprit.value}{at}, {effect}"
+    return f"{where} {noun}{culprit.value}{at}{_but(culprit, _layer(culprit))}"
+
+
+def _search_lines(culprit: Culprit, loader: Loader | None) -> list[str]:
+    reader = f"the file reader ({culprit.reader})" if culprit.reader else "the file reader"
+    shared = [handle.path for handle in loader.handles] if loader else []
+    suspect = [f"The workers share {path}, so {reader} is implicated" for path in shared[:1]]
+    if not culprit.samples:
+        why = culprit.doubt or f"none of the last {culprit.examined} holds such a value"
+        lines = [f"The sample was not found: {why}"]
+        if culprit.repeatable is False:
+            lines.append("The samples read differently each time, so a random transform may have made it")
+        elif culprit.examined and not (culprit.doubt or shared):
+            lines.append("So the value is probably made after loading, by your loop or inside the model")
+        return lines + suspect
+    lines = [f"The value is in {culprit.part}"]
+    if culprit.inner_sample is not None and loader:
+        lines.append(f"That sample is item {culprit.inner_sample} of the whole {loader.dataset}")
+    if len(culprit.samples) > 1 and not culprit.by_collate:
+        lines.append(f"The same batch has {counted(len(culprit.samples) - 1, 'more such sample')}")
+    lines += ["None of them is 0, so they seem to be counted from 1"] * culprit.from_one
+    lines += [f"It is only a candidate: {culprit.doubt}"] * (not culprit.certain)
+    if culprit.repeatable and not shared:
+        lines.append(f"It reads the same each time, so it is in the data, and {reader} is not implicated")
+    return lines + suspect
+
+
+def _fixes(culprit: Culprit, loader: Loader | None, on_gpu: bool) -> list[Fix]:
+    value, reachable = culprit.value, loader is not None and bool(loader.data)
+    summary = "Look at the sample" + " after the restart" * on_gpu + ", and mend it or leave it out"
+    look = [
+        Fix(summary, wording.sample_of(loader, sample) * reachable)
+        for sample in culprit.samples[:1]
+        if not culprit.by_collate
+    ]
+    if value in ("NaN", "inf", "-inf"):
+        clean = Fix(
+            "Replace missing values before training, as torch.nan_to_num does. A sigmoid does not cure NaN"
+        )
+        diverged = Fix(
+            "The training may have diverged: lower the learning rate, and look for log(0) or 0 / 0"
+        )
+        return [*look, clean] if culprit.samples else [diverged, clean]
+    if culprit.kind == "probability":
+        if "target" in culprit.layer:
+            return [
+                Fix("Make the targets 0 or 1. From 0/255 or -1/1, (targets > 0).float() does that"),
+                *look,
+            ]
+        raw = Fix("Give the raw scores to nn.BCEWithLogitsLoss, which applies the sigmoid itself")
+        return (
+            [raw]
+            if value
+            else [raw, Fix("If the model ends in a sigmoid already, look for NaN in its input")]
+        )
+    if culprit.from_one:
+        what = "label" if culprit.kind == "label" else "id"
+        return [Fix(f"Count from 0: subtract 1 from each {what}, where the data is made or read")]
+    number = int(value) if value.lstrip("-").isdecimal() else None
+    if culprit.kind == "label":
+        if number is not None and (number < 0 or number == 255):
+            return [Fix(f"If {value} means padding or no label, give the loss ignore_index={value}"), *look]
+        check = [] if value else [Fix("Check for labels that start at 1, or are -1")]
+        return [*look, _enlarge(culprit, "output", "label"), *check]
+    if number is not None and number < 0:
+        return [Fix("Ids cannot be negative: pad with 0, and give the embedding padding_idx=0"), *look]
+    return [_enlarge(culprit, "row", "id"), *look]
+
+
+def _enlarge(culprit: Culprit, unit: str, value: str) -> Fix:
+    """In words, since a layer that took the old one's place would lose its weights and its optimizer."""
+    if culprit.highest is None:
+        return Fix(
+            f"If the {value}s are right, give {_layer(culprit)} one {unit} for each, where you make it"
+        )
+    size, unit = culprit.highest + 1, "classes" if culprit.layer == ONE_HOT else unit + "s"
+    recipe = f": nn.{culprit.recipe.format(size)}" if culprit.recipe else ""
+    return Fix(
+        f"The {value}s reach {culprit.highest}. If they are right, give {_layer(culprit)} at least "
+        f"{size} {unit}{recipe}"
+    )
+
+
+INDEX_OUT_OF_RANGE = Diagnosis(
+    "index-out-of-range",
+    rank=130,
+    section="Data",
+    manual="""An id is outside an embedding's rows, or an index from a sample is outside a tensor.""",
+    phrases=(
+        *("index out of range in self", "index out of range: Tried to access index", "idx < num_embeddings"),
+        *("srcIndex < srcSelectDimSize", "which is not in the valid range [0,", "input_idx < numRows"),
+    ),
+    details=_ANY_INDEX,
+    infer=explain,
+    traits=Trait.NEEDS_RESTART,
+)
+
+
+LABEL_OUT_OF_RANGE = Diagnosis(
+    "label-out-of-range",
+    rank=140,
+    section="Data",
+    manual="""A label is outside 0 to N - 1. The finding says when labels seem to be counted from 1, and
+    offers `ignore_index` for padding values.""",
+    phrases=(
+        "Target … is out of bounds.",
+        "t >= 0 && … < n_classes",
+        "target out of range",
+        "Class values must be",
+    ),
+    infer=explain,
+    traits=Trait.NEEDS_RESTART,
+)
+
+
+BCE_OUT_OF_RANGE = Diagnosis(
+    "bce-out-of-range",
+    rank=150,
+    section="Data",
+    manual="""Binary cross-entropy got a value outside 0 to 1. Use `BCEWithLogitsLoss` for raw scores. If
+    the value is NaN, no sigmoid cures it.""",
+    phrases=(
+        *("all elements of … should be between 0 and 1", "input value should be between 0~1"),
+        *("input_val >= zero", "target_val >= zero", "input >= 0. &&"),
+    ),
+    infer=explain,
+    traits=Trait.NEEDS_RESTART,
+)
+_BY_KIND: dict[Kind, Diagnosis] = {
+    "label": LABEL_OUT_OF_RANGE,
+    "probability": BCE_OUT_OF_RANGE,
+    "index": INDEX_OUT_OF_RANGE,
+}

@@ -1,0 +1,56 @@
+"""batch-lost: a worker loaded a batch and could not send it."""
+
+from __future__ import annotations
+
+from nbguard.diagnoses.core import wording
+from nbguard.diagnoses.core.diagnosis import Diagnosis, Trait
+from nbguard.diagnoses.core.error_patterns import UNPICKLABLE
+from nbguard.diagnoses.core.failures import Failure
+from nbguard.model.evidence import Evidence
+from nbguard.model.report import Finding, Fix
+
+
+def explain(failure: Failure, evidence: Evidence) -> Finding | None:
+    lost, loader = failure.lost, failure.loader
+    if lost is None or loader is None:
+        return None
+    part = "" if lost.part == "batch" else lost.part  # the whole of it is no clue
+    if lost.error:
+        lines = [wording.headline(lost.error)]
+        lines += [f"The value that cannot be sent is {part}"] if part else []
+        own = [frame for frame in lost.error.frames if frame.origin == "user"]
+        lines += [f"Raised at {own[-1].quoted}"] if own else []
+    else:
+        lines = [
+            "The worker has moved on from this batch, and the batch never arrived",
+            "This worker is watched from outside, so its reason is in the output above or in the terminal",
+        ]
+    method = wording.loading_method(loader)
+    if lost.error and "requires_grad" in lost.error.message:
+        fix = Fix(f"Call .detach() on the tensors that {method} or your collate_fn returns")
+    else:
+        fix = Fix(
+            f"Return only tensors, arrays and plain values from {method} and your collate_fn. Leave out "
+            f"{part or 'open files, locks, generators and lambdas'}, or return its numbers, text or path"
+        )
+    return failure.finding(
+        "batch-lost",
+        f"{wording.could_not_send(lost)}, {failure.consequence}",
+        "A worker is a helper process that loads batches and sends them to your loop. When it cannot pack "
+        "one up, it drops that batch and carries on, and nothing tells the loop.",
+        lines + wording.sample_lines(loader, lost.samples),
+        [fix, wording.workers_zero(evidence, loader)],
+    )
+
+
+BATCH_LOST = Diagnosis(
+    "batch-lost",
+    rank=220,
+    section="Loader",
+    manual="""A worker loaded a batch and could not send it, most often because it holds a lock, an open
+    file, a generator or a tensor that requires a gradient. The worker drops it, and the loop waits for ever.
+    Return only tensors, arrays and plain values. It is a warning until the loop reaches that batch.""",
+    phrases=UNPICKLABLE,
+    infer=explain,
+    traits=Trait.RECOVERABLE,
+)

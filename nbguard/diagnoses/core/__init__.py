@@ -1,0 +1,1 @@
+"""What every diagnosis shares. All of it is pure: time arrives as numbers in the evidence."""

@@ -1,0 +1,38 @@
+"""Phrases, and those of CUDA's that several diagnoses go by."""
+
+from __future__ import annotations
+
+import functools
+import re
+
+Phrases = tuple[str, ...]  # Case does not count. GAP stands for any few words of the same line
+GAP = "…"
+
+CUDA = (
+    *("CUDA error", "CUDA runtime error", "CUDA driver error", "CUDA out of memory", "THCudaCheck FAIL"),
+    *("CUDNN_STATUS_", "CUBLAS_STATUS_", "CUSOLVER_STATUS_", "CUSPARSE_STATUS_", "cuDNN error"),
+    *("AcceleratorError:", "Triton Error [CUDA]"),
+)
+# After one of these, every CUDA call in the process fails until it is restarted.
+STICKY = (
+    *("an illegal memory access was encountered", "the launch timed out and was terminated"),
+    *("device-side assert triggered", "hardware stack error", "an illegal instruction was encountered"),
+    *("misaligned address", "operation not supported on global/shared address space"),
+    *("invalid program counter", "unspecified launch failure"),
+)
+UNPICKLABLE = (
+    *("cannot pickle '", "can't pickle", "Can't get local object", "cannot be pickled", "cannot serialize '"),
+    "refusing to serialize non-leaf tensor",
+)
+
+
+@functools.cache
+def _pattern(phrases: Phrases) -> re.Pattern[str]:
+    each = (".{0,120}?".join(map(re.escape, phrase.split(GAP))) for phrase in phrases)
+    return re.compile("|".join(each) or "(?!)", re.IGNORECASE)
+
+
+def says(text: str, phrases: Phrases) -> str:
+    """The words that match, or nothing."""
+    match = _pattern(phrases).search(text) if text else None
+    return match[0] if match else ""

@@ -1,0 +1,83 @@
+"""cuda-in-worker: a worker touches CUDA after fork, or sends CUDA tensors."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+
+from nbguard.diagnoses.core import wording
+from nbguard.diagnoses.core.cuda_context import AFTER_FORK, is_a_forked_ranks
+from nbguard.diagnoses.core.diagnosis import Diagnosis, Trait
+from nbguard.diagnoses.core.error_patterns import CUDA, says
+from nbguard.diagnoses.core.failures import Failure
+from nbguard.model.code import Frames, own_frame
+from nbguard.model.evidence import Evidence, Loader
+from nbguard.model.report import Finding, Fix
+
+_SHARING, _PINNED = (*CUDA, "_share_cuda_", "cudaIpc"), ("cannot pin 'torch.cuda.",)
+_MOVE = re.compile(r"\.cuda\([^()]*\)|\.to\([^()]*(\([^()]*\))?[^()]*\)|,\s*device\s*=\s*[\w.'\":]+")
+
+
+def _move_to_loop(loader: Loader, lines: Frames) -> Fix:
+    edits = [wording.edit(frame, _MOVE.sub("", frame.source)) for frame in lines[:3]]
+    return Fix(
+        f"Keep {loader.dataset} on the CPU: move .to(device) into the training loop", "\n\n".join(edits)
+    )
+
+
+def explain(failure: Failure, evidence: Evidence) -> Finding | None:
+    loader, error, lost = failure.loader, failure.error, failure.lost
+    if loader is None or error is None or not loader.num_workers or is_a_forked_ranks(failure, evidence):
+        return None
+    lines = tuple(frame for frame in loader.cuda_lines if frame.origin == "user")
+    if lost and says(failure.text, _SHARING):
+        title = f"{wording.could_not_send(lost, 'GPU tensors in ')}, {failure.consequence}"
+        why = "Passing GPU tensors from one process to another is fragile, above all on Windows."
+    elif (failure.worker is not None or failure.logged) and says(failure.text, AFTER_FORK):
+        title = f"{wording.who(failure.worker)} used the GPU, which a forked worker cannot do"
+        why = "A forked worker is a copy of the kernel, and CUDA does not work in a copy."
+        lines = (own,) if (own := own_frame(error.frames)) else lines
+    elif says(failure.text, _PINNED):
+        title = "The workers send GPU tensors, which pin_memory=True cannot take"
+        why = "Pinning prepares CPU tensors for the GPU, and these are there already."
+    else:
+        return None
+    return failure.finding(
+        "cuda-in-worker",
+        title,
+        f"{why} Workers should load on the CPU, and your loop should move each batch to the GPU.",
+        [
+            wording.headline(error),
+            *(f"The dataset uses the GPU at {frame.quoted}" for frame in lines[:3]),
+            *wording.sample_lines(loader, lost.samples if lost else ()),
+        ],
+        [_move_to_loop(loader, lines), wording.workers_zero(evidence, loader)],
+    )
+
+
+def watch(evidence: Evidence) -> Iterator[Finding]:
+    for loader in evidence.loaders:
+        if loader.sends_cuda:
+            lines = tuple(frame for frame in loader.cuda_lines if frame.origin == "user")
+            yield Finding(
+                "cuda-in-worker",
+                "note",
+                "The workers send GPU tensors. That works for now, but is a known cause of hangs",
+                tuple(f"The dataset uses the GPU at {frame.quoted}" for frame in lines[:3]),
+                (_move_to_loop(loader, lines), wording.workers_zero(evidence, loader)),
+                loader=loader.key,
+            )
+
+
+CUDA_IN_WORKER = Diagnosis(
+    "cuda-in-worker",
+    rank=120,
+    section="Loader",
+    manual="""A worker used CUDA after fork, or could not send GPU tensors. Move `.to(device)` from the
+    dataset into the loop; the finding names the line. It is a note while sending them still works.""",
+    phrases=(*_SHARING, *AFTER_FORK, *_PINNED),
+    details=("mapping of buffer object failed",),
+    explain=explain,
+    watch=watch,
+    traits=Trait.RECOVERABLE,
+)

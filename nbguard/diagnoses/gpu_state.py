@@ -1,0 +1,111 @@
+"""What the GPU's own readings show: gpu-throttled and gpu-stuck."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from nbguard.diagnoses.core import cuda_context, wording
+from nbguard.diagnoses.core.diagnosis import Diagnosis, Trait, in_a_log
+from nbguard.diagnoses.gpu_hardware import name_of, xid_line
+from nbguard.model.code import own_frame
+from nbguard.model.evidence import Evidence
+from nbguard.model.gpu import Gpu, GpuState, GpuWait
+from nbguard.model.report import Finding, Fix
+from nbguard.model.units import duration
+
+STUCK_S, TIMES_LONGEST = 60.0, 10
+_THROTTLED_S, _SILENT_S = 3.0, 5.0
+
+_SLOWER = "The results are still right, but the training takes longer."
+COOLING = Fix(
+    "Clear the vents and fans, keep a laptop on mains power, and check the card's power cables",
+    "!nvidia-smi -q -d PERFORMANCE,TEMPERATURE",
+)
+
+
+def silence(state: GpuState) -> list[str]:
+    line = f"The NVIDIA driver has not answered a query for {duration(state.silent_for)}"
+    return [line] if state.silent_for >= _SILENT_S else []
+
+
+def watch(evidence: Evidence) -> Iterator[Finding]:
+    state = evidence.gpu
+    yield from (
+        _throttled(gpu)
+        for gpu in state.devices
+        if not gpu.assumed and gpu.throttled_for >= _THROTTLED_S and gpu.utilisation != 0
+    )
+    if state.wait and state.wait.seconds >= max(STUCK_S, TIMES_LONGEST * state.wait.longest_step):
+        yield _stuck(state.wait, state)
+
+
+def _throttled(gpu: Gpu) -> Finding:
+    hot = "heat" in gpu.throttles or "hardware heat" in gpu.throttles
+    cause = "heat" if hot else "a power brake" if "power brake" in gpu.throttles else "its hardware"
+    readings = [f"{gpu.temperature} °C"] * (gpu.temperature is not None) + [f"{gpu.power or 0:.0f} W"] * bool(
+        gpu.power
+    )
+    return Finding(
+        "gpu-throttled",
+        # A laptop lowers its clocks in software as a matter of course. The hardware's brake halves them.
+        "note" if set(gpu.throttles) <= {"heat", "power cap"} else "warning",
+        f"{name_of(gpu)} is being slowed down by {cause}",
+        (", ".join([f"For {duration(gpu.throttled_for)} now", *readings]),),
+        (COOLING,),
+        _SLOWER,
+    )
+
+
+def _stuck(wait: GpuWait, state: GpuState) -> Finding:
+    own = own_frame(wait.frames)
+    lines = wording.whereabouts(wait.frames)
+    lines += [f"The longest step before took {duration(wait.longest_step)}"] if wait.longest_step else []
+    for gpu in state.devices:
+        if gpu.utilisation is not None:
+            power = (
+                f", at {gpu.power:.0f} of {gpu.power_limit:.0f} W" if gpu.power and gpu.power_limit else ""
+            )
+            lines.append(f"{name_of(gpu)} reads {gpu.utilisation}% busy{power}")
+        lines += map(xid_line, () if gpu.assumed else gpu.xids)
+    return Finding(
+        "gpu-stuck",
+        "warning",
+        f"The cell has waited {duration(wait.seconds)} for the GPU" + (f" at {own.place}" if own else ""),
+        (*lines, *silence(state)),
+        (
+            Fix("Restart the kernel: an interrupt cannot end this wait. If the GPU stays busy, reboot"),
+            cuda_context.LAUNCH_BLOCKING,
+        ),
+        "Work that was sent to the GPU earlier has not finished. A busy GPU and a busy core are no sign of "
+        "progress: a hung GPU reads 100% too, and the wait itself spins a core.",
+    )
+
+
+GPU_STUCK = Diagnosis(
+    "gpu-stuck",
+    rank=240,
+    section="GPU",
+    manual="""The cell has waited [too long](usage.md#slow-or-stuck) in one CUDA synchronisation.
+    `--timeout` does not apply, since nothing can end that wait but a restart.""",
+    watch=watch,
+    traits=Trait.STALL,
+)
+
+
+GPU_THROTTLED = Diagnosis(
+    "gpu-throttled",
+    rank=320,
+    section="GPU",
+    manual="""Heat or a power brake has slowed the GPU for 3 s or more. It is a note when the driver does
+    it, as on most laptops, and a warning when the hardware does. The ordinary power cap is neither.""",
+    phrases=("Thermal Slowdown : Active", "Power Brake Slowdown : Active"),
+    explain=in_a_log(
+        "gpu-throttled",
+        "The GPU is being slowed down by heat or a power brake",
+        _SLOWER,
+        COOLING,
+        severity="warning",
+    ),
+    watch=watch,
+    traits=Trait.SLOW,
+)

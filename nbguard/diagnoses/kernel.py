@@ -1,0 +1,236 @@
+"""The kernel itself: kernel-frozen, and what killed it."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import replace
+
+from nbguard.diagnoses.core import deaths, waits, wording
+from nbguard.diagnoses.core.diagnosis import Diagnosis, Explain, Trait, has, in_a_log
+from nbguard.diagnoses.core.error_patterns import says
+from nbguard.diagnoses.core.failures import Failure
+from nbguard.model.code import Error, Frame, own_frame
+from nbguard.model.evidence import Ending, Evidence, Freeze
+from nbguard.model.report import Finding, Fix
+from nbguard.model.units import counted, duration, size
+
+FROZEN_S = 10.0
+_RESTART = (
+    "The kernel's variables are gone. Run the notebook again from its last checkpoint. To have one, call "
+    "torch.save with the model's state_dict() at the end of each epoch"
+)
+_HOLDS_THE_GIL = (
+    "When native code waits while it holds Python's global lock (the GIL), no Python thread in the kernel "
+    "can run, and no output can get out."
+)
+_NATIVE = "Native code (C, C++ or CUDA) ended the whole process, so Python had no chance to raise an error."
+_CRASHES = (0xC0000005, 0xC00000FD, 0xC0000409, 0xC0000374)  # Windows' exit codes
+_ASSERT = re.compile(r"\.cuh?:\d+: Assertion")
+_KILLED = re.compile(r"^(?:.*: line \d+: +\d+ )?Killed\b")
+
+
+def _frozen(freeze: Freeze, evidence: Evidence) -> Finding:
+    kernel = evidence.kernel
+    frames = kernel.subject.frames if kernel.subject else ()
+    own, length = own_frame(frames), duration(freeze.seconds)
+    lines = [*(wording.whereabouts(frames) or ["Its stack could not be read"]), *_progress(evidence)]
+    on_disk = kernel.subject is not None and waits.kind_of(kernel.subject) == "disk"
+    if kernel.stopped:
+        fix = Fix(f"If nothing means to resume it, run `kill -CONT {kernel.pid}` in a terminal")
+        return Finding("kernel-frozen", "note", f"The kernel has been paused for {length}", (), (fix,))
+    if on_disk or kernel.still_for < (evidence.glimpse or FROZEN_S):
+        title = f"The kernel has been inside one long call for {length}, and cannot report meanwhile"
+        fix = Fix("Wait, if this is expected: loading a large pickle looks like this")
+        return Finding("kernel-frozen", "note", title, (f"It is {waits.doing(kernel)}", *lines), (fix,))
+    return Finding(
+        "kernel-frozen",
+        "warning",
+        f"The kernel has been frozen for {length}" + (f" at {own.place}" if own else ""),
+        (*lines, f"It is {waits.doing(kernel)}, and has done no work in that time"),
+        (
+            Fix("Restart the kernel. An interrupt seldom gets through, and the variables cannot be saved"),
+            _unfreeze(own),
+        ),
+        _HOLDS_THE_GIL,
+    )
+
+
+def _unfreeze(own: Frame | None) -> Fix:
+    return Fix(
+        f"Update the library that is called at {own.place if own else 'that moment'}, or run that call in "
+        "another process, where a time limit can end it"
+    )
+
+
+def _progress(evidence: Evidence) -> list[str]:
+    return [
+        f"The loop had reached batch {loader.batch:,}"
+        + (f" of {loader.total:,}" if loader.total else "")
+        + f", in epoch {loader.epoch}"
+        for loader in evidence.loaders[:1]
+    ]
+
+
+def _memory_trend(evidence: Evidence) -> list[str]:
+    gauge = evidence.host.gauge("memory")
+    if gauge is None:
+        return []
+    line = f"Memory in use was last {size(gauge.used)}, of {size(gauge.limit)} for {gauge.scope}"
+    first = gauge.history[0] if gauge.history else None
+    if first and gauge.used - first.used > gauge.limit / 50:
+        line += f", up from {size(first.used)} earlier in the run"
+    return [line]
+
+
+def _review_freeze(findings: list[Finding], evidence: Evidence, explain: Explain) -> list[Finding]:
+    return [_frozen(evidence.freeze, evidence)] if evidence.freeze and not evidence.ending else findings
+
+
+def _review_death(findings: list[Finding], evidence: Evidence, explain: Explain) -> list[Finding]:
+    return [_post_mortem(evidence.ending, evidence, explain)] if evidence.ending else findings
+
+
+def _post_mortem(ending: Ending, evidence: Evidence, explain: Explain) -> Finding:
+    """The most specific cause that the death shows, with the facts of the death under it."""
+    death = ending.death
+    words = () if deaths.from_outside(death) else ending.last_words
+    # A fix can name none of the variables that died with it.
+    loader = replace(evidence.loaders[0], name="", data="", settings=()) if evidence.loaders else None
+    asserts = tuple(line for line in words if _ASSERT.search(line))
+    failure = Failure(loader, Error("", "\n".join(words), death.frames))
+    cause = explain(failure, replace(evidence, gpu=replace(evidence.gpu, asserts=asserts)))
+    known = bool(death.signal) or death.exit_code is not None
+    # A kill can follow any words, so without the status they prove only what is always fatal.
+    if cause and (known or has(cause, Trait.ALWAYS_FATAL)):
+        cause = replace(cause, title=f"The kernel died. {cause.title}", loader=None)
+    else:
+        cause = None
+    status = deaths.manner(death) if known else "an exit status that is unknown"
+    lines = [f"The kernel (pid {evidence.kernel.pid}) ended with {status}"]
+    lines += [f"Last words: {line}" for line in words]
+    lines += (
+        wording.whereabouts(death.frames or ending.frozen_at) + _progress(evidence) + _memory_trend(evidence)
+    )
+    if ending.silent_for >= FROZEN_S:
+        lines.append(f"It had not answered for {duration(ending.silent_for)} before that")
+    lines += [f"Warning at the time: {title}" for title in ending.warnings]
+    faulted = bool(death.signal and not deaths.from_outside(death))
+    froze = ending.silent_for >= FROZEN_S and (ending.frozen_at or death.signal != "SIGKILL")
+    crashed = faulted or (known and words)
+    cause = cause or (_crashed if crashed else _froze if froze else _killed if known else _unknown)(ending)
+    unguarded = [Fix("Guard the cell, to learn the line and the last words next time", "%%guarded_train")]
+    return replace(
+        cause,
+        severity="error",
+        evidence=(*(line for line in cause.evidence if not any(line in word for word in words)), *lines),
+        fixes=(*cause.fixes, *([] if ending.guarded else unguarded), Fix(_RESTART)),
+    )
+
+
+def _crashed(ending: Ending) -> Finding:
+    own = own_frame(ending.death.frames)
+    how = f" with {ending.death.signal}" if ending.death.signal else ""
+    suspect = f"the library that is called at {own.place}" if own else "the libraries that the cell uses"
+    return Finding(
+        "kernel-crashed",
+        "error",
+        f"The kernel crashed{how}" + (f" at {own.place}" if own else ""),
+        (),
+        (Fix(f"Check the input to, and then update or reinstall, {suspect}", "%pip check"),),
+        _NATIVE,
+    )
+
+
+def _froze(ending: Ending) -> Finding:
+    own = own_frame(ending.frozen_at)
+    title = f"The kernel was frozen{f' at {own.place}' if own else ''} until it was restarted or ended"
+    return Finding("kernel-frozen", "error", title, (), (_unfreeze(own),), _HOLDS_THE_GIL)
+
+
+def _unknown(ending: Ending) -> Finding:
+    kills = counted(ending.oom_kills or 0, "kill")
+    return Finding(
+        "kernel-killed",
+        "error",
+        "The kernel died, and how is unknown",
+        (f"The system recorded {kills} for lack of memory, of this process or another",)
+        * bool(ending.oom_kills),
+        (Fix("Read Jupyter's log, in the terminal that started it"), deaths.FIND_THE_SENDER),
+        "The program that started the kernel took its exit status before nbguard could read it, so a "
+        "crash cannot be told from a kill.",
+    )
+
+
+def _killed(ending: Ending) -> Finding:
+    death = ending.death
+    if death.exit_code is not None and not death.signal:
+        title = f"The kernel ended with exit code {death.exit_code}, and left no word of why"
+        fix = Fix("Look for a call of os._exit(), or for a program that ended it, such as Task Manager")
+    else:
+        title = f"The kernel was killed{f' by {death.signal}' if death.signal else ''}, and nothing shows why"
+        fix = deaths.FIND_THE_SENDER
+    return Finding(
+        "kernel-killed",
+        "error",
+        title,
+        ("The system recorded no kill for lack of memory",) if ending.oom_kills == 0 else (),
+        (fix,),
+        "It left no fault and no last words. If you ended it yourself, there is nothing to mend.",
+    )
+
+
+def _killed_in_a_log(failure: Failure, evidence: Evidence) -> Finding | None:
+    """The shell's one word counts only at a log's very end, so it is no phrase."""
+    explain = in_a_log(
+        "kernel-killed",
+        "The process died, and the log does not show why",
+        "A lack of memory is a common cause, but this text does not prove it.",
+        Fix("Look for the system's own account", "!dmesg | grep -i 'killed process'"),
+        deaths.FIND_THE_SENDER,
+    )
+    told = _KILLED.search(failure.text) or says(failure.text, KERNEL_KILLED.phrases)
+    return explain(failure, evidence) if told else None
+
+
+KERNEL_CRASHED = Diagnosis(
+    "kernel-crashed",
+    rank=260,
+    section="Kernel",
+    manual="""The kernel died with a fault or with last words. The finding has the signal, those words,
+    your line and the batch.""",
+    phrases=(
+        *("Segmentation fault", "terminate called", "(core dumped)"),
+        *(f"Fatal Python error: {name}" for name in ("Aborted", "Bus error", "Illegal")),
+        *(f"Windows fatal exception: {name}" for name in ("access violation", "stack overflow")),
+        *(str(code) for status in _CRASHES for code in (status, status - 2**32)),
+    ),
+    explain=in_a_log(
+        "kernel-crashed",
+        "The process crashed in native code",
+        _NATIVE,
+        Fix("Update or reinstall the library that was running", "%pip check"),
+    ),
+    review=_review_death,
+)
+
+
+KERNEL_KILLED = Diagnosis(
+    "kernel-killed",
+    rank=280,
+    section="Kernel",
+    manual="""The kernel died with neither, or its exit status is [unknown](outside.md#with-no-sidebar).""",
+    phrases=("restarting kernel (",),
+    infer=_killed_in_a_log,
+    review=_review_death,
+)
+
+
+KERNEL_FROZEN = Diagnosis(
+    "kernel-frozen",
+    rank=290,
+    section="Kernel",
+    manual="""Native code waits while it holds the GIL, so nothing in the kernel can run. Only the
+    [sidebar or the command line](outside.md) can show this. It is a note while the kernel still computes.""",
+    review=_review_freeze,
+    traits=Trait.SLOW,
+)

@@ -1,0 +1,230 @@
+"""rank-stuck: who waits in a collective, for whom, and whether they can still come."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from nbguard.diagnoses.core import waits, wording
+from nbguard.diagnoses.core.diagnosis import Diagnosis, Trait, in_a_log
+from nbguard.model.code import own_frame
+from nbguard.model.evidence import Evidence, Rank
+from nbguard.model.ranks import JOINING, ON_THE_GPU, Collective
+from nbguard.model.report import Finding, Fix, Report
+from nbguard.model.units import duration
+
+SAME_CALLS = "Every rank must make the same collective calls, in the same order."
+SAME_BATCHES = Fix(
+    "Give every rank the same number of batches, with DistributedSampler's drop_last=True, or put the loop "
+    "under `with ddp_model.join():`, so that DDP makes up the difference"
+)
+_NOT_UNDER_IF = Fix("Do not put a collective call, or a backward pass, under `if rank == 0`")
+_PAIR_UP = Fix(
+    "Have one side send while the other receives, or begin both with dist.isend and dist.irecv and "
+    "then wait for them"
+)
+_START_ALL = Fix("Start world_size processes, each with its own rank and all with the same address and port")
+_SETTLED_S = 5.0
+_LAG_S = 2.5  # by which a rank's record may trail it, and so still show a wait that is over
+_MOST_NAMED = 8
+
+Inside = list[tuple[Rank, Collective]]
+
+
+def names(ranks: list[Rank]) -> str:
+    return ranks[0].name if len(ranks) == 1 else _numbers([rank.place.rank or 0 for rank in ranks])
+
+
+def _numbers(numbers: list[int]) -> str:
+    more = f" and {len(numbers) - _MOST_NAMED} more" if len(numbers) > _MOST_NAMED else ""
+    return f"Rank{'s' * (len(numbers) > 1)} {', '.join(map(str, numbers[:_MOST_NAMED]))}{more}"
+
+
+def diagnose(evidence: Evidence) -> Finding | None:
+    ranks = _one_job(evidence)
+    inside = [(rank, rank.place.collective) for rank in ranks if rank.alive and rank.place.collective]
+    inside.sort(key=lambda pair: -pair[1].seconds)
+    if not inside:
+        return None
+    longest = inside[0][1]
+    timed_out = evidence.timeout is not None and longest.seconds >= evidence.timeout
+    if not timed_out and longest.seconds < max(waits.BLOCKED_S, waits.TIMES_USUAL * longest.usual):
+        return None
+    outside = [rank for rank in ranks if not (rank.alive and rank.place.collective)]
+    reasons = {rank.pid: _why_absent(rank, evidence, len(ranks)) for rank in outside}
+    awaited = {rank.pid: _awaited(rank, call, ranks) for rank, call in inside}
+    # One rank that can still move may be about to release all the others.
+    if all(reasons.values()) and all(awaited.values()):
+        finding = _stuck(ranks, inside, awaited, reasons)
+        return replace(finding, severity="error", stop="timeout") if timed_out else finding
+    return _out_of_sight(*inside[0], ranks)
+
+
+def _one_job(evidence: Evidence) -> list[Rank]:
+    """In order of rank. Nobody, if several jobs run at once and their ranks cannot be told apart."""
+    ranks = [rank for rank in evidence.ranks if rank.place.rank is not None]
+    # An earlier launch in the same cell has left ranks with the same numbers.
+    began = min((rank.began for rank in ranks if rank.alive), default=0.0)
+    ranks = [rank for rank in ranks if rank.alive or rank.at >= began]
+    if evidence.place and evidence.place.rank is not None:
+        ranks.append(Rank(evidence.kernel.pid, evidence, Report()))
+    distinct = len({rank.place.rank for rank in ranks}) == len(ranks)
+    return sorted(ranks, key=lambda rank: rank.place.rank or 0) if distinct else []
+
+
+def is_frozen(rank: Rank) -> bool:
+    process = rank.evidence.kernel
+    on_disk = process.subject is not None and waits.kind_of(process.subject) == "disk"
+    return rank.evidence.freeze is not None and process.still_for >= waits.BLOCKED_S and not on_disk
+
+
+def _why_absent(rank: Rank, evidence: Evidence, in_sight: int) -> str:
+    """Empty if it may yet come, as a rank does that is validating or saving a checkpoint."""
+    process, subject = rank.evidence.kernel, rank.evidence.kernel.subject
+    if not rank.alive or rank.report.state != "running":
+        return "" if rank.age < _SETTLED_S or (rank.alive and rank.place.one_block) else "has ended"
+    if process.stopped:
+        return f"is {waits.doing(process)}"
+    if rank.evidence.freeze:
+        # Some of torch's own calls hold the GIL while they wait, perhaps for a rank that is out of sight.
+        return "is frozen in a call that holds the GIL" * (is_frozen(rank) and in_sight >= rank.place.world)
+    if any(finding.code == "worker-stuck" for finding in rank.report.alarms):
+        return "waits for a stuck worker"
+    if process.still_for < _SETTLED_S or subject is None or not waits.is_blocked(process):
+        return ""
+    # The cell that started it may be about to put something in its queue.
+    return "is blocked" if waits.is_private(subject) or evidence.awaits_children_for > _LAG_S else ""
+
+
+def _needed(rank: Rank, call: Collective) -> list[int]:
+    return [number for number in call.needs or range(rank.place.world) if number != rank.place.rank]
+
+
+def _awaited(rank: Rank, call: Collective, ranks: list[Rank]) -> list[Rank]:
+    """Those in sight that its call needs, and that are not making the call that would answer it."""
+    needed = _needed(rank, call)
+    partners = [other for other in ranks if other.place.rank in needed]
+    all_seen = len(partners) == len(needed)
+    any_will_do = call.name.startswith("recv") and not call.needs
+    if call.seconds < _SETTLED_S or rank.age > _LAG_S or (any_will_do and not all_seen):
+        return []
+    absent = [other for other in partners if not _answers(other, rank, call)]
+    # Calls that match move data, which takes CPU time. Joining may sleep in a slow name lookup instead.
+    asleep = all(map(_is_asleep, (rank, *partners)))
+    return absent or (partners if all_seen and asleep and call.name != JOINING else [])
+
+
+def _is_asleep(rank: Rank) -> bool:
+    process = rank.evidence.kernel
+    return not rank.place.nccl and all(each.still_for >= _SETTLED_S for each in (process, *process.children))
+
+
+def _answers(other: Rank, rank: Rank, call: Collective) -> bool:
+    """True too where it cannot be told."""
+    answer = other.place.collective if other.alive else None
+    if answer is None:
+        return False
+    if not (call.group and answer.group):  # NCCL's calls return at once, and the wait comes later
+        overdue = any(f.code == "gpu-stuck" for each in (rank, other) for f in each.report.alarms)
+        return not (overdue and (call.name == ON_THE_GPU) != (answer.name == ON_THE_GPU))
+    if call.name[:4] in ("send", "recv"):
+        opposite = {call.name[:4], answer.name[:4]} == {"send", "recv"}
+        return opposite and rank.place.rank in _needed(other, answer)
+    return (call.name, call.group) == (answer.name, answer.group)
+
+
+def _batches(rank: Rank) -> int:
+    return sum(loader.delivered for loader in rank.evidence.loaders)
+
+
+def _stuck(ranks: list[Rank], inside: Inside, awaited: dict[int, list[Rank]], why: dict[int, str]) -> Finding:
+    # Tell it as the rank sees it that waits for one which is in no collective, or else that has got furthest.
+    first, call = max(
+        inside, key=lambda pair: (any(each.pid in why for each in awaited[pair[0].pid]), _batches(pair[0]))
+    )
+    missing = [rank for rank in awaited[first.pid] if rank.pid in why] or awaited[first.pid]
+    alike = [rank for rank, other in inside if (other.name, other.group) == (call.name, call.group)]
+    waiting = [rank for rank in ranks if rank in alike and rank not in missing]
+    title = f"{names(missing)} never came to {call.name}, where {names(waiting).lower()} waited "
+    if all(rank in alike for rank in missing):
+        title = f"{names([r for r in ranks if r in alike])} have waited for each other in {call.name} for "
+    lines = [f"{names(waiting)}: {line}" for line in wording.whereabouts(call.frames)[:1]]
+    others = [rank for rank in ranks if rank not in waiting and rank not in missing]
+    lines += [_where(rank, why.get(rank.pid, ""), call) for rank in (*missing, *others)[:_MOST_NAMED]]
+    counted = not any(rank.evidence.freeze or rank.death for rank in ranks)  # else some counts are old
+    uneven = counted and len({_batches(rank) for rank in ranks}) > 1
+    if uneven:
+        counts = (f"{rank.name.lower()} has had {_batches(rank):,}" for rank in ranks[:_MOST_NAMED])
+        lines.append(f"Batches so far: {', '.join(counts)}")
+    return Finding(
+        "rank-stuck",
+        "warning",
+        title + duration(call.seconds),
+        tuple(lines),
+        _fixes(missing[0], call, uneven),
+        SAME_CALLS,
+    )
+
+
+def _where(rank: Rank, reason: str, awaited: Collective) -> str:
+    call = rank.place.collective
+    if call and not reason:
+        elsewhere = call.name == awaited.name and call.group != awaited.group
+        reason = f"is in {call.name}" + " of another group" * elsewhere
+    at = call or rank.evidence.kernel.subject
+    own = own_frame(at.frames) if at and rank.alive else None
+    return f"{rank.name} {reason}" + (f", at {own.quoted}" if own else "")
+
+
+def _fixes(missing: Rank, call: Collective, uneven: bool) -> tuple[Fix, ...]:
+    process = missing.evidence.kernel
+    if missing.alive and process.stopped:
+        return (Fix(f"Let {missing.name.lower()} continue: run `kill -CONT {missing.pid}` in a terminal"),)
+    usual = [SAME_BATCHES, _NOT_UNDER_IF] if uneven else [_NOT_UNDER_IF, SAME_BATCHES]
+    fixes = [_PAIR_UP] if call.name[:4] in ("send", "recv") else usual
+    held = missing.alive and not missing.place.collective and process.subject
+    if held and (own := own_frame(held.frames)):
+        ran_out = any(loader.total and loader.batch == loader.total for loader in missing.evidence.loaders)
+        look = Fix(f"Look at {own.place}, and find out what should end the wait of {missing.name.lower()}")
+        fixes.insert(len(fixes) if uneven and ran_out else 0, look)
+    return tuple(fixes)
+
+
+def _out_of_sight(rank: Rank, call: Collective, ranks: list[Rank]) -> Finding | None:
+    """Only a note, since a rank on another machine may be validating."""
+    seen = {each.place.rank for each in ranks}
+    unseen = [number for number in _needed(rank, call) if number not in seen]
+    if not unseen or call.seconds < max(waits.BUSY_S, waits.TIMES_USUAL * call.usual):
+        return None
+    why = ": not started, not this far yet, or on another machine" if call.name == JOINING else ""
+    look = Fix(f"Wait, if this is expected. If not, read what {_numbers(unseen).lower()} last printed")
+    return Finding(
+        "rank-stuck",
+        "note",
+        f"{rank.name} has waited {duration(call.seconds)} in {call.name} for the other ranks",
+        (*wording.whereabouts(call.frames)[:1], f"{_numbers(unseen)} cannot be seen from here{why}"),
+        (_START_ALL, look) if call.name == JOINING else (look, _NOT_UNDER_IF, SAME_BATCHES),
+        SAME_CALLS,
+    )
+
+
+RANK_STUCK = Diagnosis(
+    "rank-stuck",
+    rank=250,
+    section="Ranks",
+    manual="""A rank has waited 10 s, or 5 x usual, in a collective or in DDP's `backward()`, and no rank
+    can move. Each of the others is blocked, stopped, frozen, gone, or waits in another call or another group.
+    The finding gives each one's line. Every rank must make the same calls in the same order, so give each the
+    same number of batches. The finding also explains a collective that has timed out, or whose waiting rank
+    NCCL has aborted.
+
+    A rank that validates or saves a checkpoint is healthy. So is one that waits on a shared queue while
+    the cell is still at work. Where a rank is out of sight (on another machine, or not yet at
+    `init_process_group`), a wait for it gets only a note, after 60 s. With NCCL, a wait in `backward()` or
+    `.item()` counts only once it is long enough for `gpu-stuck`. Two jobs that run at once in one cell get no
+    verdict.""",
+    phrases=("collective operation timeout", "ms for recv operation", "ms for send operation"),
+    explain=in_a_log(
+        "rank-stuck", "A rank waited in a collective that another rank never joined", SAME_CALLS, SAME_BATCHES
+    ),
+    traits=Trait.MAY_STOP | Trait.STALL,
+)

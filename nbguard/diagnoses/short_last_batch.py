@@ -1,0 +1,119 @@
+"""short-last-batch: full batches passed, and the short final one failed."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import replace
+
+from nbguard.diagnoses import gpu_memory
+from nbguard.diagnoses.core import wording
+from nbguard.diagnoses.core.diagnosis import Diagnosis, Trait, in_a_log
+from nbguard.diagnoses.core.error_patterns import CUDA, says
+from nbguard.diagnoses.core.failures import Failure
+from nbguard.model.code import Error, own_frame
+from nbguard.model.culprit import LastBatch
+from nbguard.model.evidence import Evidence, Loader
+from nbguard.model.report import Finding, Fix
+from nbguard.model.units import counted
+
+_ONE_VALUE = ("Expected more than 1 value per channel",)
+_OF_SHAPES = re.compile(
+    r"\b(shapes?|sizes?|dim|dimensions?|batch|broadcast|0-d|0-dim|out of bounds|elements|Size)\b|batch_size"
+    r"|tuple index out of range|missing \d+ required positional"
+)
+WHY = "The last batch of an epoch holds whatever samples are left over, so it can be smaller than the rest."
+
+
+def drop(loader: Loader | None) -> Fix:
+    summary = "Leave the short batch out (when shuffling, other samples are left out each epoch)"
+    return wording.with_settings(loader, summary, drop_last=True)
+
+
+def _could_come_of_size(error: Error) -> bool:
+    """Code that runs only at the end of an epoch fails on the last batch too, for reasons of its own."""
+    if says(error.text, gpu_memory.PHRASES):
+        return False
+    source = error.frames[-1].source if error.frames else ""
+    if error.kind == "AssertionError" or (
+        error.frames and error.frames[-1].origin == "user" and source.startswith("raise")
+    ):
+        return bool(says(error.text, CUDA) or re.search(r"shape|size\(|len\(|batch_size", source))
+    kinds = ("RuntimeError", "ValueError", "IndexError", "TypeError")
+    return bool(
+        says(error.text, CUDA)
+        or (error.kind in kinds and (_OF_SHAPES.search(error.message) or says(error.message, _ONE_VALUE)))
+    )
+
+
+def shares(samples: int, devices: int) -> list[int]:
+    """As DataParallel splits a batch."""
+    each = -(-samples // devices)
+    return [min(each, samples - start) for start in range(0, samples, each)]
+
+
+def _better_size(total: int, short: LastBatch) -> int | None:
+    near = sorted(
+        range(max(2, short.batch_size // 2), short.batch_size * 2),
+        key=lambda size: abs(size - short.batch_size),
+    )
+    for size in near:
+        splits = [shares(count, short.devices) for count in (size, total % size or size)]
+        if all(len(split) == short.devices and min(split) > 1 for split in splits):
+            return size
+    return None
+
+
+def infer(failure: Failure, evidence: Evidence) -> Finding | None:
+    short, error = evidence.last_batch, failure.error
+    if short is None or error is None or error is not evidence.error or not _could_come_of_size(error):
+        return None
+    left, loader = (
+        len(short.samples),
+        next((each for each in evidence.loaders if each.key == short.loader), None),
+    )
+    total, split = short.full_batches * short.batch_size + left, shares(left, short.devices)
+    lines = [
+        f"{total:,} samples = {short.full_batches:,} batches of {short.batch_size}, which passed, + "
+        f"{left} left over"
+    ]
+    if short.devices > 1:
+        lines.append(f"DataParallel splits that over {short.devices} GPUs as {' + '.join(map(str, split))}")
+    lines.append(wording.headline(error))
+    if not says(error.text, CUDA) and (own := own_frame(error.frames)):
+        lines.append(f"At {own.quoted}")
+    keep = [
+        Fix(
+            "Or keep every sample: take the size from the batch, as in x.view(x.size(0), -1), and name the "
+            "dimension to squeeze, as in x.squeeze(1)"
+        )
+    ]
+    if (min(split) == 1 or len(split) < short.devices) and (size := _better_size(total, short)):
+        summary = f"Or keep every sample, and leave {total % size or 'none'} over"
+        resize = wording.with_settings(loader, summary, batch_size=size)
+        keep = [resize] if says(error.message, _ONE_VALUE) else [resize, *keep]
+    each = (
+        ", one on each GPU" if short.devices > 1 and set(split) == {1} and len(split) == short.devices else ""
+    )
+    title = f"The error came on the last batch, which has only {counted(left, 'sample')}{each}"
+    finding = failure.finding("short-last-batch", title, WHY, lines, [drop(loader), *keep])
+    return replace(finding, samples=short.samples[:64])
+
+
+SHORT_LAST_BATCH = Diagnosis(
+    "short-last-batch",
+    rank=160,
+    section="Data",
+    manual="""A shape error or a CUDA error came on the first short batch, after full ones had passed. The
+    finding shows the arithmetic, for each GPU under DataParallel. Use `drop_last=True`, or the batch size
+    that it suggests, which keeps every sample.""",
+    phrases=_ONE_VALUE,
+    explain=in_a_log(
+        "short-last-batch",
+        "BatchNorm got a batch of one sample, which is most often the last of an epoch",
+        WHY,
+        drop(None),
+        Fix("Or keep every sample, with a batch size that leaves at least 2 over"),
+    ),
+    infer=infer,
+    traits=Trait.NEEDS_RESTART,
+)

@@ -1,0 +1,113 @@
+"""worker-crashed and worker-killed."""
+
+from __future__ import annotations
+
+from nbguard.diagnoses.core import wording
+from nbguard.diagnoses.core.deaths import FIND_THE_SENDER, from_outside, manner
+from nbguard.diagnoses.core.diagnosis import Diagnosis, Trait
+from nbguard.diagnoses.core.failures import Failure
+from nbguard.model.code import own_frame
+from nbguard.model.evidence import Death, Evidence, Loader, Worker
+from nbguard.model.report import Finding, Fix
+from nbguard.model.units import size
+
+
+def explain(failure: Failure, evidence: Evidence) -> Finding | None:
+    worker, loader = failure.dead, failure.loader
+    if worker is None or loader is None or (death := worker.death) is None:
+        return None
+    if evidence.interrupted_ago is not None and (death.signal == "SIGINT" or worker.phase == "interrupted"):
+        return failure.finding(
+            "worker-killed",
+            f"{wording.who(worker.id)} was ended by your interrupt, and the cell went on without it",
+            "An interrupt ends a loader's workers even when the cell catches the KeyboardInterrupt.",
+            [f"{wording.who(worker.id)} (pid {worker.process.pid}) was ended by SIGINT"],
+            [Fix("After catching an interrupt, begin a new loop over the loader")],
+        )
+    if from_outside(death) or worker.phase == "interrupted":
+        return _killed(failure, loader, worker, death, evidence)
+    frames = death.error.frames if death.error else death.frames
+    own = own_frame(frames)
+    lines = [f"{wording.who(worker.id)} (pid {worker.process.pid}) ended with {manner(death)}"]
+    lines += [wording.headline(death.error)] if death.error else []
+    lines += wording.whereabouts(frames) + wording.worker_samples(loader, worker)
+    if death.mid_message:
+        lines.append("It was in the middle of sending a batch")
+    fixes = []
+    if not death.signal and worker.phase in ("loading", "collating", "init"):
+        summary = "Raise an exception instead of calling exit(), so that torch can show it to you"
+        fixes.append(Fix(summary))
+    if len(worker.samples) == 1:
+        sample = worker.samples[0]
+        fixes.append(
+            Fix(
+                f"Look at the data behind sample {sample}: a damaged file is a common cause. Do not load it "
+                "in the kernel, which would crash too. To train without it, give the loader a Subset",
+                wording.without_sample(loader, sample),
+            )
+        )
+    culprit = f"the library that is called at {own.place}" if own else "the libraries that the dataset uses"
+    fixes.append(Fix(f"If it fails on other samples too, update or reinstall {culprit}"))
+    doing = {"starting": " as it started", "init": " in worker_init_fn", "collating": " in collate_fn"}
+    on = f" on sample {worker.samples[0]}" if len(worker.samples) == 1 else doing.get(worker.phase, "")
+    verb = f"crashed with {death.signal}" if death.signal else "exited by itself"
+    verb = "died" if failure.logged and not death.signal else verb
+    return failure.finding(
+        "worker-crashed",
+        f"{wording.who(worker.id)} {verb}{on}",
+        "A worker is a helper process that loads batches. This one ended without raising an exception that "
+        "torch could pass on, so the loop cannot get its batches.",
+        lines,
+        fixes,
+    )
+
+
+def _killed(failure: Failure, loader: Loader, worker: Worker, death: Death, evidence: Evidence) -> Finding:
+    name = death.signal or "SIGINT"
+    lines = [f"{wording.who(worker.id)} (pid {worker.process.pid}) was ended by {name}"]
+    memory = evidence.host.gauge("memory")
+    if name == "SIGKILL" and memory:
+        lines.append(
+            f"The system recorded no kill for lack of memory, and {size(memory.used)} of "
+            f"{size(memory.limit)} was in use"
+        )
+    fixes = [
+        *(
+            [Fix("Check whether memory ran out", "!dmesg | grep -i 'killed process'")]
+            if failure.logged
+            else []
+        ),
+        FIND_THE_SENDER,
+        Fix("Run the cell again. If the same sample is named, look for a kill in the code that loads it"),
+    ]
+    return failure.finding(
+        "worker-killed",
+        f"{wording.who(worker.id)} was killed by {name}, and nothing shows why",
+        "A signal ended this helper process. A signal does not say who sent it.",
+        lines + wording.worker_samples(loader, worker),
+        fixes,
+    )
+
+
+WORKER_CRASHED = Diagnosis(
+    "worker-crashed",
+    rank=200,
+    section="Loader",
+    manual="""A worker ended with a fault such as SIGSEGV, or exited by itself. The finding names the line
+    and the sample. A damaged file is a common cause.""",
+    phrases=("DataLoader worker (pid",),
+    details=("is killed by signal:", "exited unexpectedly"),
+    infer=explain,
+    traits=Trait.RECOVERABLE | Trait.TAINTS,
+)
+
+
+WORKER_KILLED = Diagnosis(
+    "worker-killed",
+    rank=210,
+    section="Loader",
+    manual="""A signal from outside ended a worker, and nothing proves why. SIGKILL alone does not prove
+    that memory ran out.""",
+    infer=explain,
+    traits=Trait.RECOVERABLE | Trait.TAINTS,
+)

@@ -1,0 +1,237 @@
+"""Spawned workers that cannot start: cell-definition, missing-main-guard and unpicklable-dataset."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+
+from nbguard.diagnoses.core import wording
+from nbguard.diagnoses.core.diagnosis import Diagnosis
+from nbguard.diagnoses.core.error_patterns import UNPICKLABLE
+from nbguard.diagnoses.core.failures import Failure
+from nbguard.model.code import Error
+from nbguard.model.evidence import Evidence, Loader, Part
+from nbguard.model.report import Finding, Fix
+
+_BOOTSTRAPPING = re.compile(
+    r"start a new process before the\s+current process has finished its bootstrapping"
+)
+_NOT_IN_MAIN = re.compile(
+    r"Can't get attribute '([\w.]+)' on <module '__(?:mp_)?main__'"
+    r"|module '__(?:mp_)?main__' has no attribute '(\w+)'"
+)
+_LAMBDA_IN_MAIN = re.compile(r"attribute lookup <lambda> on __main__|not found as __main__\.<lambda>")
+_PICKLER = ("/multiprocessing/reduction.py",)
+_MODULE = "my_dataset"
+
+
+def explain(failure: Failure, evidence: Evidence) -> Finding | None:
+    error, loader = failure.error, failure.loader
+    if error is None:
+        return _unread(failure, loader, evidence) if loader and evidence.glimpse and failure.dead else None
+    if _BOOTSTRAPPING.search(error.message):
+        return _missing_main_guard(failure, error, evidence)
+    launcher_failed = evidence.error is not None and evidence.error.kind == "ProcessExitedException"
+    if (
+        failure.printed
+        and launcher_failed
+        and evidence.cell
+        and (missing := _NOT_IN_MAIN.search(error.message))
+    ):
+        return _cell_function(failure, missing[1] or missing[2])
+    if loader is None or loader.start_method == "fork" or error.kind in ("BrokenPipeError", "EOFError"):
+        return None
+    unpickling = failure.dead is not None and failure.dead.phase == "starting"
+    if unpickling and (missing := _NOT_IN_MAIN.search(error.message)):
+        name = missing[1] or missing[2]
+        part = next((p for p in loader.parts if p.name == name), Part("", name, "class", in_cell=True))
+        in_cell = any(part.in_cell for part in loader.parts) or (
+            (evidence.cell or "built-in" in error.message) and not loader.parts
+        )
+        return (_cell_definition if in_cell else _unpicklable)(failure, loader, part, evidence)
+    pickling = (loader.failed_to_start and error is loader.error) or (failure.logged and not failure.lost)
+    pickling = pickling and not error.kind.endswith("OSError")
+    if pickling and failure.logged and _LAMBDA_IN_MAIN.search(error.message):
+        return _cell_definition(failure, loader, Part("transform", "<lambda>", "lambda", True), evidence)
+    if pickling and any(frame.within(*_PICKLER) and frame.function == "dump" for frame in error.frames):
+        blamed = loader.parts[0] if loader.parts and loader.parts[0].blamed else None
+        if blamed and blamed.in_cell:
+            return _cell_definition(failure, loader, blamed, evidence)
+        return _unpicklable(failure, loader, blamed, evidence)
+    if unpickling and any("pickle.load" in frame.source for frame in error.frames):
+        imports_torch = error.kind in ("OSError", "ImportError") and "DLL" in error.message.upper()
+        return None if imports_torch else _unpicklable(failure, loader, None, evidence)
+    return None
+
+
+def _cell_function(failure: Failure, name: str) -> Finding:
+    fixes = [Fix(f"Move {name} to a .py file, and import it")]
+    fixes.append(
+        Fix('Or, on Linux and before CUDA is used, fork the ranks: start_processes with start_method="fork"')
+    )
+    why = 'A spawned rank knows only what it can import. `if __name__ == "__main__":` cannot help in a cell.'
+    title = f"The ranks cannot load {name}, because it is defined in a notebook cell"
+    return failure.finding("cell-definition", title, why, [], fixes)
+
+
+def _unread(failure: Failure, loader: Loader, evidence: Evidence) -> Finding:
+    """Seen from outside, where the worker's error is not to be had."""
+    return failure.finding(
+        "cell-definition",
+        "A worker died before it had read the dataset, so starting it never returns",
+        "The usual cause is a class that is defined in a cell, which a spawned worker cannot import. The "
+        "worker's own error is in the terminal.",
+        wording.whereabouts(loader.wait.frames if loader.wait else ()),
+        [
+            Fix("Move the dataset's class to a .py file, and import it"),
+            wording.workers_zero(evidence, loader),
+        ],
+    )
+
+
+def _missing_main_guard(failure: Failure, error: Error, evidence: Evidence) -> Finding:
+    imported = [frame for frame in error.frames if frame.function == "<module>" and frame.origin != "runtime"]
+    script = (imported[0].label or imported[0].file) if imported else "The script"
+    start = f", from line {imported[0].line} on," if imported else ""
+    return failure.finding(
+        "missing-main-guard",
+        f"{script} starts workers when it is imported, and each worker imports it again",
+        "A spawned worker begins by running your script from the top. Without the guard it reaches the "
+        "training code too, tries to start workers of its own, and dies.",
+        [
+            "RuntimeError: a new process was started before the current one had finished bootstrapping",
+            *(f"The worker ran {frame.quoted}" for frame in imported[:1]),
+        ],
+        [
+            Fix(f'In {script}, indent the training code{start} under `if __name__ == "__main__":`'),
+            *([wording.workers_zero(evidence, failure.loader)] if failure.loader else []),
+        ],
+    )
+
+
+def _move_to_a_file(parts: list[Part]) -> list[Fix]:
+    names = ", ".join(dict.fromkeys("the lambda" if part.kind == "lambda" else part.name for part in parts))
+    then = "Then import from that file, and make the dataset and the loader again"
+    if not all(part.source for part in parts):
+        named = ". Give a lambda a name, with def" * any(part.kind == "lambda" for part in parts)
+        return [Fix(f"Move {names} to the top level of a .py file{named}"), Fix(then)]
+    imports = dict.fromkeys(line for part in parts for line in part.needs)
+    # A base class comes before those that derive from it.
+    ordered = sorted(parts, key=lambda part: sum(other.name in part.source for other in parts))
+    module = "\n\n".join(
+        [f"%%writefile {_MODULE}.py\n" + "\n".join(imports), *(part.source for part in ordered)]
+    )
+    return [
+        Fix(f"Move {names} to a file, with a cell like this", module, module),
+        Fix(then, f"from {_MODULE} import {names}"),
+    ]
+
+
+def watch(evidence: Evidence) -> Iterator[Finding]:
+    if parts := list(dict.fromkeys(part for loader in evidence.loaders for part in loader.shipped)):
+        names = ", ".join("a lambda" if part.kind == "lambda" else part.name for part in parts)
+        move, load = _move_to_a_file(parts)
+        summary = "To run without nbguard, define such things in a .py file and import them"
+        yield Finding(
+            "cell-definition",
+            "note",
+            f"Sent {names} to the workers",
+            (),
+            (replace(move, summary=summary), load),
+        )
+
+
+def _cell_definition(failure: Failure, loader: Loader, part: Part, evidence: Evidence) -> Finding:
+    parts = list(dict.fromkeys([part, *(other for other in loader.parts if other.in_cell)]))
+    what = f"the lambda at {part.path}" if part.kind == "lambda" else f"{part.kind} {part.name}"
+    fixes = _move_to_a_file(parts)
+    if not loader.shipped:
+        fixes.append(
+            Fix("Or let nbguard send it to the workers, which it does without --observe", "%%guarded_train")
+        )
+    return failure.finding(
+        "cell-definition",
+        f"Workers cannot load {what}, because it is defined in a notebook cell",
+        f"These workers start as fresh Python processes ({loader.start_method}), which know only what they "
+        'can import from a file. `if __name__ == "__main__":` cannot help in a cell, only in a script.',
+        [
+            *([wording.headline(failure.error)] if failure.error else []),
+            *(f"{other.path} needs {other.name}, from a cell" for other in parts if other.path),
+            *(
+                ["The worker died before reading the dataset, so starting it never returns"]
+                * failure.hopeless
+            ),
+        ],
+        [*fixes, wording.workers_zero(evidence, loader)],
+    )
+
+
+def _unpicklable(failure: Failure, loader: Loader, part: Part | None, evidence: Evidence) -> Finding:
+    if part is None:
+        title = f"{loader.dataset} holds something that cannot be sent to a worker"
+        fix = Fix(
+            f"Keep only tensors, arrays, paths and plain values in {loader.dataset}, or importable objects"
+        )
+    elif part.kind == "object":
+        attribute = re.findall(r"\.(\w+)", ".value" + part.path)[-1]
+        title = f"{part.path} is a {part.name}, which cannot be sent to a worker"
+        fix = Fix(
+            f"Create {attribute} in the worker, on first use: set it to None in __init__, and make it in "
+            "__getitem__ if it is still None"
+        )
+    else:
+        title = f"{part.path or loader.dataset} needs {part.name}, which a worker cannot import"
+        fix = Fix(
+            f"Define it at the top level of a .py file, with {'class' if part.kind == 'class' else 'def'}, "
+            "and not under the main guard. functools.partial gives a function its arguments in advance"
+        )
+    return failure.finding(
+        "unpicklable-dataset",
+        title,
+        f"Each worker is a fresh process ({loader.start_method}) that gets its own copy of the dataset. Open "
+        "files, locks, connections and unnamed functions cannot be copied.",
+        [wording.headline(failure.error)] if failure.error else [],
+        [fix, wording.workers_zero(evidence, loader)],
+    )
+
+
+MISSING_MAIN_GUARD = Diagnosis(
+    "missing-main-guard",
+    rank=90,
+    section="Loader",
+    manual="""A script starts workers when it is imported, and each spawned worker imports it again. Put
+    its training code under `if __name__ == "__main__":`.""",
+    phrases=("start a new process before the",),
+    details=("current process has finished its bootstrapping",),
+    infer=explain,
+)
+
+
+CELL_DEFINITION = Diagnosis(
+    "cell-definition",
+    rank=100,
+    section="Loader",
+    manual="""A spawned worker needs a class, function or lambda from a cell. In a guarded cell nbguard
+    [sends it](repairs.md), and this is a note. To do without nbguard, move it to a `.py` file. `if __name__
+    == "__main__":` cannot help in a cell.""",
+    phrases=(
+        "Can't get attribute '",
+        "module '__main__' has no attribute",
+        "module '__mp_main__' has no attribute",
+    ),
+    details=("on <module '__main__'", "(built-in)", "attribute lookup <lambda> on __main__"),
+    infer=explain,
+    watch=watch,
+)
+
+
+UNPICKLABLE_DATASET = Diagnosis(
+    "unpicklable-dataset",
+    rank=110,
+    section="Loader",
+    manual="""The dataset holds something that cannot be copied to a spawned worker. The finding gives its
+    path, such as `dataset.reader.lock`. Create it in the worker, on first use.""",
+    phrases=UNPICKLABLE,
+    infer=explain,
+)

@@ -1,0 +1,1 @@
+"""The observers: one for each source of evidence, all of one shape."""

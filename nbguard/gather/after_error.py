@@ -1,0 +1,66 @@
+"""Evidence that is gathered only once an error has ended the cell."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import replace
+
+from nbguard.culprit import last_batch, search
+from nbguard.culprit.argument import INDEXING
+from nbguard.diagnoses.bad_values import kinds_in
+from nbguard.diagnoses.core.error_patterns import CUDA, says
+from nbguard.diagnoses.gpu_memory import PHRASES as OUT_OF_MEMORY
+from nbguard.gather import gpu_memory
+from nbguard.gather.observer import Observer
+from nbguard.loader.variables import variables
+from nbguard.model.evidence import Evidence
+from nbguard.run import current, interrupts
+from nbguard.run.scene import user_frames
+
+_MAY_HIDE_AN_ASSERT = ("device-side assert", "CUBLAS_STATUS_ALLOC_FAILED", "CUBLAS_STATUS_NOT_INITIALIZED")
+
+
+class GpuErrorObserver(Observer):
+    name = "GPU error observer"
+
+    def open(self) -> None:
+        current.note_earlier_error()
+
+    def on_error(self, evidence: Evidence, error: Exception) -> Evidence:
+        if evidence.error is None or evidence.error.worker is not None:
+            return evidence
+        text, gpu, namespace = evidence.error.full_text, evidence.gpu, self.scene.context.namespace
+        if says(text, CUDA):
+            blocking = os.getenv("CUDA_LAUNCH_BLOCKING") == "1"
+            gpu = replace(gpu, died_earlier=current.context_killed_by, launch_blocking=blocking)
+            current.note_error(error)
+        if says(text, OUT_OF_MEMORY):
+            holders = gpu_memory.find_holders(variables(namespace, user_frames(error)))
+            gpu = replace(
+                gpu, holders=holders, kept_by_traceback=gpu_memory.kept_by(error, variables(namespace))
+            )
+        return replace(evidence, gpu=gpu)
+
+
+class CulpritObserver(Observer):
+    name = "search for a bad sample"
+
+    def on_error(self, evidence: Evidence, error: Exception) -> Evidence:
+        if evidence.error is None or evidence.error.worker is not None or evidence.gpu.died_earlier:
+            return evidence
+        text, tracks, frames = evidence.error.full_text, self.scene.tap.tracks, user_frames(error)
+        recent = sorted((track for track in tracks if track.delivered), key=lambda track: -track.last_seen)
+        names, late = self.scene.context.namespace, bool(says(text, CUDA))
+        said = "\n".join(evidence.gpu.asserts) * late
+        kinds, culprit = kinds_in(said or text), None
+        # An assert that says something else is about something else. One that left no text may be any.
+        worthwhile = kinds or (not said and (says(text, _MAY_HIDE_AN_ASSERT) or INDEXING.search(text)))
+        # A GPU's error surfaces at the next CUDA call, which may be inside the loader.
+        in_loader = any(track.error and track.error.text == evidence.error.text for track in tracks)
+        if worthwhile and (late or not in_loader):
+            known = list(variables(names, frames))
+            culprit = search.find(
+                error, kinds, said if late else None, recent[:2], known, frames, interrupts.is_owed
+            )
+        short = last_batch.examine(recent[0], lambda: variables(names, frames)) if recent else None
+        return replace(evidence, culprit=culprit, last_batch=short)

@@ -1,0 +1,127 @@
+"""Evidence of the kernel itself: the cell's thread, the other threads, and child processes."""
+
+from __future__ import annotations
+
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Collection
+from dataclasses import replace
+
+from nbguard.agent.facts import chain, describe, python_threads
+from nbguard.diagnoses.core import waits
+from nbguard.gather.observer import Moment, Observer, Poll
+from nbguard.model.code import Error, Thread
+from nbguard.model.evidence import Evidence, Process
+from nbguard.probes import threads
+from nbguard.probes.processes import ProcessProbe
+from nbguard.probes.sources import origin_of
+from nbguard.run.scene import Scene
+
+_READ_AFTER_S, _READ_EVERY_S = 0.7, 0.7
+_MOST_ERRORS = 8
+
+
+def _expects_signal() -> bool:
+    """An alarm is pending, or the user has a handler by which another program can wake the cell."""
+    if sys.platform == "win32":
+        return False
+    handlers = map(signal.getsignal, (signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP, signal.SIGIO))
+    codes = filter(None, (getattr(handler, "__code__", None) for handler in handlers))
+    return signal.getitimer(signal.ITIMER_REAL)[0] > 0 or any(
+        origin_of(c.co_filename) == "user" for c in codes
+    )
+
+
+class CellObserver(Observer):
+    name = "thread observer"
+
+    def __init__(self, scene: Scene) -> None:
+        super().__init__(scene)
+        self._probe = ProcessProbe(os.getpid(), 0.0, self._is_service)
+        self._services: dict[int, bool] = {}
+        self._threads: tuple[Thread, ...] = ()
+        self._children: tuple[Process, ...] = ()
+        self._process = Process(os.getpid())
+        self._read_at, self._engaged_at = -_READ_EVERY_S, 0.0
+        self._marker: object = None
+        self._rests = False  # it was last seen in a wait that never counts as a block, and is still there
+        self._errors: list[Error] = []
+        self._former_hook = threading.excepthook
+
+    def open(self) -> None:
+        """A thread that dies is the usual reason why the cell's wait never ends."""
+        self._former_hook, threading.excepthook = threading.excepthook, self._on_thread_error
+
+    def close(self) -> None:
+        if threading.excepthook == self._on_thread_error:
+            threading.excepthook = self._former_hook
+
+    def _on_thread_error(self, args: threading.ExceptHookArgs) -> None:
+        if self.scene.running and isinstance(args.exc_value, Exception) and len(self._errors) < _MOST_ERRORS:
+            self.saw_something = True
+            self._errors.append(describe(args.exc_value, depth=0))
+        self._former_hook(args)
+
+    def poll(self, poll: Poll) -> None:
+        """So that a block is timed from its start."""
+        poll.place = self.scene.position(), self.scene.tap.delivered
+        self._probe.note(poll.now, poll.place)
+        self._rests, self._marker = self._rests and poll.place == self._marker, poll.place
+        poll.explained |= self._rests
+
+    def observe(self, evidence: Evidence, moment: Moment) -> Evidence:
+        at, now = self.scene.interrupted_at, moment.now
+        interrupted = any(isinstance(each, KeyboardInterrupt) for each in chain(moment.error))
+        if moment.final:
+            self._process = replace(self._process, still_for=0, threads=(), children=())
+        else:
+            workers = {worker.process.pid for loader in evidence.loaders for worker in loader.workers}
+            self._process = self._read(now, workers, moment.cell_matters or bool(self.scene.stacks_wanted_by))
+            self._engaged_at = self._engaged_at if waits.only_awaits_children(self._process) else now
+        return replace(
+            evidence,
+            kernel=self._process,
+            thread_errors=tuple(self._errors),
+            interrupted_ago=0.0 if interrupted else at and time.monotonic() - at,
+            awaits_children_for=now - self._engaged_at if evidence.ranks else 0,
+        )
+
+    def _read(self, now: float, workers: Collection[int], in_full: bool) -> Process:
+        # The watchdog reads /proc all the time, so the kernel's I/O counters say nothing.
+        process = self._probe.observe(now, (self.scene.position(), self.scene.tap.delivered), io=False)
+        if not in_full and process.still_for < _READ_AFTER_S:
+            self._threads = self._children = ()
+            return process
+        if not self._threads or now - self._read_at >= _READ_EVERY_S:
+            self._read_at, self._threads = now, self._read_threads()
+            blocked = any(t.role == "subject" and waits.kind_of(t) in waits.BLOCKING for t in self._threads)
+            self._rests = not blocked
+            self._children = self._probe.children(now, os.getpid(), but=workers) if in_full or blocked else ()
+        return replace(
+            process, threads=self._threads, children=self._children, expects_signal=_expects_signal()
+        )
+
+    def _read_threads(self) -> tuple[Thread, ...]:
+        known = [
+            replace(
+                thread,
+                frames=self.scene.sources.frames(thread.frames),
+                role="subject" if ident == self.scene.thread else "other",
+            )
+            for ident, thread in python_threads().items()
+        ]
+        return threads.all_threads(os.getpid(), known, os.getpid())
+
+    def _is_service(self, native_id: int) -> bool:
+        if native_id not in self._services:
+            if len(self._services) > 1024:
+                self._services.clear()
+            ident = next((t.ident for t in threading.enumerate() if t.native_id == native_id), None)
+            thread = python_threads().get(ident) if ident else None
+            thread = thread or Thread(threads.native_name(os.getpid(), native_id))
+            thread = replace(thread, frames=self.scene.sources.frames(thread.frames))
+            self._services[native_id] = ident != self.scene.thread and threads.is_service(thread)
+        return self._services[native_id]

@@ -1,0 +1,130 @@
+"""Evidence of the GPUs: the companion's readings, narrowed to the devices that we use.
+
+Nothing here calls CUDA or NVML. Of torch it reads one flag, and the allocator's counters only in
+the looping thread, since they take a lock that a stuck allocation could hold.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import time
+from dataclasses import replace
+
+import psutil
+
+from nbguard.diagnoses.core.error_patterns import CUDA, says
+from nbguard.gather.observer import Moment, Observer
+from nbguard.log import optional
+from nbguard.model import codec
+from nbguard.model.evidence import Evidence
+from nbguard.model.gpu import Gpu, GpuState, GpuUser
+from nbguard.probes.nvml import unknowns
+from nbguard.record import layout
+from nbguard.run.scene import Scene
+
+_FRESH_WITHIN_S = 1.5
+
+
+def cuda_in_use() -> bool:
+    return bool(getattr(sys.modules.get("torch.cuda"), "_initialized", False))
+
+
+def visible(gpus: list[Gpu], setting: str | None) -> list[Gpu]:
+    """By CUDA_VISIBLE_DEVICES. Its numbers are taken for NVML's, which is usual but not sure."""
+    if setting is None:
+        return gpus
+    chosen: list[Gpu] = []
+    for entry in (entry.strip() for entry in setting.split(",")):
+        by_uuid = entry.startswith(("GPU-", "MIG-"))
+        matches = [
+            gpu for gpu in gpus if (gpu.uuid.startswith(entry) if by_uuid else str(gpu.index) == entry)
+        ]
+        if not matches or (by_uuid and len(matches) > 1):
+            break
+        if matches[0] in chosen:
+            return []
+        chosen.append(matches[0])
+    return chosen
+
+
+class GpuObserver(Observer):
+    name = "GPU observer"
+
+    def __init__(self, scene: Scene) -> None:
+        super().__init__(scene)
+        self._notes = scene.record.gpu if scene.record else None
+        self._began = self._read_at = time.time()
+        self._ours: set[tuple[int, str]] = set()  # once used, a device stays: a lost one lists no process
+        self._state = GpuState()
+        self._allocator, self._allocator_at = (0, 0), 0.0
+
+    def observe(self, evidence: Evidence, moment: Moment) -> Evidence:
+        if evidence.error and says(evidence.error.full_text, CUDA):
+            self._await_reading()
+        if not moment.final and cuda_in_use() and moment.now - self._allocator_at >= 1:
+            self._allocator_at = moment.now
+            self.scene.between_steps(self._read_allocator)
+        return replace(evidence, gpu=self._read())
+
+    def _read(self) -> GpuState:
+        if self._notes is None:
+            return self._state
+        self._notes.new_notes()
+        note = self._notes.latest
+        if note and note["kind"] == "none":
+            self._state = GpuState(note=note["why"])
+        elif note and note["at"] > self._read_at:
+            self._read_at = note["at"]
+            devices = self._narrow([codec.decode(Gpu, gpu) for gpu in note["gpus"]])
+            self._state = GpuState(devices, "" if devices else "This kernel is not using a GPU.")
+        began = self._notes.words[layout.CALL_BEGAN] / 1000
+        silent_for = max(0.0, time.time() - max(began, self._began)) if began else 0
+        return replace(
+            self._state, silent_for=silent_for, allocated=self._allocator[0], reserved=self._allocator[1]
+        )
+
+    def _await_reading(self) -> None:
+        """An Xid may come a moment after the error that it explains."""
+        now = time.time()
+        while self._notes and self._read_at < now and time.time() < now + _FRESH_WITHIN_S:
+            self._read()
+            if self._notes.latest and self._notes.latest["kind"] == "none":
+                return
+            time.sleep(0.02)
+
+    def _narrow(self, gpus: list[Gpu]) -> tuple[Gpu, ...]:
+        gpus = [replace(gpu, users=tuple(map(_identified, gpu.users))) for gpu in gpus]
+        self._ours |= {(gpu.index, gpu.uuid) for gpu in gpus if any(user.ours for user in gpu.users)}
+        chosen = [gpu for gpu in gpus if (gpu.index, gpu.uuid) in self._ours]
+        if not chosen and cuda_in_use():
+            chosen = visible(gpus, os.getenv("CUDA_VISIBLE_DEVICES"))
+            chosen = [replace(gpu, assumed=len(chosen) > 1) for gpu in chosen]
+        return tuple(map(_with_our_share, chosen))
+
+    def _read_allocator(self) -> None:
+        with optional("Reading torch's allocator"):
+            cuda = sys.modules["torch.cuda"]
+            stats = cuda.memory_stats_as_nested_dict(cuda.current_device())
+            self._allocator = (
+                stats["allocated_bytes"]["all"]["current"],
+                stats["reserved_bytes"]["all"]["current"],
+            )
+
+
+def _identified(user: GpuUser) -> GpuUser:
+    with contextlib.suppress(psutil.Error, OSError, ValueError, OverflowError):
+        process = psutil.Process(user.pid)
+        ours = os.getpid() in [user.pid, *(parent.pid for parent in process.parents())]
+        user = replace(user, ours=ours)
+        user = replace(
+            user, name="a Jupyter kernel" if "ipykernel_launcher" in process.cmdline() else process.name()
+        )
+    return user
+
+
+def _with_our_share(gpu: Gpu) -> Gpu:
+    shares = [user.memory for user in gpu.users if user.ours]
+    gpu = replace(gpu, memory_ours=None if not shares or None in shares else sum(filter(None, shares)))
+    return replace(gpu, unknown=unknowns(gpu))

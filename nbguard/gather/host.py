@@ -1,0 +1,154 @@
+"""Evidence of the host: gauges with their history, and who is using them up."""
+
+from __future__ import annotations
+
+import collections
+import os
+from dataclasses import replace
+
+from nbguard.diagnoses.core.diagnosis import Trait, has
+from nbguard.gather.observer import Moment, Observer, Poll
+from nbguard.loader import variables
+from nbguard.model.evidence import Evidence, Gauge, Holder, Host, Reading, Resource
+from nbguard.model.gpu import GpuState
+from nbguard.model.report import Finding
+from nbguard.probes import host
+from nbguard.probes.memory import memory_probe
+from nbguard.run.scene import Scene, user_frames
+
+_MEMORY_EVERY_S = 0.9
+_FAR = 0.25  # of a limit; below where any forecast begins
+_NEAR, _BRISK = 0.55, 0.005  # of a limit: memory in use; any growth between two readings
+_SEARCH_S, _SEARCH_EVERY_S = (
+    0.5,
+    30.0,
+)  # the first is for a step to begin; else the next assessment has the answer
+_KEPT = 48  # readings of each gauge
+_FEWEST_APART = 2  # batches between two readings that are kept
+
+
+class _Series:
+    """A gauge's readings. As a run goes on they are kept further apart, to see past short bursts."""
+
+    def __init__(self) -> None:
+        self.readings: collections.deque[Reading] = collections.deque(maxlen=_KEPT)
+
+    def add(self, reading: Reading) -> None:
+        last = self.readings[-1] if self.readings else None
+        apart = min(5.0, reading.at / (2 * _KEPT))
+        if last is None or (
+            reading.batches - last.batches >= _FEWEST_APART and reading.at - last.at >= apart
+        ):
+            self.readings.append(reading)
+
+
+class HostObserver(Observer):
+    name = "host observer"
+
+    def __init__(self, scene: Scene) -> None:
+        super().__init__(scene)
+        self._memory = memory_probe(scene.context.system_root)
+        self._series: dict[tuple[Resource, str], _Series] = collections.defaultdict(_Series)
+        self._gauges: dict[tuple[Resource, str], Gauge] = {}
+        self._ours = _Series()
+        self._slow_at = -_MEMORY_EVERY_S
+        self._fullest_worker = 0
+        self._memory_moves = False
+        self._peaks: dict[Resource, int] = {}
+        self._searched_at = -_SEARCH_EVERY_S
+        self._holders: tuple[Holder, ...] = ()
+        self._files: tuple[str, ...] = ()
+
+    def poll(self, poll: Poll) -> None:
+        """Read the two that can fill within a second. A gauge that rises may soon need close readings."""
+        now, batches = poll.now, self.scene.tap.delivered
+        poll.wary |= self._memory_moves
+        quick: tuple[tuple[Resource, str, tuple[int, int] | None], ...] = (
+            ("descriptors", "the kernel", host.descriptors(os.getpid())),
+            ("shm", "", host.shared_memory()),
+        )
+        for resource, scope, reading in quick:
+            if reading:
+                self._read(resource, scope, reading, now, batches)
+                (used, limit), peak = reading, self._peaks.get(resource, 0)
+                self._peaks[resource] = max(peak, used)
+                poll.wary |= used - peak > _BRISK * limit
+                poll.news |= used >= _FAR * limit
+
+    def observe(self, evidence: Evidence, moment: Moment) -> Evidence:
+        now, batches, loaders = moment.now, evidence.delivered, evidence.loaders
+        if moment.final and not (loaders or evidence.error):
+            return evidence
+        workers = [worker for loader in loaders for worker in loader.workers if not worker.ended]
+        self.poll(Poll(now))
+        if moment.final or now - self._slow_at >= _MEMORY_EVERY_S:
+            self._slow_at = now
+            counts = [
+                (count, w.process.pid)
+                for w in workers
+                if w.process.pid and (count := host.descriptors(w.process.pid))
+            ]
+            if counts:
+                count, self._fullest_worker = max(counts)
+                self._read("descriptors", "a worker", count, now, batches)
+            self._ours.add(
+                Reading(now, batches, evidence.kernel.rss + sum(worker.process.rss for worker in workers))
+            )
+            used, limit, scope = self._memory.read()
+            before = self._gauges.get(("memory", ""))
+            growth = used - before.used if before else limit
+            self._memory_moves = growth > _BRISK * limit or (growth > 0 and used > _NEAR * limit)
+            self._read("memory", scope, (used, limit), now, batches)
+        died = any(worker.death for loader in loaders for worker in loader.workers)
+        kills = (self._memory.oom_kills() or 0) - self.scene.oom_kills_before if died else 0
+        self._read_gpu(evidence.gpu, now, batches)
+        return replace(evidence, host=Host(tuple(self._gauges.values()), kills, self._holders, self._files))
+
+    def _read_gpu(self, state: GpuState, now: float, batches: int) -> None:
+        """torch's cache fills any GPU in time, so this gauges live tensors against what torch could get."""
+        for gpu in state.devices if state.reserved and len(state.devices) == 1 else ():
+            if gpu.memory_total and gpu.memory_used is not None:
+                room = max(1, state.reserved + gpu.memory_total - gpu.memory_used)
+                self._read("gpu", f"GPU {gpu.index}", (state.allocated, room), now, batches)
+
+    def _read(
+        self, resource: Resource, scope: str, reading: tuple[int, int] | None, now: float, batches: int
+    ) -> None:
+        if reading is None:
+            return
+        key = resource, "" if resource == "memory" else scope
+        series = self._series[key]
+        series.add(Reading(now, batches, reading[0]))
+        history, ours = tuple(series.readings), True
+        if resource == "memory":  # another program's growth is not this cell's to answer for
+            own = self._ours.readings
+            ours = own[-1].used - own[0].used >= (history[-1].used - history[0].used) / 3
+        self._gauges[key] = Gauge(resource, *reading, history, scope, ours, now)
+
+    def follow_up(self, evidence: Evidence, findings: tuple[Finding, ...], moment: Moment) -> Evidence:
+        """Only a frame's own thread can read its variables and leave no trace, so the loop is asked to."""
+        if not any(has(finding, Trait.HELD) for finding in findings):
+            return evidence
+        if moment.final:
+            self._find_holders(moment.error)
+        elif moment.now - self._searched_at >= _SEARCH_EVERY_S:
+            self._searched_at = moment.now
+            self.scene.between_steps(self._find_holders).wait(_SEARCH_S)
+        return replace(evidence, host=replace(evidence.host, holders=self._holders, open_files=self._files))
+
+    def _find_holders(self, error: BaseException | None = None) -> None:
+        frames = user_frames(error)
+        candidates = variables.variables(self.scene.context.namespace, frames)
+        files = dict.fromkeys(frame.f_code.co_filename for frame in reversed(frames))
+        holders = tuple(
+            replace(holder, line=holder.line and self.scene.sources.frame(holder.line))
+            for holder in variables.find_holders(candidates, files)
+        )
+        self._holders, self._files = holders or self._holders, self._open_files() or self._files
+
+    def _open_files(self) -> tuple[str, ...]:
+        for pid in (os.getpid(), self._fullest_worker):
+            paths, count = host.ordinary_files(pid), host.descriptors(pid) if pid else None
+            if count and len(paths) > count[0] / 2:
+                return tuple(path for path, _ in collections.Counter(reversed(paths)).most_common(3))
+        return ()

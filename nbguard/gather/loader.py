@@ -1,0 +1,198 @@
+"""Evidence of one loader: its progress, the wait for its next batch, and its workers."""
+
+from __future__ import annotations
+
+import collections
+import sys
+import time
+from dataclasses import replace
+
+from nbguard.agent.facts import frames_from
+from nbguard.diagnoses.core import waits
+from nbguard.gather.worker import WorkerReader
+from nbguard.loader import naming
+from nbguard.loader.naming import Naming
+from nbguard.loader.pool import Pool, Tasks, sample_in_hand
+from nbguard.loader.track import Track
+from nbguard.logs.tracebacks import unwrap
+from nbguard.model.code import Error, own_frame
+from nbguard.model.evidence import Loader, Wait, Worker
+from nbguard.run.scene import Scene
+
+_LONG_WAIT_S = 1.2  # from here on, every tick looks
+_LOOK_AFTER_S = 2.0  # of one wait, before stacks are gathered
+_RATE_WINDOW_S = 10.0
+
+
+class LoaderReader:
+    def __init__(self, track: Track, scene: Scene) -> None:
+        self.track, self.scene = track, scene
+        self.looking = False  # the present wait is long enough to gather stacks for
+        self._site = own_frame(scene.sources.frames(track.stack))
+        self._naming, self._named_on = Naming(), object()
+        self.workers: list[WorkerReader] = []
+        self._serial: object = None
+        self._since = self._usual = self._replaced_for = 0.0
+        self._wait: Wait | None = None
+        self._replacements = 0
+        self._last_workers: tuple[Worker, ...] = ()
+        self._progress: collections.deque[tuple[float, int]] = collections.deque()
+        self._looked_inside: object = None
+        self._errors: dict[int, tuple[Error, Error]] = {}
+
+    def poll(self, now: float, timeout: float | None) -> bool:
+        """Note when a wait or a worker's stillness begins. Gives whether an assessment is called for."""
+        track, pool = self.track, self.track.pool
+        news = bool(track.error or track.unsent)
+        self._know_workers(pool)
+        for reader in self.workers:
+            news |= reader.poll(now)
+        waiter = self._time_wait(now)
+        # With no agent to tell of it, a lost batch shows only to several looks at the queues.
+        patience = 0 if any(each.member.unequipped for each in self.workers) else _LONG_WAIT_S
+        return news or bool(waiter and now - self._since >= min(patience, self._deadline(timeout) / 8))
+
+    def _know_workers(self, pool: Pool | None) -> None:
+        known = {id(reader.member): reader for reader in self.workers}
+        members = list(pool.members) if pool else []
+        self.workers = [
+            known.get(id(m)) or WorkerReader(m, pool, self.scene.sources) for m in members if pool
+        ]
+
+    def _deadline(self, timeout: float | None) -> float:
+        return min(timeout or waits.BUSY_S, self.track.own_timeout or waits.BUSY_S)
+
+    def observe(self, now: float, timeout: float | None, final: bool, failed: bool, stacks: bool) -> Loader:
+        """`stacks`: somebody has asked for every worker's, wait or no wait."""
+        track, pool = self.track, self.track.pool
+        self._know_workers(pool)
+        wait = self._observe_wait(now)
+        tasks = pool.tasks() if pool else None
+        for reader in self.workers:
+            reader.refresh()
+        at_queue = wait is not None and waits.at_result_queue(wait.frames) and self._serial == track.wait
+        lost = pool.lost(tasks, at_queue) if pool else []
+        wait = wait and replace(wait, workers=self._suspects(wait, tasks))
+        workers = self._observe_workers(now, wait, timeout, stacks)
+        if wait is None and track.error and "DataLoader timed out" in track.error.message:
+            wait, workers = self._wait, self._last_workers or workers  # as they were when torch gave up
+        self._wait, self._last_workers = wait, workers
+        members = [reader.member for reader in self.workers]
+        trouble = len(lost), sum(member.died + member.sends_cuda for member in members)
+        if any(trouble) and trouble != self._looked_inside:
+            self._looked_inside = trouble
+            track.look_inside()
+        ongoing = time.perf_counter() - track.wait_began if track.waiter else 0.0
+        active = track.active + ongoing
+        handles = tuple(dict.fromkeys([*track.past_handles, *(h for m in members for h in m.handles)]))
+        names = self._find_names(
+            failed or self.looking or any(trouble) or bool(handles or track.past_losses or track.unsent),
+            final,
+        )
+        return Loader(
+            key=track.key,
+            dataset=track.dataset,
+            name=names.loader,
+            data=names.dataset,
+            settings=names.settings,
+            iterable=track.iterable,
+            num_workers=track.num_workers,
+            start_method=pool.start_method if pool else "",
+            own_timeout=track.own_timeout,
+            has_init_fn=track.has_init_fn,
+            site=self._site,
+            epoch=track.epoch,
+            batch=track.batch,
+            total=track.total,
+            delivered=track.delivered,
+            rate=self._rate(active, final),
+            wait_share=min(1.0, (track.waited + ongoing) / active) if active else 0.0,
+            active_for=active,
+            stalled_for=self._replaced_for + max(self._usual, ongoing),
+            wait=wait,
+            workers=workers,
+            lost=tuple(replace(b, error=self._resolved(b.error)) for b in [*lost, *track.past_losses]),
+            handles=handles,
+            error=self._resolved(track.error),
+            failed_to_start=track.starting,
+            parts=track.parts,
+            shipped=track.shipped,
+            sends_cuda=any(member.sends_cuda for member in members),
+            cuda_lines=self.scene.sources.frames(track.cuda_lines),
+        )
+
+    def _time_wait(self, now: float) -> int:
+        """Gives the thread that waits, or 0."""
+        track = self.track
+        serial, waiter = track.wait, track.waiter
+        if track.replacements != self._replacements:  # a wait that had to be ended is not a usual one
+            self._replaced_for += self._wait.seconds if self._wait else 0
+            self._replacements, self._wait = track.replacements, None
+        if serial != self._serial or not waiter:
+            self._usual = max(self._usual, self._wait.seconds if self._wait else 0)
+            self._serial, self._since = serial if waiter else None, now
+        return waiter
+
+    def _observe_wait(self, now: float) -> Wait | None:
+        track, waiter = self.track, self._time_wait(now)
+        frame = sys._current_frames().get(waiter)
+        if frame is None:
+            return None
+        seconds = now - self._since
+        samples = sample_in_hand(frame) if not track.num_workers and seconds >= 1 else ()
+        frames = frames_from(frame)
+        frames = self.scene.sources.frames(frames) if seconds else frames
+        return Wait(seconds, self._usual, frames, waiter == self.scene.thread, samples=samples)
+
+    def _suspects(self, wait: Wait, tasks: Tasks | None) -> tuple[int, ...]:
+        members = [reader.member for reader in self.workers]
+        if self.track.starting and any(frame.function == "start" for frame in wait.frames):
+            return tuple(member.id for member in members[-1:])
+        if not waits.at_result_queue(wait.frames):
+            return ()
+        if tasks is None or not tasks.outstanding:
+            return tuple(m.id for m in members if m.phase != "idle") or tuple(m.id for m in members)
+        owing = [worker for _, worker in sorted(tasks.outstanding.items())]
+        owing = list(dict.fromkeys(owing[:1] if tasks.in_order else owing))
+        busy = [member.id for member in members if member.phase not in ("idle", "done")]
+        # One that has done its part can be held up by another: they share a pipe, and the kernel
+        # must ask the sender of each tensor for its memory before it reads on.
+        return tuple(busy if busy and not set(busy) & set(owing) else owing)
+
+    def _observe_workers(
+        self, now: float, wait: Wait | None, timeout: float | None, stacks: bool
+    ) -> tuple[Worker, ...]:
+        seconds, suspects = (wait.seconds, wait.workers) if wait else (0.0, ())
+        deadline = self._deadline(timeout)
+        self.looking = wait is not None and seconds >= min(_LOOK_AFTER_S, deadline / 4)
+        workers = []
+        for reader in self.workers:
+            awaited = seconds > 0 and (reader.member.phase != "idle" or reader.member.id in suspects)
+            look, urgent = stacks or (awaited and self.looking), stacks or seconds >= deadline - 1
+            workers.append(reader.observe(now, self.track.subsets, awaited, look, urgent))
+        return tuple(workers)
+
+    def _rate(self, active: float, final: bool) -> float:
+        progress = self._progress
+        progress.append((active, self.track.delivered))
+        while len(progress) > 2 and (active - progress[0][0] > _RATE_WINDOW_S or len(progress) > 200):
+            progress.popleft()
+        since, before = (0.0, 0) if final or active < _RATE_WINDOW_S else progress[0]
+        return (self.track.delivered - before) / (active - since) if active > since else 0.0
+
+    def _find_names(self, troubled: bool, final: bool) -> Naming:
+        """A variable may have been given another loader since it was last looked for."""
+        occasion = self.track.epoch, troubled, final
+        if occasion != self._named_on and (troubled or not (final and self._naming.loader)):
+            find = naming.in_full if troubled else naming.at_a_glance
+            self._named_on, self._naming = occasion, find(self.track, self.scene.context.namespace)
+        return self._naming
+
+    def _resolved(self, error: Error | None) -> Error | None:
+        if error is None:
+            return None
+        if id(error) not in self._errors:
+            if len(self._errors) > 256:
+                self._errors.clear()
+            self._errors[id(error)] = error, self.scene.sources.error(unwrap(error))
+        return self._errors[id(error)][1]

@@ -1,0 +1,54 @@
+"""Evidence of every loader that the tap has seen."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from nbguard.gather.loader import LoaderReader
+from nbguard.gather.observer import Moment, Observer, Poll
+from nbguard.loader.repair import teardown
+from nbguard.model.evidence import Evidence
+from nbguard.run.scene import Scene
+
+
+class LoadersObserver(Observer):
+    name = "loader observer"
+
+    def __init__(self, scene: Scene) -> None:
+        super().__init__(scene)
+        self._readers: dict[int, LoaderReader] = {}
+
+    def open(self) -> None:
+        self.scene.tap.install()
+
+    def close(self) -> None:
+        self.scene.tap.remove()
+        self.saw_something = bool(self.scene.tap.tracks)
+
+    def poll(self, poll: Poll) -> None:
+        for track in (track for track in self.scene.tap.tracks if track.epoch):
+            poll.news |= not self._readers  # so that the card shows the first one at once
+            if track.key not in self._readers and (track.busy or track.error):
+                self._readers[track.key] = LoaderReader(track, self.scene)
+                poll.news |= bool(track.pool)
+            if reader := self._readers.get(track.key):
+                poll.news |= reader.poll(poll.now, self.scene.options.timeout)
+            poll.explained |= bool(track.waiter)
+
+    def observe(self, evidence: Evidence, moment: Moment) -> Evidence:
+        scene, tracks = self.scene, [track for track in self.scene.tap.tracks if track.epoch]
+        if evidence.error:
+            teardown.await_deaths(tracks)
+        tracks.sort(key=lambda track: (not track.waiter, -track.last_seen))
+        self._readers = {t.key: self._readers.get(t.key) or LoaderReader(t, scene) for t in tracks}
+        readers, asked = self._readers.values(), bool(scene.stacks_wanted_by)
+        failed = evidence.error is not None
+        loaders = [
+            each.observe(moment.now, evidence.timeout, moment.final, failed, asked) for each in readers
+        ]
+        moment.cell_matters |= any(reader.looking for reader in readers)
+        for notice in (
+            n for reader in readers for worker in reader.workers for n in worker.member.broken_probes
+        ):
+            scene.faults.notify(notice)
+        return replace(evidence, loaders=tuple(loaders))

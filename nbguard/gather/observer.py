@@ -1,0 +1,62 @@
+"""The shape of an observer. The guard holds a list of them, and knows none by name."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from nbguard.model.evidence import Evidence
+from nbguard.model.report import Finding
+from nbguard.run.scene import Scene
+
+
+@dataclass
+class Poll:
+    """What every tick learns, at a tenth of the cost of an assessment. Each observer adds to it."""
+
+    now: float
+    place: object = None  # changes when the cell moves on
+    explained: bool = False  # its stillness is a loader's to answer for, or is no block: a sleep, say
+    cpu: float = 0  # the process's, in seconds
+    news: bool = False  # from a worker or a loader, a long wait for one, or a limit that is near
+    wary: bool = False  # a reading needs following, though nothing is wrong yet
+
+
+@dataclass
+class Moment:
+    """The occasion of one assessment."""
+
+    now: float
+    final: bool = False  # the cell has ended, every observer is closed, and this is the cell's thread
+    error: BaseException | None = None  # what ended it
+    cell_matters: bool = False  # set by an observer that needs the cell's own stacks and children too
+
+
+class Observer:
+    """One source of evidence. A fault in any of these methods switches off only that one."""
+
+    name = ""  # in a notice
+    saw_something = False  # worth a report even if the cell ends before its first assessment
+
+    def __init__(self, scene: Scene) -> None:
+        self.scene = scene
+
+    def open(self) -> None:
+        """Before the cell runs, in its thread."""
+
+    def poll(self, poll: Poll) -> None:
+        """At every tick, so it must be cheap."""
+
+    def observe(self, evidence: Evidence, moment: Moment) -> Evidence:
+        """Add its part to what the observers before it have found."""
+        return evidence
+
+    def on_error(self, evidence: Evidence, error: Exception) -> Evidence:
+        """Add what is worth gathering only once an error has ended the cell."""
+        return evidence
+
+    def follow_up(self, evidence: Evidence, findings: tuple[Finding, ...], moment: Moment) -> Evidence:
+        """Add what only these findings make worth gathering. They are then made again."""
+        return evidence
+
+    def close(self) -> None:
+        """Undo `open`."""

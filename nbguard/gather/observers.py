@@ -1,0 +1,27 @@
+"""Every observer. Each may use the evidence of those before it."""
+
+from nbguard.gather.after_error import CulpritObserver, GpuErrorObserver
+from nbguard.gather.blocks import BlockObserver
+from nbguard.gather.cell_thread import CellObserver
+from nbguard.gather.collectives import PlaceObserver
+from nbguard.gather.gpu_waits import GpuWaitObserver
+from nbguard.gather.gpus import GpuObserver
+from nbguard.gather.host import HostObserver
+from nbguard.gather.loaders import LoadersObserver
+from nbguard.gather.observer import Observer
+from nbguard.gather.ranks import RankObserver
+from nbguard.gather.stderr_forwarder import StderrForwarder
+
+OBSERVERS: list[type[Observer]] = [
+    LoadersObserver,
+    RankObserver,
+    CellObserver,
+    BlockObserver,
+    GpuObserver,
+    GpuWaitObserver,
+    HostObserver,
+    PlaceObserver,
+    StderrForwarder,
+    GpuErrorObserver,
+    CulpritObserver,
+]

@@ -1,0 +1,128 @@
+"""Evidence of the ranks and scripts that the cell has started, from their own guards' records."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import time
+from dataclasses import replace
+from pathlib import Path
+
+from nbguard.diagnoses.core import waits
+from nbguard.gather.observer import Moment, Observer, Poll
+from nbguard.log import optional
+from nbguard.logs.last_words import fault_in
+from nbguard.model import codec
+from nbguard.model.codec import FormatError
+from nbguard.model.evidence import Death, Evidence, Freeze, Rank
+from nbguard.model.report import LoaderStatus, Report
+from nbguard.probes.freeze_probe import SILENT_S, FreezeProbe
+from nbguard.record import layout, reading
+from nbguard.record.files import read_json
+from nbguard.record.flight import discard
+from nbguard.record.reading import Record
+from nbguard.run.scene import Scene
+
+_EVERY_S = 0.5
+_MOST = 64
+
+
+def _as_far_as_it_got(record: Record) -> Report:
+    """Its last report is out of date, but its pulse has the exact batch."""
+    report, pulse = record.state.report, record.pulse
+    last = LoaderStatus(0, "", "", pulse[layout.EPOCH], pulse[layout.BATCH], pulse[layout.TOTAL] or None)
+    return replace(report, loaders=(last,) if last.epoch else ())
+
+
+class RankObserver(Observer):
+    name = "rank observer"
+
+    def __init__(self, scene: Scene) -> None:
+        super().__init__(scene)
+        self._folder = scene.record and scene.record.ranks
+        self._began, self._read_at = time.time(), -_EVERY_S
+        self._ranks: dict[Path, Rank] = {}
+        self._freezes: dict[Path, FreezeProbe] = {}
+        self._delivered = 0
+
+    def close(self) -> None:
+        self.saw_something = bool(self._folder and reading.folders(self._folder))
+
+    def poll(self, poll: Poll) -> None:
+        """Only an assessment reads their records."""
+        before, self._delivered = self._delivered, self.scene.tap.delivered
+        if any(rank.alive for rank in self._ranks.values()):
+            poll.wary, poll.news = True, poll.news or before == self._delivered
+
+    def observe(self, evidence: Evidence, moment: Moment) -> Evidence:
+        if self._folder and (moment.final or moment.now - self._read_at >= _EVERY_S):
+            self._read_at = moment.now
+            for folder in reading.folders(self._folder):
+                if folder not in self._ranks or self._ranks[folder].alive:
+                    with contextlib.suppress(FormatError), reading.explained(folder):
+                        self._read(Record(folder))
+            self._drop_old()
+            self._read_exits(self._folder)
+        ranks = [replace(rank, age=time.time() - rank.at) for rank in self._ranks.values()]
+        # While one waits in a collective and another is blocked, the cell may be about to feed that one.
+        living = [(rank.place.collective, rank.evidence.kernel) for rank in ranks if rank.alive]
+        blocked = (waits.is_blocked(process) for call, process in living if not call)
+        moment.cell_matters |= any(call for call, _ in living) and any(blocked)
+        return replace(
+            evidence, ranks=tuple(sorted(ranks, key=lambda rank: (rank.place.rank or 0, rank.pid)))
+        )
+
+    def _read(self, record: Record) -> None:
+        alive = record.owner.alive  # first, so that what is read next is its last word
+        if record.run.began >= self._began:
+            evidence = self._while_silent(record) if alive and record.running else None
+            evidence, report = evidence or record.evidence, record.state.report
+            rank = Rank(record.owner.pid, evidence, report, record.heartbeat, alive, began=record.run.began)
+            if not alive and rank.pid in self.scene.ended_by_us:
+                rank = replace(rank, report=replace(report, state="interrupted", findings=()))
+            elif not alive and record.running:
+                name, frames = fault_in(record.faults()) or ("", ())
+                rank = replace(rank, death=Death(None, name, self.scene.sources.frames(frames)))
+            if rank.death or evidence.freeze:
+                rank = replace(rank, report=_as_far_as_it_got(record))
+            self._ranks[record.folder] = rank
+        if not alive:
+            discard(record.folder)
+
+    def _read_exits(self, within: Path) -> None:
+        failed = {
+            layout.EXIT.format(pid=rank.pid): folder
+            for folder, rank in self._ranks.items()
+            if not rank.alive and rank.pid not in self.scene.ended_by_us
+        }
+        for name in failed.keys() & os.listdir(within) if failed else ():
+            with optional("Reading a rank's exit code"):
+                end = codec.decode(reading.End, read_json(within / name))
+                self._ranks[failed[name]] = replace(self._ranks[failed[name]], exit_code=end.exit_code)
+                (within / name).unlink()
+
+    def _drop_old(self) -> None:
+        """A script may enter one guard after another, and a sweep may run thousands of scripts."""
+        latest = {rank.pid: rank for rank in sorted(self._ranks.values(), key=lambda rank: rank.began)}
+        kept = {
+            id(rank) for rank in sorted(latest.values(), key=lambda rank: (not rank.alive, -rank.at))[:_MOST]
+        }
+        for folder, rank in list(self._ranks.items()):
+            if id(rank) not in kept:
+                del self._ranks[folder]
+                if rank is not latest[rank.pid]:
+                    discard(folder)
+
+    def _while_silent(self, record: Record) -> Evidence | None:
+        """A rank that is stopped, or whose GIL is held, cannot say so, and its record is out of date."""
+        now, spell = time.time(), self._freezes.pop(record.folder, None)
+        if now - record.heartbeat < SILENT_S:
+            return None
+        if not (spell and spell.continues(record, now)):
+            spell = FreezeProbe(record, now, self.scene.sources)
+        self._freezes[record.folder] = spell
+        if (process := spell.observe(record, now)) is None:
+            return None
+        last = record.evidence
+        place = last.place and replace(last.place, collective=None)
+        return replace(last, kernel=process, place=place, freeze=Freeze(now - record.heartbeat))

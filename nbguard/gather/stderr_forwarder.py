@@ -1,0 +1,51 @@
+"""Bring one guard's stderr into its cell, folded, and keep what it tells as evidence."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import replace
+
+from nbguard.gather.observer import Moment, Observer, Poll
+from nbguard.logs.fold import Folder
+from nbguard.logs.last_words import last_words
+from nbguard.model.evidence import Evidence
+from nbguard.model.units import size
+from nbguard.run.scene import Scene
+
+
+class StderrForwarder(Observer):
+    name = "stderr observer"
+
+    def __init__(self, scene: Scene) -> None:
+        super().__init__(scene)
+        self._relay, self._folder = scene.relay, Folder()
+
+    def open(self) -> None:
+        if self._relay:
+            self._relay.begin()
+
+    def poll(self, poll: Poll) -> None:
+        if self._relay and (text := self._folder.feed(self._relay.read(), time.monotonic())):
+            self.scene.surface.print_hidden(text)
+
+    def close(self) -> None:
+        if (relay := self._relay) is None:
+            return
+        relay.end()
+        relay.catch_up()
+        text = self._folder.feed(relay.read(), now := time.monotonic()) + self._folder.finish(now)
+        if relay.skipped:
+            text += f"[nbguard] {size(relay.skipped)} came too fast to show, and went to the terminal only.\n"
+        if text:
+            self.scene.surface.print_hidden(text)
+        self.saw_something = bool(self._folder.errors or self._folder.asserts)
+
+    def observe(self, evidence: Evidence, moment: Moment) -> Evidence:
+        folder, died = self._folder, any(rank.death for rank in evidence.ranks)
+        return replace(
+            evidence,
+            printed=tuple(map(self.scene.sources.error, folder.errors)),
+            gpu=replace(evidence.gpu, asserts=tuple(folder.asserts)),
+            last_words=(*folder.timeouts, *last_words(folder.tail)) if died else (),
+            noise=folder.noise,
+        )

@@ -1,0 +1,177 @@
+"""Evidence of one worker: its readings, its current sample and, when asked, its stacks."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+from dataclasses import replace
+from typing import Any
+
+from nbguard.diagnoses.core import waits
+from nbguard.loader.pool import Pool, index_below
+from nbguard.loader.worker_handle import WorkerHandle
+from nbguard.logs.last_words import fault_in
+from nbguard.logs.tracebacks import parse_dump
+from nbguard.model.code import Frames, Thread, worker_frames
+from nbguard.model.evidence import Death, Process, Worker
+from nbguard.model.exits import signal_name
+from nbguard.probes import pyspy, threads
+from nbguard.probes.processes import ProcessProbe
+from nbguard.probes.sources import Sources
+from nbguard.record import slot as word
+
+_ASK_EVERY_S = 1.5
+_PATIENCE_S = 0.5  # for the agent's thread to answer, before we conclude that it cannot
+
+
+class WorkerReader:
+    def __init__(self, member: WorkerHandle, pool: Pool, sources: Sources) -> None:
+        self.member, self._pool, self._sources = member, pool, sources
+        self._probe: ProcessProbe | None = None
+        self._process = Process(0)
+        self._marker: object = None
+        self._python: tuple[Thread, ...] = ()  # the latest stacks, however they came
+        self._asked_at: float | None = None
+        self._asked = self._taken = 0
+        self._forced = False
+        self._details: tuple[tuple[Thread, ...], tuple[Process, ...]] = (), ()
+        self._details_at = -1.0
+        self._death: Death | None = None
+        self._task: tuple[object, float] | None = None
+        self._told = 0, False  # how many notes the last look had, and whether it had died
+
+    def refresh(self) -> None:
+        self.member.refresh()
+        self._told = self.member.notes, self.member.died
+
+    def poll(self, now: float) -> bool:
+        """Gives whether there is news since the last look."""
+        member = self.member
+        member.refresh()
+        if member.pid and not member.gone:
+            self._note_progress(now)
+        self._time_task(now)
+        return self._told != (member.notes, member.died)
+
+    def observe(self, now: float, subsets: list[Any], awaited: bool, look: bool, urgent: bool) -> Worker:
+        """`look` gathers stacks. `urgent` says that a report is due, so intrusive ways are allowed."""
+        member = self.member
+        words = member.words
+        ended = member.gone or member.process is None
+        if member.pid and not ended:
+            self._process = self._note_progress(now).observe(now, self._marker, watchful=awaited or look)
+            if look:
+                self._look(now, urgent)
+        if not look:
+            self._details, self._asked_at = ((), ()), None
+        samples = self._pool.samples(words[word.TASK]) if member.phase in ("loading", "collating") else ()
+        if words[word.SENDING] and member.phase == "idle":
+            samples = self._pool.samples(words[word.SENDING] - 1)
+        elif 0 < words[word.POSITION] <= len(samples):
+            samples = (samples[words[word.POSITION] - 1],)
+        return Worker(
+            member.id,
+            replace(
+                self._process,
+                pid=member.pid,
+                threads=self._details[0],
+                children=self._details[1],
+                expects_signal=look and threads.may_have_alarm(member.pid),
+            ),
+            member.phase,
+            words[word.SENT] if member.has_agent else None,
+            samples,
+            index_below(subsets, samples[0]) if subsets and len(samples) == 1 else None,
+            member.held_locks,
+            ended,
+            self._describe_death(),
+            self._time_task(now),
+        )
+
+    def _time_task(self, now: float) -> float:
+        words = self.member.words
+        task = words[word.TASK], words[word.SENT], min(words[word.PHASE], word.IDLE)
+        if self._task is None or task != self._task[0]:
+            self._task = task, now
+        return now - self._task[1]
+
+    def _note_progress(self, now: float) -> ProcessProbe:
+        words = self.member.words
+        if self._probe is None:
+            self._probe = ProcessProbe(self.member.pid, now, self._is_agent_thread)
+        marker = tuple(words[index] for index in (word.PHASE, word.TASK, word.POSITION, word.SENT))
+        if marker != self._marker:
+            self._marker, self._python, self._forced, self._details_at = marker, (), False, -1.0
+            self._probe.note(now, marker)
+        return self._probe
+
+    def _is_agent_thread(self, thread: int) -> bool:
+        return thread == self.member.words[word.AGENT_THREAD]
+
+    def _look(self, now: float, urgent: bool) -> None:
+        member, before = self.member, self._python
+        if member.answered > self._taken:
+            self._taken, self._python = member.answered, member.threads
+        waiting = member.answered < self._asked or not member.has_agent
+        if self._asked_at is None or (not waiting and now - self._asked_at >= _ASK_EVERY_S):
+            member.ask_for_stacks()
+            self._asked, self._asked_at = member.asked, now
+        elif waiting and now - self._asked_at >= _PATIENCE_S and not self._forced:
+            self._force(urgent)
+        if self._forced and (dump := parse_dump(member.new_dump())):
+            self._python = (Thread("MainThread", dump[-1][1], native_id=member.pid),)
+        if self._python is not before or now - self._details_at >= _ASK_EVERY_S:
+            self._details_at = now
+            self._details = self._threads(), self._probe.children(now, os.getpid()) if self._probe else ()
+
+    def _force(self, urgent: bool) -> None:
+        """The worker cannot answer: its GIL is held, it is stopped, or it has no agent."""
+        member = self.member
+        number = member.words[word.STACK_SIGNAL]
+        if not number or self._process.stopped:
+            self._forced = True
+            threading.Thread(target=self._spy, name="nbguard-spy", daemon=True).start()
+            return
+        # A wait for a lock or a pipe restarts after a signal. A native sleep or poll might not.
+        main = threads.with_wait(member.pid, Thread("", native_id=member.pid))
+        harmless = self._process.still_for >= 2 and ("futex" in main.wchan or waits.kind_of(main) == "pipe")
+        if urgent or harmless:
+            self._forced = True
+            threads.signal_through(member.pid, member.words[word.AGENT_THREAD], number)
+
+    def _spy(self) -> None:
+        with contextlib.suppress(pyspy.Unavailable):
+            self._python = tuple(pyspy.dump(self.member.pid))
+            self._details_at = -1.0
+
+    def _threads(self) -> tuple[Thread, ...]:
+        member = self.member
+        known = [replace(t, frames=self._frames(t.frames)) for t in self._python]
+        sending = member.words[word.SENDING] and member.phase == "idle"
+        subject = next((t for t in known if sending and t.name == "QueueFeederThread"), None)
+        subject = subject or next(
+            (t for t in known if t.frames[:1] and t.frames[0].function == "_worker_loop"), None
+        )
+        subject = subject or next(
+            (t for t in known if t.name == "MainThread"), Thread("", native_id=member.pid)
+        )
+        others = [thread for thread in known if thread is not subject]
+        if agent := member.words[word.AGENT_THREAD]:
+            others.append(Thread("nbguard-agent", native_id=agent))
+        return threads.all_threads(member.pid, [replace(subject, role="subject"), *others], os.getpid())
+
+    def _frames(self, frames: Frames) -> Frames:
+        return self._sources.frames(worker_frames(frames))
+
+    def _describe_death(self) -> Death | None:
+        member = self.member
+        if member.died and (self._death is None or self._death.exit_code != member.exit_code):
+            self._death = Death(
+                member.exit_code,
+                signal_name(member.exit_code),
+                self._frames(fault[1]) if (fault := fault_in(member.faults)) else (),
+                member.fatal and self._sources.error(member.fatal),
+                mid_message=bool(member.words[word.WRITING]),
+            )
+        return self._death

@@ -1,0 +1,1 @@
+"""A guard's life cycle and its watchdog. Not `guard`, which would hide `nbguard.guard()`."""

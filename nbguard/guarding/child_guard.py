@@ -1,0 +1,105 @@
+"""The guard of a rank or a script that a guarded cell has started. It lasts as long as the process."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import functools
+import multiprocessing.util
+import os
+import sys
+import threading
+from pathlib import Path
+from typing import Any
+
+from nbguard.children import traps
+from nbguard.guarding.guard import Guard
+from nbguard.guarding.resources import Resources
+from nbguard.model import codec
+from nbguard.model.report import Report
+from nbguard.record import layout
+from nbguard.record.reading import Record
+from nbguard.run import current
+from nbguard.run.cell_context import CellContext, Surface
+from nbguard.run.options import Options
+
+
+class Quiet:
+    """The cell's guard reads this one's record and does the talking, so it speaks only if asked to."""
+
+    wants_report = True
+
+    def __init__(self) -> None:
+        self.echo: Surface | None = None
+
+    def show(self, report: Report) -> None:
+        if self.echo:
+            self.echo.show(report)
+
+    def print_hidden(self, text: str) -> None: ...
+
+
+def running_parent() -> Record | None:
+    """The record of the guard that started this process, if that is still running."""
+    with contextlib.suppress(KeyError, OSError, ValueError):
+        parent = Record(Path(os.environ[traps.VARIABLE]))
+        if parent.running and parent.owner.here:
+            return parent
+    return None
+
+
+def under(
+    parent: Record, namespace: dict[str, Any], one_block: bool = False
+) -> tuple[CellContext, Resources]:
+    label = traps.cell_label
+    program = "" if label else os.path.basename(sys.argv[0])
+    context = CellContext(
+        namespace, cell_label=label or (lambda file: ""), program=program, one_block=one_block
+    )
+    return context, Resources(within=parent.folder / layout.RANKS, lean=not one_block)
+
+
+def guard_this_process() -> None:
+    parent = running_parent()
+    if current.guard or not parent or threading.current_thread() is not threading.main_thread():
+        return
+    follow_forks()
+    options = codec.decode(Options, parent.options)
+    guard = Guard(options, *under(parent, vars(sys.modules["__main__"])), Quiet())
+    guard.start()
+    pid, stock_exit, stock_hook = os.getpid(), sys.exit, sys.excepthook
+    handled: list[BaseException | None] = [None]
+
+    def finish(error: BaseException | None = None) -> None:
+        if os.getpid() == pid:
+            error = error or sys.exc_info()[1]
+            guard.finish(
+                handled.pop() if handled and (error is None or isinstance(error, SystemExit)) else error
+            )
+
+    def exit(status: Any = None) -> Any:
+        # torch's launcher catches the error, and then exits from inside its handler.
+        handled[:] = [sys.exc_info()[1] if status else None]
+        stock_exit(status)
+
+    def excepthook(kind: type[BaseException], error: BaseException, traceback: Any) -> None:
+        stock_hook(kind, error, traceback)
+        finish(error)
+
+    sys.exit, sys.excepthook = exit, excepthook
+    atexit.register(finish)
+    multiprocessing.util.Finalize(None, finish, exitpriority=100)  # a forked child runs no atexit
+
+
+def _after_fork() -> None:
+    guard, current.guard = current.guard, None
+    if guard and guard.abandon():
+        traps.cell_label = guard.scene.context.cell_label
+        traps.await_training(guard_this_process)
+
+
+@functools.cache
+def follow_forks() -> None:
+    """Whoever starts a guard calls this first."""
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,193 @@
+"""One guard, from the start of a cell or `with` block to its end."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+from nbguard.actions.action import Action, Handler
+from nbguard.actions.actions import ACTIONS
+from nbguard.actions.between_steps import BetweenSteps
+from nbguard.actions.commands import STACKS_S, has_stacks
+from nbguard.actions.stopper import TrainingStopped
+from nbguard.agent.facts import chain
+from nbguard.children import traps
+from nbguard.gather.observer import Observer
+from nbguard.gather.observers import OBSERVERS
+from nbguard.guarding.assessment import Assessor, each, through
+from nbguard.guarding.pace import CALM_TICK_S, TICK_S
+from nbguard.guarding.recorder import Recorder
+from nbguard.guarding.resources import Resources
+from nbguard.loader.launch import Wiring
+from nbguard.loader.slots import Slots
+from nbguard.loader.tap import Tap
+from nbguard.model.evidence import Evidence
+from nbguard.model.report import Report, State
+from nbguard.probes.sources import Sources
+from nbguard.run import current
+from nbguard.run.cell_context import CellContext, Surface
+from nbguard.run.fault_isolation import FaultIsolation
+from nbguard.run.options import Options
+from nbguard.run.scene import Scene
+
+_SPARE_DESCRIPTORS = 4
+
+
+class Guard:
+    def __init__(
+        self, options: Options, context: CellContext, resources: Resources, surface: Surface
+    ) -> None:
+        self.report: Report = Report()
+        self._resources, self._undo = resources, contextlib.ExitStack()
+        faults = FaultIsolation()
+        faults.run("record", "open", lambda: resources.open(context.system_root))
+        record, relay, steps = resources.record, resources.relay, BetweenSteps(faults)
+        wiring = Wiring(Slots(resources.new_slot), relay.pipe if relay and relay.captures else None)
+        tap = Tap(wiring, faults.notify, record.journal.words if record else None, steps.queue)
+        sources = Sources(context.cell_label)
+        self.scene = scene = Scene(options, context, surface, faults, tap, sources, record, relay, steps.ask)
+        self._recorder = record and Recorder(record, scene)
+        commands: dict[str, Handler] = {}
+        made = (faults.attempt(kind.name, "open", functools.partial(kind, scene), None) for kind in OBSERVERS)
+        self._observers, self._actions = list(filter(None, made)), [kind(scene, commands) for kind in ACTIONS]
+        self._assessor = Assessor(scene, self._observers, self._actions)
+        self.configure(options)
+
+    def configure(self, options: Options) -> None:
+        self.scene.options = options
+        each(self._actions, "configure")
+
+    @contextlib.contextmanager
+    def shared_with_this_thread(self, given: dict[str, Any]) -> Iterator[None]:
+        """For a `nbguard.guard()` block in another thread, whose options are not this guard's."""
+        if given.keys() - {"workers"}:
+            self.scene.faults.notify("A guard in another thread can set only `workers` while this one runs.")
+        by_thread, thread = self.scene.tap.workers_by_thread, threading.get_ident()
+        with contextlib.ExitStack() as undo:
+            if thread in by_thread:
+                undo.callback(by_thread.__setitem__, thread, by_thread[thread])
+            if "workers" in given:
+                undo.callback(by_thread.pop, thread)
+                by_thread[thread] = given["workers"]
+            yield
+
+    def start(self) -> None:
+        current.guard, scene = self, self.scene
+        if self._resources.trouble:
+            scene.faults.notify(self._resources.trouble)
+        if self._recorder:
+            self._open("record", self._recorder.begin, self._recorder.end)
+            if scene.context.program is None or scene.context.one_block:
+                self._undo.callback(traps.announce(str(self._recorder.folder)))
+        parts: list[Action | Observer] = [*self._actions, *self._observers]
+        for part in parts:
+            self._open(part.name, part.open, part.close)
+        if scene.context.program is not None:  # it may die before its first tick, and needs a name
+            self._assess("running", None)
+            self.publish()
+        self._open("watchdog", self._start_watchdog, self._stop_watchdog)
+        # Closed first when the cell ends, so that a kernel with none left can still make its report.
+        with contextlib.suppress(OSError):
+            for _ in range(_SPARE_DESCRIPTORS):
+                self._undo.callback(
+                    scene.faults.run,
+                    "record",
+                    "close",
+                    functools.partial(os.close, os.open(os.devnull, os.O_RDONLY)),
+                )
+
+    def _open(self, name: str, do: Callable[[], object], undo: Callable[[], object]) -> None:
+        self._undo.callback(self.scene.faults.run, name, "close", undo)
+        self.scene.faults.run(name, "open", do)
+
+    def _start_watchdog(self) -> None:
+        thread = self._resources.watchdog.start(self._tick)
+        if self._recorder:
+            self._recorder.note_watchdog(thread)
+
+    def _stop_watchdog(self) -> None:
+        self._resources.watchdog.stop()
+        self.scene.faults.ticking = False
+
+    def note_interrupt(self) -> None:
+        self.scene.interrupted_at = time.monotonic()
+        if self._recorder:
+            self._recorder.stamp_interrupt()
+
+    def abandon(self) -> bool:
+        """In a forked child, which has no business with the record. Gives whether it may go on to train."""
+        self.scene.running, tap = False, self.scene.tap
+        if self._recorder:
+            self._recorder.abandon()
+        is_worker = tap.starts_workers
+        tap.close() if is_worker else tap.remove()  # each page that a worker touches is copied
+        return not is_worker
+
+    def finish(self, error: BaseException | None) -> Report:
+        if not self.scene.running:
+            return self.report
+        current.guard, self.scene.running = None, False
+        self._undo.close()
+        state = self._state_after(error)
+        # Most cells under `auto` end before the first assessment, and nobody will see their report.
+        told = error or self.scene.surface.wants_report or self.report.elapsed
+        if not (told or any(observer.saw_something for observer in self._observers)):
+            self.scene.tap.release()
+            return Report(state=state)
+        try:
+            self._assess(state, error)
+            self.report = through(self._actions, "conclude", replace(self.report, state=state), error)
+        finally:
+            self.scene.faults.run("loader observer", "release", self.scene.tap.release)
+        self.publish()
+        return self.report
+
+    def _state_after(self, error: BaseException | None) -> State:
+        """A sweep may catch the stop and go on. In a child, multiprocessing catches it and exits."""
+        scene = self.scene
+        whole_child = scene.context.program is not None and not scene.context.one_block
+        raised = any(isinstance(link, TrainingStopped) for link in chain(error))
+        if raised or (whole_child and scene.stopped_at == scene.tap.delivered):
+            return "stopped"
+        return "interrupted" if isinstance(error, KeyboardInterrupt) else "failed" if error else "finished"
+
+    def stacks(self) -> Evidence:
+        """Evidence with the stack of every live worker that answers in time. Blocks until then."""
+        deadline = time.monotonic() + STACKS_S
+        self.scene.stacks_wanted_by.add(asker := object())
+        try:
+            while self.scene.running and time.monotonic() < deadline:
+                time.sleep(TICK_S / 2)
+                if has_stacks(self._assessor.evidence):
+                    break
+            return self._assessor.evidence
+        finally:
+            self.scene.stacks_wanted_by.discard(asker)
+
+    def _tick(self) -> float:
+        faults = self.scene.faults
+        faults.ticking = True
+        if self._recorder:
+            faults.run("record", "beat", self._recorder.beat)
+        if faults.attempt("watchdog", "poll", self._assessor.is_due, True) or self.report.alarms:
+            self._assess("running", None)
+            self.publish()
+            each(self._actions, "act", self.report, self._assessor.evidence)
+        return CALM_TICK_S if self._assessor.pace.calm and not self.report.alarms else TICK_S
+
+    def _assess(self, state: State, error: BaseException | None) -> None:
+        assess = functools.partial(self._assessor.assess, state, error)
+        self.report = self.scene.faults.attempt("watchdog", state, assess, self.report)
+
+    def publish(self) -> None:
+        faults = self.scene.faults
+        self.report = report = replace(self.report, notices=faults.notices)
+        faults.run("display", "show", lambda: self.scene.surface.show(report))
+        if recorder := self._recorder:
+            faults.run("record", "write", lambda: recorder.write(report, self._assessor.evidence))

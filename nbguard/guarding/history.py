@@ -1,0 +1,35 @@
+"""Findings over time: an alarm that passes becomes a note."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from nbguard.diagnoses.core.diagnosis import Trait, catalogue, has, order
+from nbguard.model.report import Finding, State
+
+_PASSED_S = 3.0  # without the finding, where no batch shows that work has resumed
+
+
+class History:
+    def __init__(self) -> None:
+        self._seen: dict[str, tuple[Finding, float, int]] = {}  # by code: when, and at what progress
+
+    def update(
+        self, current: tuple[Finding, ...], now: float, progress: int, state: State = "running"
+    ) -> tuple[Finding, ...]:
+        finished = state == "finished"
+        self._seen.update((finding.code, (finding, now, progress)) for finding in current if finding.alarm)
+        findings = {finding.code: finding for finding in current if not (finished and finding.forecast)}
+        for code, (finding, at, before) in self._seen.items():
+            if code in findings and findings[code].alarm:
+                continue
+            # A forecast comes and goes with each reading, so progress alone does not clear it.
+            resumed = progress != before and has(finding, Trait.STALL)
+            note = replace(finding, severity="note", stop="", forecast=False)
+            if not (finished or resumed or now - at >= _PASSED_S):
+                findings[code] = replace(finding, stop="")
+            elif not finding.forecast:
+                findings[code] = replace(note, title=f"Passed, and the run went on: {finding.title}")
+            elif code in catalogue() and (title := catalogue()[code].lapsed):
+                findings[code] = replace(note, title=title, evidence=finding.evidence[1:])
+        return tuple(sorted(findings.values(), key=order))

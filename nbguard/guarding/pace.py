@@ -1,0 +1,34 @@
+"""When to tick, and which ticks assess the run in full. A healthy run needs few of either."""
+
+from __future__ import annotations
+
+import math
+
+from nbguard.gather.observer import Poll
+
+TICK_S, CALM_TICK_S = 0.2, 0.4
+_CALM_S, _WARY_S, _STILL_S = 1.95, 0.95, 0.35  # between assessments; each is just short of a whole tick
+_STILL_AFTER_S = 0.7
+_BUSY = 0.3  # of a core
+
+
+class Pace:
+    def __init__(self) -> None:
+        self.calm = False
+        self._last = Poll(0)
+        self._moved_at = 0.0
+        self._assessed_at = -math.inf
+
+    def assessed(self, now: float) -> None:
+        self._assessed_at = now
+
+    def wants_assessment(self, poll: Poll, timeout: float | None) -> bool:
+        last, self._last, now = self._last, poll, poll.now
+        if poll.place != last.place:
+            self._moved_at = now
+        busy = not timeout and poll.cpu - last.cpu > _BUSY * (now - last.now)
+        long_enough = now - self._moved_at >= min(_STILL_AFTER_S, (timeout or math.inf) / 4)
+        still = long_enough and not (busy or poll.explained)
+        wary = poll.wary or now < _CALM_S
+        self.calm = not (poll.news or wary)
+        return poll.news or now - self._assessed_at >= (_STILL_S if still else _WARY_S if wary else _CALM_S)

@@ -1,0 +1,94 @@
+"""One guard's entries in the flight record."""
+
+from __future__ import annotations
+
+import collections
+import time
+from dataclasses import replace
+
+from nbguard.guarding.fault_log import FaultLog
+from nbguard.model.evidence import Evidence
+from nbguard.model.kernel import Point
+from nbguard.model.report import Report
+from nbguard.record import layout
+from nbguard.record.flight import FlightRecord
+from nbguard.run.scene import Scene
+
+_EVERY_S = 0.9
+_POINTS = 120
+
+
+def _memory(evidence: Evidence) -> int:
+    workers = (worker for loader in evidence.loaders for worker in loader.workers if not worker.ended)
+    return evidence.kernel.rss + sum(worker.process.rss for worker in workers)
+
+
+class Recorder:
+    def __init__(self, record: FlightRecord, scene: Scene) -> None:
+        self._record, self._scene, self.folder, self.pulse = (
+            record,
+            scene,
+            record.folder,
+            record.journal.words,
+        )
+        self._faults = FaultLog(record.faults)
+        self._written: tuple[float, object] | None = None
+        self._timeline: collections.deque[Point] = collections.deque(maxlen=_POINTS)
+        self._delivered = 0
+
+    def begin(self) -> None:
+        """Before the cell runs, since it can freeze or die before the first tick."""
+        context, record = self._scene.context, self._record
+        self.pulse[layout.OOM_KILLS] = self._scene.oom_kills_before
+        record.begin_run(
+            context.cells(record.has_cell), context.cell_id, time.time(), vars(self._scene.options)
+        )
+        self._faults.arm()
+        self.pulse[layout.STACK_SIGNAL] = self._faults.signal
+
+    def note_watchdog(self, thread: int) -> None:
+        self.pulse[layout.WATCHDOG_THREAD] = thread
+
+    def stamp_interrupt(self) -> None:
+        """Jupyter interrupts a kernel just before it kills it, which tells a restart from a kill."""
+        self.pulse[layout.INTERRUPTED_AT] = int(time.time() * 1000)
+
+    def beat(self) -> None:
+        self.pulse[layout.HEARTBEAT] = int(time.time() * 1000)
+        self.pulse[layout.LEAVING] = self._scene.context.leaving()
+
+    def write(self, report: Report, evidence: Evidence) -> None:
+        if not (
+            self._written or report.state == "running" or report.trains or report.findings or evidence.place
+        ):
+            return  # a quick cell with nothing to tell is not worth a write
+        at, gist = self._written or (0.0, None)
+        if report.gist != gist or report.elapsed - at >= _EVERY_S:
+            self._written = report.elapsed, report.gist
+            self._extend_timeline(evidence)
+            # A post-mortem needs only where each gauge began.
+            gauges = tuple(replace(gauge, history=gauge.history[:1]) for gauge in evidence.host.gauges)
+            kept = replace(evidence, ranks=(), host=replace(evidence.host, gauges=gauges))
+            self._record.write(self._scene.context.cell_id, report, kept, tuple(self._timeline))
+
+    def _extend_timeline(self, evidence: Evidence) -> None:
+        seconds = evidence.elapsed - (self._timeline[-1].at if self._timeline else 0)
+        if seconds >= _EVERY_S / 2:
+            everyone = [evidence, *(rank.evidence for rank in evidence.ranks)]
+            delivered = sum(each.delivered for each in everyone)
+            rss = _memory(evidence) + sum(_memory(rank.evidence) for rank in evidence.ranks if rank.alive)
+            rate, self._delivered = max(0, delivered - self._delivered) / seconds, delivered
+            busy = [gpu.utilisation for gpu in evidence.gpu.devices if gpu.utilisation is not None]
+            used = [gpu.memory_used for gpu in evidence.gpu.devices if gpu.memory_used is not None]
+            gpus = max(busy, default=None), sum(used) if used else None
+            self._timeline.append(Point(evidence.elapsed, round(rate, 2), rss, *gpus))
+
+    def abandon(self) -> None:
+        """In a forked child, whose crash is not the kernel's."""
+        self._faults.disarm()
+        self.pulse = memoryview(bytearray(self.pulse.nbytes)).cast("q")
+
+    def end(self) -> None:
+        self.pulse[layout.STACK_SIGNAL] = self.pulse[layout.RUNNING] = 0
+        self._faults.disarm()
+        self.beat()

@@ -1,0 +1,89 @@
+"""What a process keeps from one guard to the next: its flight record, stderr relay and watchdog."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import os
+import tempfile
+import time
+from pathlib import Path
+
+from nbguard.companion.kernel_stderr import KernelStderr
+from nbguard.companion.relay import StderrRelay
+from nbguard.guarding.watchdog import Watchdog
+from nbguard.record.flight import FlightRecord
+from nbguard.record.owner import Owner
+from nbguard.record.place import default_root
+from nbguard.record.reading import prune
+from nbguard.record.slot import Slot
+
+
+class Resources:
+    def __init__(
+        self,
+        stderr: KernelStderr | None = None,
+        notebook: str = "",
+        kernel_id: str = "",
+        within: Path | None = None,
+        lean: bool = False,
+    ) -> None:
+        """With no `stderr`, it is in plain sight already, and is left alone.
+
+        `within` is a folder of another process's record, and that process tidies up. A `lean` record
+        there has no companion.
+        """
+        self._within, self._lean = within, lean
+        self._stderr, self._notebook, self._kernel_id = stderr, notebook, kernel_id
+        self._pid = os.getpid()
+        self.record: FlightRecord | None = None
+        self.relay: StderrRelay | None = None
+        self.watchdog = Watchdog()
+        self.trouble = ""
+
+    def owner(self, system_root: Path = Path("/")) -> Owner:
+        return Owner.this_process(self._notebook, self._kernel_id, str(system_root))
+
+    def open(self, system_root: Path) -> None:
+        """Does nothing while the record that it made is there."""
+        if self.record and self.record.exists:
+            return
+        if self._within:
+            self.record = FlightRecord(self._within, self.owner(), small=self._lean)
+            self.relay = None if self._lean else StderrRelay(self.record.new_stderr(), self._stderr)
+            return
+        self.close()
+        self.trouble = ""
+        for root in (default_root, lambda: Path(tempfile.gettempdir())):
+            record = None
+            try:
+                record = FlightRecord(root(), self.owner(system_root))
+                self.relay = StderrRelay(record.new_stderr(), self._stderr)
+            except OSError as error:
+                self.trouble = f"nbguard cannot keep its flight record, so it will see less. ({error})"
+                if record:
+                    record.remove()
+                continue
+            self.record = record
+            atexit.register(self.close)
+            prune(root(), time.time(), shared=root is not default_root)
+            return
+
+    def new_slot(self) -> Slot | None:
+        if self.record:
+            with contextlib.suppress(OSError):  # that worker is watched from outside
+                return self.record.new_slot()
+        return None
+
+    def close(self) -> None:
+        if os.getpid() != self._pid:
+            return
+        atexit.unregister(self.close)
+        self.watchdog.close()
+        relay, record, self.relay, self.record = self.relay, self.record, None, None
+        if relay:
+            relay.close()
+        if record and self._within:
+            record.close()
+        elif record:
+            record.remove()

@@ -1,0 +1,97 @@
+"""The thread that ticks. It serves one guard after another, and sleeps in between."""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+from collections.abc import Callable
+
+from nbguard.guarding.pace import TICK_S
+from nbguard.run.interrupts import uninterrupted
+
+_FORK_WAITS_S, _LONGEST_FORK_S, _LONGEST_TICK_S = 1.0, 3.0, 5.0
+
+# A fork waits for the tick in progress, so that no child inherits a lock that the watchdog holds.
+_ticking = threading.RLock()
+_held_for_fork = threading.local()
+
+
+@uninterrupted
+def _before_fork() -> None:
+    lock = _ticking
+    _held_for_fork.lock = lock if lock.acquire(timeout=_FORK_WAITS_S) else None
+
+
+@uninterrupted
+def _after_fork_in_parent() -> None:
+    if lock := vars(_held_for_fork).pop("lock", None):
+        lock.release()
+
+
+def _renew_lock() -> None:
+    global _ticking
+    _ticking = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_before_fork, after_in_parent=_after_fork_in_parent, after_in_child=_renew_lock
+    )
+
+
+class Watchdog:
+    """A thread for each guard would cost each cell a start, a join, and a socket in ipykernel."""
+
+    def __init__(self) -> None:
+        self._tick: Callable[[], float] | None = None
+        self._due = 0.0
+        self._wanted, self._open = threading.Event(), threading.Lock()
+        self._thread: threading.Thread | None = None
+
+    def start(self, tick: Callable[[], float]) -> int:
+        """`tick` gives the seconds until the next. This gives the thread's native id."""
+        self._due, self._tick = time.monotonic() + TICK_S, tick
+        if self._thread is None or not self._thread.is_alive():
+            self._wanted, self._open = threading.Event(), threading.Lock()
+            self._open.acquire()  # the thread sleeps on it, which is the cheapest sleep that can be cut short
+            self._thread = threading.Thread(target=self._run, name="nbguard-watchdog", daemon=True)
+            # A debugger that paused this thread would see nothing wrong, but would show it to the user.
+            vars(self._thread).update(pydev_do_not_trace=True, is_pydev_daemon_thread=True)
+            self._thread.start()
+        self._wanted.set()
+        return self._thread.native_id or 0
+
+    def stop(self) -> None:
+        """Waits for the tick in progress."""
+        self._wanted.clear()
+        self._tick, lock = None, _ticking
+        if lock.acquire(timeout=_LONGEST_TICK_S):
+            lock.release()
+        else:  # it hangs, so the next guard gets another
+            self._thread = None
+
+    def close(self) -> None:
+        thread, self._thread = self._thread, None
+        if thread and thread.is_alive():
+            self._open.release()
+            self._wanted.set()
+            thread.join(_LONGEST_TICK_S)
+
+    def _run(self) -> None:
+        while self._wanted.wait() and self._thread is threading.current_thread():
+            if self._open.acquire(timeout=max(0.0, self._due - time.monotonic())):
+                return
+            lock = _ticking
+            if not lock.acquire(timeout=_LONGEST_FORK_S):  # a signal's handler has raised in a fork hook
+                _renew_lock()
+                continue
+            try:
+                self._tick_if_due()
+            finally:
+                lock.release()
+
+    def _tick_if_due(self) -> None:
+        if (tick := self._tick) and time.monotonic() >= self._due:
+            pause = tick()
+            self._due = time.monotonic() + pause

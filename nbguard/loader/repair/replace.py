@@ -1,0 +1,193 @@
+"""Carry out recoveries for one iterator. The watchdog decides, and the looping thread does the work.
+
+That work happens inside torch's `_get_data`, the one place where the iterator's books are in order
+and its caller asks for nothing but the next answer from any worker.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import copy
+import sys
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+from nbguard.agent.objects import attributes, is_a
+from nbguard.agent.sender import UNSENT
+from nbguard.loader.pool import Pool
+from nbguard.loader.repair import rebuilding, teardown
+from nbguard.loader.track import Track
+from nbguard.model.evidence import LostBatch
+
+_VERDICT_S = 4.0  # how long the loop waits for the watchdog to rule on a death
+
+
+class Replacer:
+    def __init__(self, track: Track, pool: Pool, state: dict[str, Any], key: int) -> None:
+        self.track, self.pool, self._state, self._key = track, pool, state, key
+        self.automatic = False
+        self.due = False  # the workers are to be replaced, or are being
+        self._reading = self._resumed = False
+        self._waker: threading.Thread | None = None
+        self._backlog: collections.deque[int] = collections.deque()  # tasks that wait for room
+        self._fetcher: Any = None
+
+    @property
+    def size(self) -> tuple[int, int]:
+        """How many workers there are, and how many batches may be on order."""
+        workers = self._state["_num_workers"]
+        return self.track.room or (workers, workers * self._state["_prefetch_factor"])
+
+    def take_charge(self, on: bool) -> None:
+        self.automatic = self._state[rebuilding.ATTRIBUTE].context.recovers = on
+        rebuilding.show_torch_the_workers(self._state, self._key, shown=not on)
+        for member in self.pool.members:
+            member.set_recovers(on)
+
+    def order(self, room: tuple[int, int] | None) -> None:
+        """In the watchdog's thread."""
+        self.track.room = room or self.track.room
+        members, old, begun = list(self.pool.members), dict(self._state), threading.Event()
+
+        def clear_the_way() -> None:
+            begun.wait()
+            teardown.kill(members)
+            teardown.await_gone(members, all)
+            rebuilding.wake_readers(old, lambda: self._reading)
+
+        self._waker = threading.Thread(target=clear_the_way, name="nbguard-waker", daemon=True)
+        self._waker.start()
+        self.due = True
+        begun.set()
+
+    def get_data(self, stock: Callable[[Any], Any], iterator: Any) -> Any:
+        __tracebackhide__ = True
+        while True:
+            if self.pool.resuming and self._resumed:  # new workers have no old epoch to leave
+                return sys.modules["torch.utils.data._utils.worker"]._ResumeIteration(), None
+            self._resumed = False
+            try:
+                self._reading = True
+                answer: Any = None if self.due else stock(iterator)
+            except Exception as error:
+                self._reading = False
+                if not self._excused(error):
+                    raise
+            finally:
+                self._reading = False
+            if not self.due:
+                return (
+                    self._loaded_here(answer)
+                    if type(answer[1]).__name__ == "ExceptionWrapper" and hasattr(answer[1], UNSENT)
+                    else answer
+                )
+            self._replace_workers()
+
+    def _excused(self, error: Exception) -> bool:
+        """Whether the error comes of a death that the watchdog has chosen to recover from."""
+        if not self.due and self.automatic and teardown.await_gone(self.pool.members, any):
+            deadline = time.monotonic() + _VERDICT_S
+            while not self.due and time.monotonic() < deadline:
+                time.sleep(0.005)
+        return self.due
+
+    def _replace_workers(self) -> None:
+        state, pool, track = self._state, self.pool, self.track
+        track.replacements += 1  # here and below, which begins a new wait
+        if self._waker:
+            self._waker.join(5)
+        teardown.bury(pool.members)
+        workers, limit = self.size
+        try:
+            with pool.shipment.open() if pool.shipment else contextlib.nullcontext():
+                rebuilding.rebuild(state, pool, workers)
+        except BaseException:
+            track.starting = True  # so that the tap retires what is left
+            raise
+        self.take_charge(self.automatic)
+        books = state["_task_info"]
+        self._backlog = collections.deque(sorted(task for task, info in books.items() if len(info) == 1))
+        for _ in range(max(1, limit - (len(books) - len(self._backlog)))):
+            self._release_one()
+        track.replacements += 1
+        self._resumed, self.due = pool.resuming, False
+
+    def _release_one(self) -> bool:
+        if not self._backlog:
+            return False
+        task, state = self._backlog.popleft(), self._state
+        state["_index_queues"][state["_task_info"][task][0]].put((task, self.pool.indices[task]))
+        return True
+
+    def holds_back(self) -> bool:
+        """In place of torch's next order: one that was waiting, or none while there is no room."""
+        room = self.track.room
+        return self._release_one() or bool(room and len(self._state["_task_info"]) >= room[1])
+
+    def next_epoch(self) -> None:
+        self._backlog.clear()
+
+    def _loaded_here(self, answer: tuple[int, Any]) -> tuple[int, Any]:
+        task, wrapper = answer
+        state, samples = self._state, self.pool.samples(task)
+        if self.pool.resuming:  # of the epoch before
+            return answer
+        lost = LostBatch(state["_task_info"][task][0], task, samples, *getattr(wrapper, UNSENT))
+        if self.track.tainted.intersection(samples):
+            self.track.past_losses.append(lost)
+            return answer
+        self.track.unsent.append(lost)
+        utilities = sys.modules["torch.utils.data._utils"]
+        try:
+            self._fetcher = self._fetcher or utilities.fetch._MapDatasetFetcher(
+                _own_copy(state["_dataset"]),
+                state["_auto_collation"],
+                state["_collate_fn"],
+                state["_drop_last"],
+            )
+            batch = self._fetcher.fetch(self.pool.indices[task])
+            if state["_pin_memory"]:
+                batch = utilities.pin_memory.pin_memory(batch, state.get("_pin_memory_device"))
+        except Exception:  # raised when it is due, as a worker's would be
+            batch = type(wrapper)(where="in the kernel, which loaded a batch that its worker could not send")
+        return task, batch
+
+    def before_shutdown(self) -> bool:
+        """Whether torch's own shutdown is safe. A dead worker may hold the locks that it takes."""
+        if self._waker:
+            self._waker.join(5)
+        for member in self.pool.members:
+            member.refresh()
+        return not (self.due or any(member.gone for member in self.pool.members))
+
+    def hand_back(self, iterator: Any) -> None:
+        """The guard is over, and the iterator may go on without it."""
+        if self._state.get("_shutdown"):
+            return
+        if self.due or (self.automatic and not self.before_shutdown()):
+            teardown.retire(iterator)
+            return
+        while self._release_one():
+            pass
+        self.take_charge(False)
+        if self.track.room:  # the next epoch gets the workers that the loader asks for
+            self._state["_reset"] = teardown.start_afresh
+
+
+def _own_copy(dataset: Any, depth: int = 8) -> Any:
+    """A file that a dataset opens on first use must not stay in the original, for forks to share."""
+    try:
+        duplicate = copy.copy(dataset) if attributes(dataset) else dataset
+    except Exception:  # it refuses to be copied
+        return dataset
+    for name, value in attributes(duplicate).items() if depth and duplicate is not dataset else ():
+        if is_a(value, "torch", "Dataset"):
+            object.__setattr__(duplicate, name, _own_copy(value, depth - 1))
+        elif type(value) is list and value and is_a(value[0], "torch", "Dataset"):
+            object.__setattr__(duplicate, name, [_own_copy(each, depth - 1) for each in value])
+        elif type(value) is dict and len(value) < 1000:
+            object.__setattr__(duplicate, name, dict(value))
+    return duplicate

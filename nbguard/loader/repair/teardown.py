@@ -1,0 +1,154 @@
+"""End an iterator's workers at once, and leave its loader able to start new ones.
+
+torch's own shutdown waits five seconds for each stuck worker, and takes locks that a dead one may
+hold, so it is not used here.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import glob
+import os
+import signal
+import sys
+import time
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from nbguard.loader.pool import ATTRIBUTE, Pool
+from nbguard.loader.repair import rebuilding
+from nbguard.loader.track import Track
+from nbguard.loader.worker_handle import WorkerHandle
+from nbguard.model.report import Finding
+
+_JOIN_S, _GRACE_S = 2.0, 0.5
+_EXIT_S = 5.0  # for a failed worker to unload torch and exit
+_SIGNS_OF_DEATH = (
+    "ConnectionResetError",
+    "ConnectionRefusedError",
+    "EOFError",
+    "BrokenPipeError",
+    "FileNotFoundError",
+)
+
+
+def _pooled(tracks: Iterable[Track]) -> list[tuple[Any, Pool]]:
+    live = [(track.iterator(), track.pool) for track in tracks]
+    return [(iterator, pool) for iterator, pool in live if iterator is not None and pool and pool.state]
+
+
+def await_gone(
+    members: list[WorkerHandle], enough: Callable[[Iterable[bool]], bool], seconds: float = _GRACE_S
+) -> bool:
+    deadline = time.monotonic() + seconds
+    while True:
+        for member in members:
+            member.refresh()
+        if (met := enough(member.gone for member in members)) or time.monotonic() > deadline:
+            return met
+        time.sleep(0.01)
+
+
+def await_deaths(tracks: Iterable[Track]) -> None:
+    """A dying worker's sockets close, and so fail the loop, a moment before its exit can be seen."""
+    for track in tracks:
+        if track.pool and track.error and track.error.kind in _SIGNS_OF_DEATH:
+            await_gone(track.pool.members, any)
+
+
+def await_hung_up(pool: Pool) -> None:
+    """The newest worker has stopped reading its dataset. Killing it now would hide why."""
+    await_gone(pool.members[-1:], all, _EXIT_S)
+
+
+def retire_failed(tracks: Iterable[Track], alarms: tuple[Finding, ...]) -> None:
+    """Only those that are part of the failure. Any other iterator goes on where it was."""
+    named = {alarm.loader for alarm in alarms}
+    # A lost batch that is only a warning may never be reached.
+    fatal = [alarm for alarm in alarms if alarm.severity == "error" or alarm.code == "worker-stuck"]
+    hopeless = {alarm.loader for alarm in fatal if alarm.worker is not None}
+    for track in tracks:
+        for iterator, pool in _pooled([track]):
+            broken = any(member.died for member in pool.members) or (track.error and track.key in named)
+            if broken or track.key in hopeless:
+                retire(iterator)
+
+
+def retire_interrupted(tracks: Iterable[Track]) -> None:
+    """On POSIX an interrupt ends the workers too, which leaves a persistent loader broken."""
+    for iterator, pool in _pooled(tracks):
+        if sys.platform != "win32" and await_gone(pool.members, any):
+            retire(iterator)
+
+
+def retire(iterator: Any) -> None:
+    state = vars(iterator)
+    if state.get("_next_data") is _refuse:
+        return
+    pool: Pool = state.get(ATTRIBUTE) or Pool.from_outside(iterator)
+    state.update(_shutdown=True, _next_data=_refuse, _reset=start_afresh)
+    if state.get("_worker_pids_set"):  # or torch's SIGCHLD handler would report these deaths
+        state["_worker_pids_set"] = False
+        sys.modules["torch.utils.data._utils.signal_handling"]._remove_worker_pids(id(iterator))
+    if "_pin_memory_thread_done_event" in state:
+        state["_pin_memory_thread_done_event"].set()
+    kill(pool.members)
+    bury(pool.members)
+    for queue in state.get("_index_queues", ()):
+        queue.cancel_join_thread()
+        queue.close()
+    pool.state = None
+    # A traceback may keep the iterator for a long time; it need not keep pipes and batches too.
+    state.pop(rebuilding.ATTRIBUTE, None)
+    state.update(_workers=[], _index_queues=[], _task_info={})
+
+
+def kill(members: list[WorkerHandle]) -> None:
+    for member in members:
+        member.dismiss()
+        _kill(member)
+
+
+def bury(members: list[WorkerHandle]) -> None:
+    for member in members:
+        _reap(member)
+        member.release()
+        _remove_leftovers(member.pid)
+
+
+def _remove_leftovers(pid: int) -> None:
+    """torch makes a shared-memory file and unlinks it at once. A worker can be killed in between."""
+    sharing = sys.modules["torch.multiprocessing"].get_sharing_strategy()
+    if pid and sys.platform == "linux" and sharing == "file_descriptor":
+        for path in glob.glob(f"/dev/shm/torch_{pid}_*"):
+            with contextlib.suppress(OSError):
+                os.unlink(path)
+
+
+def _kill(member: WorkerHandle) -> None:
+    if member.gone or (process := member.process) is None:
+        return
+    with contextlib.suppress(OSError):
+        if process._popen is not None:
+            process.kill()
+        elif member.pid:  # start() never returned, so only the agent has told us who it is
+            os.kill(member.pid, getattr(signal, "SIGKILL", signal.SIGTERM))
+
+
+def _reap(member: WorkerHandle) -> None:
+    if member.process is not None and member.process._popen is not None:
+        member.process.join(_JOIN_S)
+    elif member.process is not None and member.pid and sys.platform != "win32":
+        with contextlib.suppress(ChildProcessError):
+            os.waitpid(member.pid, 0)
+
+
+def _refuse() -> None:
+    raise RuntimeError(
+        "nbguard ended this iterator's workers when its cell stopped. Call iter(loader) again."
+    )
+
+
+def start_afresh(loader: Any, first_iter: bool = False) -> None:
+    """What `iter(loader)` calls on a retired persistent iterator, in a guarded cell or not."""
+    loader._iterator = loader._get_iterator()

@@ -1,0 +1,162 @@
+"""The kernel's view of one worker process: what its agent has noted, and whether it lives."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import threading
+import weakref
+from multiprocessing.connection import wait
+from typing import Any
+
+import psutil
+
+from nbguard.loader.slots import Slots
+from nbguard.model import codec
+from nbguard.model.agent import Handle, Phase
+from nbguard.model.code import Error, Thread
+from nbguard.record import slot as word
+from nbguard.record.ring import WORDS
+from nbguard.record.slot import Slot
+
+
+class WorkerHandle:
+    """Read by the watchdog and released by whichever thread ends the iterator, hence the lock."""
+
+    def __init__(self, id: int, process: Any, slot: Slot | None = None, slots: Slots | None = None) -> None:
+        self.id, self.process = id, process
+        self.words = [0] * WORDS  # as of the last refresh
+        self.losses: dict[tuple[int, int], tuple[Error, str]] = {}  # by epoch and task
+        self.handles: list[Handle] = []
+        self.held_locks: tuple[str, ...] = ()
+        self.broken_probes: list[str] = []
+        self.fatal: Error | None = None
+        self.sends_cuda = False
+        self.threads: tuple[Thread, ...] = ()
+        self.asked = self.answered = self.notes = 0
+        self.pid: int = 0
+        self.gone = self.dismissed = False  # dismissed: torch or nbguard has told it to end
+        self.exit_code: int | None = None
+        self.faults = ""
+        self.unequipped = slot is None  # it will never have an agent
+        self._slot, self._slots = slot, slots
+        self._lock = threading.RLock()
+        if slot:
+            self._remove = weakref.finalize(self, _remove_slot, slot, os.getpid())
+
+    @property
+    def has_agent(self) -> bool:
+        return bool(self.words[word.PID])
+
+    @property
+    def phase(self) -> Phase:
+        return word.PHASES[self.words[word.PHASE]] if self.has_agent else "unknown"
+
+    @property
+    def died(self) -> bool:
+        return self.gone and not self.dismissed and self.phase != "done"
+
+    def refresh(self) -> None:
+        with self._lock:
+            if self.process is not None and not self.gone:
+                self._check_life()
+            # In a cycle, the collector removes the slot before torch's __del__ gets here.
+            if (slot := self._slot) is None or not self._remove.alive:
+                return
+            self.words = list(slot.words)
+            self.pid = self.pid or self.words[word.PID]
+            for note in slot.new_notes():
+                self.notes += 1
+                self._take(note)
+            if self.died:
+                self.faults += slot.new_faults()
+
+    def _take(self, note: dict[str, Any]) -> None:
+        match note["kind"]:
+            case "lost":
+                self.losses[note["epoch"], note["task"]] = codec.decode(Error, note["error"]), note["part"]
+            case "handle":
+                self.handles.append(codec.decode(Handle, note["handle"]))
+            case "locks":
+                self.held_locks = tuple(note["paths"])
+            case "fatal":
+                self.fatal = codec.decode(Error, note["error"])
+            case "cuda":
+                self.sends_cuda = True
+            case "probe":
+                self.broken_probes.append(f"The workers' {note['name']} probe is off ({note['error']}).")
+            case "stacks":
+                self.threads = tuple(codec.decode(Thread, thread) for thread in note["threads"])
+                self.answered = note["asked"]
+
+    def _check_life(self) -> None:
+        """Never reaps a child: torch's SIGCHLD handler must still find it, and raise as it would."""
+        popen = self.process._popen  # None until start() returns, which may be never
+        self.pid = self.pid or (popen.pid if popen else 0)
+        if popen is not None and popen.returncode is not None:
+            self.gone, self.exit_code = True, popen.returncode
+        elif not self.pid:
+            return
+        elif (
+            sys.platform != "win32" and hasattr(os, "waitid") and (not popen or popen.method != "forkserver")
+        ):
+            try:
+                status = os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+            except ChildProcessError:  # torch has just reaped it, or a forkserver owns it
+                self.gone = popen is None and not _exists(self.pid)
+                return
+            if status:
+                self.gone = True
+                self.exit_code = status.si_status if status.si_code == os.CLD_EXITED else -status.si_status
+        elif popen is None:
+            self.gone = not _exists(self.pid)
+        elif wait([popen.sentinel], 0):
+            self.exit_code = popen.poll()
+            self.gone = self.exit_code is not None
+
+    def forget_earlier_epochs(self) -> None:
+        with self._lock:
+            self.refresh()
+            self.losses = {key: loss for key, loss in self.losses.items() if key[0] == self.words[word.EPOCH]}
+
+    def ask_for_stacks(self) -> None:
+        with self._lock:
+            if self._slot:
+                self.asked = self._slot.words[word.STACKS_ASKED] = self.asked + 1
+
+    def set_recovers(self, on: bool) -> None:
+        with self._lock:
+            if self._slot:
+                self._slot.words[word.RECOVERS] = on
+
+    def new_dump(self) -> str:
+        with self._lock:
+            return self._slot.new_faults() if self._slot else ""
+
+    def dismiss(self) -> None:
+        """It is about to be ended on purpose. A death before this moment still counts as one."""
+        with self._lock:
+            self.refresh()
+            self.dismissed = self.dismissed or not self.gone
+
+    def release(self) -> None:
+        with self._lock:
+            self.refresh()
+            slot, self._slot, self.process = self._slot, None, None
+            spotless = self.exit_code == 0 and self.phase == "done" and not self.asked
+            if slot and self._slots and spotless and self._remove.detach():
+                self._slots.give_back(slot)
+            elif slot:
+                self._remove()
+
+
+def _exists(pid: int) -> bool:
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def _remove_slot(slot: Slot, owner: int) -> None:
+    if os.getpid() == owner:  # a forked child may collect its copy of a WorkerHandle
+        slot.remove()

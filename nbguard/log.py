@@ -1,0 +1,19 @@
+"""Where nbguard's own faults go. It is silent until `logging` is configured."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+from collections.abc import Iterator
+
+logger = logging.getLogger("nbguard")
+logger.addHandler(logging.NullHandler())
+
+
+@contextlib.contextmanager
+def optional(what: str) -> Iterator[None]:
+    """For a detail that a report can do without."""
+    try:
+        yield
+    except Exception:
+        logger.debug("%s failed", what, exc_info=True)

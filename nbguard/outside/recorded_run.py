@@ -1,0 +1,43 @@
+"""What a record says of the run that its kernel can no longer speak for."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from nbguard.diagnoses.core.status import loader_statuses
+from nbguard.model.evidence import Evidence, Loader, Process
+from nbguard.model.report import Finding, Report, State
+from nbguard.probes.sources import Sources
+from nbguard.record import layout
+from nbguard.record.reading import Record
+
+
+def saved_sources(record: Record) -> Sources:
+    cells = {cell.file: cell for cell in record.cells}
+    return Sources(
+        lambda file: cells[file].label if file in cells else "",
+        {file: cell.source for file, cell in cells.items()},
+    )
+
+
+def last_evidence(record: Record) -> Evidence:
+    """As of the last tick, but with the exact batch."""
+    evidence, pulse = record.evidence if record.running else Evidence(), record.pulse
+    loaders = evidence.loaders
+    if record.running and pulse[layout.EPOCH]:
+        latest = loaders[0] if loaders else Loader(0, "")
+        total = pulse[layout.TOTAL] or None
+        loaders = (
+            replace(latest, epoch=pulse[layout.EPOCH], batch=pulse[layout.BATCH], total=total),
+            *loaders[1:],
+        )
+    return replace(evidence, loaders=loaders, kernel=Process(record.owner.pid))
+
+
+def report_on(
+    record: Record, evidence: Evidence, findings: tuple[Finding, ...], state: State, at: float
+) -> Report:
+    elapsed = round(max(0.0, at - record.run.began), 2) if record.running else 0.0
+    last = record.state.report if record.running else Report()
+    statuses = loader_statuses(evidence, findings)
+    return replace(last, findings=findings, state=state, elapsed=elapsed, loaders=statuses)

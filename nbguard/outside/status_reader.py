@@ -1,0 +1,84 @@
+"""A kernel's status from its flight record. The server keeps one StatusReader, and so does a command."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import replace
+from pathlib import Path
+
+from nbguard.diagnoses.core.engine import diagnose
+from nbguard.diagnoses.core.status import verdict
+from nbguard.model.codec import FormatError
+from nbguard.model.evidence import Freeze, Process
+from nbguard.model.kernel import KernelStatus
+from nbguard.model.report import Report, State
+from nbguard.outside import recorded_run
+from nbguard.outside.postmortem import post_mortem
+from nbguard.probes import freeze_probe
+from nbguard.probes.freeze_probe import FreezeProbe
+from nbguard.record import layout, reading
+from nbguard.record.reading import Record
+
+
+class StatusReader:
+    def __init__(self) -> None:
+        self._freezes: dict[Path, FreezeProbe] = {}
+
+    def look(self, folder: Path, exit_code: int | None = None, unasked: bool = False) -> KernelStatus | None:
+        """None for a kernel that is gone and left no news. The last two are as for `post_mortem`."""
+        try:
+            with reading.explained(folder):
+                return self._look(Record(folder), exit_code, unasked, time.time())
+        except FormatError as error:
+            if not (folder / layout.OWNER).exists():  # it has just left in good order
+                return None
+            pid = folder.name.partition("-")[0]
+            return KernelStatus(int(pid) if pid.isdecimal() else 0, "unreadable", problem=str(error))
+
+    def survey(self, folders: list[Path]) -> list[KernelStatus]:
+        """Newest first. It takes a second or two longer when a kernel is silent."""
+        statuses = [self.look(folder) for folder in folders]
+        if self._freezes:
+            for pause in (freeze_probe.CONFIRM_S + 0.1, 0):
+                time.sleep(pause)
+                statuses = [self.look(folder) for folder in folders]
+                for spell in self._freezes.values():
+                    spell.await_stacks()
+        return sorted(filter(None, statuses), key=lambda status: status.age)
+
+    def _look(self, record: Record, exit_code: int | None, unasked: bool, now: float) -> KernelStatus | None:
+        owner, state, spell = record.owner, record.state, self._freezes.pop(record.folder, None)
+        status = KernelStatus(
+            owner.pid,
+            "not-guarded",
+            owner.notebook,
+            owner.kernel_id,
+            f"{record.folder.name}.{record.pulse[layout.RUN] if record.running else state.run}",
+            state.cell_id if state.run or not record.running else record.run.cell_id,
+            round(max(0.0, now - record.heartbeat), 1),
+            report=state.report if state.run else None,
+            timeline=state.timeline,
+        )
+        if not record.alive(now):
+            report = post_mortem(record, exit_code, unasked)
+            status = status if record.running else replace(status, cell_id="", timeline=())
+            return replace(status, state="died", report=report) if report else None
+        if not record.running:
+            return status
+        report = status.report or Report()
+        if owner.here and status.age >= freeze_probe.SILENT_S:
+            if not (spell and spell.continues(record, now)):
+                spell = FreezeProbe(record, now, recorded_run.saved_sources(record))
+            self._freezes[record.folder] = spell
+            if kernel := spell.observe(record, now):
+                report = _while_silent(record, kernel, now)
+        return replace(status, state=verdict(report), report=report)
+
+
+def _while_silent(record: Record, kernel: Process, now: float) -> Report:
+    evidence = replace(
+        recorded_run.last_evidence(record), kernel=kernel, freeze=Freeze(now - record.heartbeat)
+    )
+    findings = diagnose(evidence)
+    state: State = "frozen" if findings[0].alarm else "running"
+    return recorded_run.report_on(record, evidence, findings + record.state.report.findings, state, now)

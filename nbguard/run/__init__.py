@@ -1,0 +1,1 @@
+"""What one guard's observers and actions share."""

@@ -1,0 +1,37 @@
+"""What a guard is told of the place where it runs. A script needs only the defaults."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Protocol
+
+from nbguard.model.report import Report
+from nbguard.record.flight import Cell
+
+
+class Surface(Protocol):
+    """Where a guard's output goes. Both methods are called from the watchdog's thread too."""
+
+    @property
+    def wants_report(self) -> bool:
+        """Even of a run with no loader and no finding."""
+
+    def show(self, report: Report) -> None: ...
+
+    def print_hidden(self, text: str) -> None: ...
+
+
+@dataclass(frozen=True)
+class CellContext:
+    namespace: dict[str, Any]
+    cell: str = ""
+    cell_id: str = ""
+    cell_label: Callable[[str], str] = field(default=lambda file: "")
+    # The cells that a stack could point into, but for the files that the argument says are saved.
+    cells: Callable[[Callable[[str], bool]], Iterable[Cell]] = field(default=lambda saved: ())
+    leaving: Callable[[], bool] = field(default=lambda: False)
+    program: str | None = None  # set in a process that another guard's cell has started
+    one_block: bool = False  # of a script, which may go on after it
+    system_root: Path = Path("/")

@@ -1,0 +1,42 @@
+"""What is true of this whole process. It imports little, since `%load_ext` needs it."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+# A process has one guard at a time, since they would share descriptor 2 and torch's classes.
+guard: Any = None
+# The error that ended the CUDA context. Only a restart brings that back.
+context_killed_by = ""
+# What the latest save cell needs of a function's variables, by that run's name.
+stopped_runs: dict[str, dict[str, Any]] = {}
+
+
+def stopped_run(name: str) -> dict[str, Any]:
+    """The models and optimizers that only a stopped function could reach. A card's save cell calls this."""
+    if name not in stopped_runs:
+        raise LookupError(
+            "nbguard no longer holds that run's variables: since then, another run has trained or been "
+            "stopped, memory has been freed, or the kernel has been restarted."
+        )
+    return stopped_runs[name]
+
+
+def note_error(error: BaseException | None) -> None:
+    global context_killed_by
+    if (
+        not context_killed_by
+        and isinstance(error, RuntimeError)
+        and error.args
+        and isinstance(error.args[0], str)
+    ):
+        from nbguard.diagnoses.core.error_patterns import STICKY, says
+
+        # A worker has a context of its own.
+        if says(text := error.args[0], STICKY) and "DataLoader worker process" not in text:
+            context_killed_by = f"{type(error).__name__}: {text.strip()}".partition("\n")[0][:400]
+
+
+def note_earlier_error() -> None:
+    note_error(getattr(sys, "last_value", None))

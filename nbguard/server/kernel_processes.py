@@ -1,0 +1,89 @@
+"""The processes behind this server's kernels, and how each one ended. It runs on the server's loop."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import functools
+import time
+from dataclasses import dataclass, replace
+from typing import Any
+
+from nbguard.probes.cgroups import Cgroups
+from nbguard.record.flight import note_collected
+from nbguard.record.place import default_root
+
+_NOTICED_WITHIN_S = 6.0  # the restarter looks every 3 s
+
+
+@dataclass(frozen=True)
+class Exit:
+    """An ending that nobody asked for."""
+
+    pid: int
+    code: int | None
+    born: float
+    at: float
+    oom_kills: int | None
+
+
+@dataclass(frozen=True)
+class Managed:
+    id: str
+    pid: int = 0  # 0 for a kernel on another machine
+    born: float = 0  # no later than the start of its present process
+    last_exit: Exit | None = None
+
+
+class KernelProcesses:
+    def __init__(self, manager: Any) -> None:
+        self._manager = manager
+        self._kernels: dict[str, Managed] = {}
+        self._cgroups = Cgroups()
+        self._kills: collections.deque[tuple[float, int | None]] = collections.deque()  # the system's count
+        self._scanned = time.time()
+
+    def scan(self) -> dict[str, Managed]:
+        """Call this every second or so, since a kernel must be known before it dies."""
+        kernels = {}
+        self._count_kills()
+        for kernel_id in self._manager.list_kernel_ids():
+            known, process = self._kernels.get(kernel_id), self._process(kernel_id)
+            pid = process.pid if process else known.pid if known else 0
+            if pid and not (known and known.pid):
+                self._manager.add_restart_callback(kernel_id, functools.partial(self._died, kernel_id))
+            if known is None or known.pid != pid:
+                last = (
+                    known.last_exit
+                    if known and known.last_exit and known.last_exit.pid == known.pid
+                    else None
+                )
+                known = Managed(kernel_id, pid, self._scanned, last)
+            kernels[kernel_id] = known
+        self._kernels, self._scanned = kernels, time.time()
+        return kernels
+
+    def _count_kills(self) -> None:
+        now = time.monotonic()
+        if not self._kills or now - self._kills[-1][0] >= 0.5:
+            self._kills.append((now, self._cgroups.oom_kills()))
+        while now - self._kills[0][0] > _NOTICED_WITHIN_S:
+            self._kills.popleft()
+
+    def forget_exit(self, kernel_id: str) -> None:
+        self._kernels[kernel_id] = replace(self._kernels[kernel_id], last_exit=None)
+
+    def _process(self, kernel_id: str) -> Any:
+        process = getattr(getattr(self._manager.get_kernel(kernel_id), "provisioner", None), "process", None)
+        return process if hasattr(process, "returncode") else None
+
+    def _died(self, kernel_id: str) -> None:
+        """The restarter calls this only for a death that it did not expect, and before it tidies up."""
+        with contextlib.suppress(KeyError):
+            known, process = self._kernels[kernel_id], self._process(kernel_id)
+            before, kills = self._kills[0][1], self._cgroups.oom_kills()
+            killed = None if before is None or kills is None else kills - before
+            ended = Exit(known.pid, process.returncode if process else None, known.born, time.time(), killed)
+            self._kernels[kernel_id] = replace(known, last_exit=ended)
+            if ended.code is not None:  # here, so that it is on disk before the next kernel can ask
+                note_collected(default_root(), kernel_id, known.born - 1, ended.code)

@@ -1,0 +1,157 @@
+"""Answers about this server's kernels. Everything here may touch the disk, so it runs off the loop."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import time
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from nbguard.logs.fold import Folder
+from nbguard.model import codec
+from nbguard.model.kernel import KernelStatus
+from nbguard.outside import inspection
+from nbguard.outside.postmortem import without_record
+from nbguard.outside.status_reader import StatusReader
+from nbguard.probes import pyspy
+from nbguard.record import layout, mailbox, reading
+from nbguard.record.files import read_json
+from nbguard.record.mailbox import Reply
+from nbguard.record.place import default_root
+from nbguard.record.reading import Record
+from nbguard.server.kernel_processes import Managed
+from nbguard.views import markdown, text
+from nbguard.views.bundle import bundle
+
+_OUTPUT_BYTES = 16 * 1024
+
+
+class KernelService:
+    def __init__(self) -> None:
+        self._reader = StatusReader()
+        self._lock = threading.Lock()
+        self._owners: dict[Path, tuple[str, float]] = {}  # each record's kernel id, and when it was made
+        self._deaths: dict[Path, KernelStatus | None] = {}
+
+    def statuses(self, kernels: Iterable[Managed]) -> list[KernelStatus]:
+        with self._lock:
+            self._index()
+            return [self._status(kernel)[0] for kernel in kernels]
+
+    def _find(self, kernel: Managed) -> tuple[KernelStatus, Path | None]:
+        with self._lock:
+            self._index()
+            return self._status(kernel)
+
+    def _index(self) -> None:
+        owners = {}
+        for folder in reading.folders(default_root()):
+            with contextlib.suppress(OSError):
+                owners[folder] = self._owners.get(folder) or (
+                    _kernel_id(folder),
+                    (folder / layout.OWNER).stat().st_mtime,
+                )
+        self._owners = owners
+        self._deaths = {folder: status for folder, status in self._deaths.items() if folder in owners}
+
+    def _status(self, kernel: Managed) -> tuple[KernelStatus, Path | None]:
+        made = sorted(
+            (at, folder)
+            for folder, (kernel_id, at) in self._owners.items()
+            if kernel_id == kernel.id or (not kernel_id and folder.name.startswith(f"{kernel.pid}-"))
+        )
+        ended, status = kernel.last_exit, None
+        since = max(kernel.born - 1, ended.at if ended else 0)
+        folder = next((folder for at, folder in reversed(made) if at >= since), None)
+        self._dismiss(older for at, older in made if at < since and not ended)
+        if folder:
+            status = self._reader.look(folder)
+        if status is None and ended:
+            folder = next((folder for at, folder in reversed(made) if ended.born - 1 <= at < ended.at), None)
+            if folder and folder not in self._deaths:
+                self._deaths[folder] = self._reader.look(folder, ended.code, unasked=True)
+            status = self._deaths[folder] if folder else None
+            if status is None or status.state != "died":
+                report = without_record(ended.pid, ended.code, ended.oom_kills)
+                status = KernelStatus(ended.pid, "died", run=f"{ended.pid}-exit", report=report)
+            status = replace(status, age=round(time.time() - ended.at, 1))
+        status = status or KernelStatus(kernel.pid, "not-guarded" if kernel.pid else "remote")
+        return replace(status, kernel_id=kernel.id), folder
+
+    def _dismiss(self, folders: Iterable[Path]) -> None:
+        """These processes were replaced without dying unasked, so the user restarted them."""
+        for folder in folders:
+            if folder not in self._deaths:
+                self._deaths[folder] = None
+                with contextlib.suppress(OSError, ValueError):
+                    if not (record := Record(folder)).alive(time.time()):
+                        record.mark_seen()
+
+    def detail(self, kernel: Managed) -> dict[str, Any]:
+        status, folder = self._find(kernel)
+        output = ""
+        if folder:
+            with contextlib.suppress(OSError, ValueError):
+                folded = Folder()
+                output = folded.feed(Record(folder).stderr(most=_OUTPUT_BYTES)[0], 0) + folded.finish(0)
+        return status.to_json() | {
+            "output": text.printable(output),
+            "card": status.report and bundle(status.report),
+            "markdown": markdown.render(status.report) if status.report else "",
+        }
+
+    def command(self, kernel: Managed, name: str, run: str) -> Reply:
+        status, folder = self._find(kernel)
+        if folder is None or status.run != run or status.state in ("not-guarded", "died", "unreadable"):
+            return Reply(text="That cell has already ended.")
+        number = int(run.rpartition(".")[2])
+        try:
+            reply = mailbox.send(folder, number, name)
+        except (OSError, codec.FormatError) as error:
+            return Reply(False, text=f"The kernel's mailbox cannot be used: {error}")
+        if not reply.acknowledged and name == "stacks":
+            with contextlib.suppress(pyspy.Unavailable):
+                return Reply(done=True, text=text.stacks(inspection.inspect(status.pid, seconds=0.1)[1]))
+        return reply if reply.text else replace(reply, text="The kernel does not answer.")
+
+    def inspect(self, kernel: Managed, notebook: Path | None) -> dict[str, Any]:
+        """Raises `pyspy.Unavailable`."""
+        if not kernel.pid:
+            raise pyspy.Unavailable(
+                "This kernel runs on another machine, so its stacks cannot be read from here."
+            )
+        report, evidence = inspection.inspect(_interpreter(kernel.pid), notebook)
+        return {
+            "report": report.to_json(),
+            "stacks": text.stacks(evidence),
+            "markdown": markdown.render(report),
+        }
+
+    def mark_seen(self, kernel: Managed) -> None:
+        """The death is in its cell now, so the next `%load_ext` need not tell of it."""
+        status, folder = self._find(kernel)
+        if folder and status.state == "died":
+            with contextlib.suppress(OSError, ValueError):
+                Record(folder).mark_seen()
+
+
+def _kernel_id(folder: Path) -> str:
+    """Read apart from the rest, so that a newer or damaged record still finds its kernel."""
+    with contextlib.suppress(ValueError):
+        return str((read_json(folder / layout.OWNER) or {}).get("kernel_id", ""))
+    return ""
+
+
+def _interpreter(pid: int) -> int:
+    """The server's child may be only a launcher: `conda run`, or a virtual environment's on Windows."""
+    with contextlib.suppress(psutil.Error):
+        process = psutil.Process(pid)
+        while process.num_threads() < 4 and len(children := process.children()) == 1:
+            process = children[0]
+        return process.pid
+    return pid

@@ -1,1 +1,0 @@
-"""A guard's life cycle, its watchdog, and the decision to stop. Nothing here knows of IPython."""
