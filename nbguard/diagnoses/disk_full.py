@@ -11,7 +11,7 @@ from nbguard.model.report import Finding, Fix
 
 _NO_ROOM = ("No space left on device", "[Errno 28]", "Disk quota exceeded", "[WinError 112]")
 # torch.save drops the system's reason, and says only that its file came out short.
-_CUT_SHORT = ("PytorchStreamWriter failed writing file", "] . unexpected pos ")
+_CUT_SHORT = ("PytorchStreamWriter failed writing file", "] . unexpected pos")
 _FREE = "import shutil\n\nprint(f\"{shutil.disk_usage('.').free / 2**30:.1f} GiB free in this folder\")"
 
 

@@ -96,7 +96,7 @@ def test_a_newer_releases_values_show_as_unknown(record):
     ) * 3
     for view in (bundle(report)["text/plain"], bundle(report)["text/html"], markdown.render(report)):
         assert all(words in view for words in ("Its title", "Its fix", "unknown"))
-    assert verdict(report) == "at-risk"
+    assert verdict(report) == "stuck"
     assert StatusReader().look(record).report.findings[0].code == "kernel-crashed"
 
 
