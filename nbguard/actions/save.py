@@ -6,6 +6,7 @@ import dis
 import inspect
 import itertools
 import secrets
+import weakref
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from types import FrameType
@@ -19,6 +20,7 @@ from nbguard.run import current
 from nbguard.run.scene import user_frames
 
 _MOST = 32
+_A_PEEK = 10  # batches; a cell that takes no more is only looking at the data
 _STATEFUL = ("Module", "Optimizer", "LRScheduler", "_LRScheduler", "ReduceLROnPlateau", "GradScaler")
 
 
@@ -26,8 +28,8 @@ class OfferSave(Action):
     name = "save cell"
 
     def conclude(self, report: Report, error: BaseException | None) -> Report:
-        if self.scene.tap.delivered:  # so the notebook has moved on from any earlier stop
-            current.stopped_runs.clear()
+        if self.scene.tap.delivered > _A_PEEK:  # so the notebook has moved on from any earlier stop
+            current.held_for_saving.clear()
         if not (
             error
             and self.scene.context.cell
@@ -58,8 +60,9 @@ def _save_fix(namespace: dict[str, Any], frames: Sequence[FrameType]) -> Fix | N
             held[name], entries[name] = node.value, f"nbguard.stopped_run({_quoted(run)})[{_quoted(name)}]"
     if not entries:
         return None
-    current.stopped_runs.clear()
-    current.stopped_runs[run] = held
+    if held:
+        current.held_for_saving[:] = held.values()
+        current.stopped_runs[run] = {name: weakref.ref(value) for name, value in held.items()}
     code = "\n".join(
         [
             "def _save(state):",

@@ -39,7 +39,7 @@ class StderrRelay:
         self._terminal = os.dup(terminal) if self.captures or not stderr or terminal != 2 else _nowhere()
         self._former = os.dup(2 if self.captures else self._terminal)
         self._saved: int | None = None
-        self._guards = 0
+        self._guards, self._open = 0, False
         self._cursor: int | None = None
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self.skipped = 0  # bytes of this guard's that came too fast to read
@@ -83,11 +83,13 @@ class StderrRelay:
             os.close(descriptor)
 
     def begin(self) -> None:
-        self._saved = os.dup(2)
+        captures = self.captures
+        self._saved = os.dup(2) if captures else None
+        self._open = True
         self._guards = self._ring.words[layout.BEGUN] + 1
         self._cursor, self.skipped = None, 0
         os.write(self.pipe, main.BEGIN)
-        if self.captures:
+        if captures:
             _point_console_at(self._terminal)
             os.dup2(self.pipe, 2)
         if self._guards == 1:  # a cell can die sooner than a companion can start, and then has no witness
@@ -111,15 +113,14 @@ class StderrRelay:
     def end(self) -> None:
         """Restore descriptor 2."""
         saved, self._saved = self._saved, None
-        if saved is None:
-            return
-        with contextlib.suppress(OSError):
-            # The cell may have had its own plans for it.
-            if identity(2) == identity(self.pipe):
+        if saved is not None:
+            if identity(2) == identity(self.pipe):  # else the cell has had its own plans for it
                 os.dup2(saved, 2)
-        os.close(saved)
-        _point_console_at(2)
-        os.write(self.pipe, main.END)
+            os.close(saved)
+            _point_console_at(2)
+        if self._open:
+            self._open = False
+            os.write(self.pipe, main.END)
 
     def catch_up(self) -> None:
         """After this, `read` has everything that was written before `end`."""

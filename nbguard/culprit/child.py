@@ -39,7 +39,7 @@ def run(
     forks = sys.platform == "linux"
     seconds = FORK_DEADLINE_S if forks else SPAWN_DEADLINE_S
     deadline, results = time.monotonic() + seconds, list[Any]()
-    inbox: queue.SimpleQueue[object] = queue.SimpleQueue()
+    inbox = queue.Queue[object]()  # a SimpleQueue waits for ever if a signal's handler outlasts its timeout
     try:
         with _forked(job, source) if forks else _spawned(job, source, cancelled) as pipe:
             threading.Thread(target=_receive, args=(pipe, inbox), name="nbguard-culprit", daemon=True).start()
@@ -55,7 +55,7 @@ def run(
     return results, _CANCELLED if cancelled() else f"reading the samples again took over {seconds:.0f} s"
 
 
-def _receive(pipe: IO[bytes], results: queue.SimpleQueue[object]) -> None:
+def _receive(pipe: IO[bytes], results: queue.Queue[object]) -> None:
     with pipe, contextlib.suppress(Exception):
         while True:
             results.put(pickle.load(pipe))

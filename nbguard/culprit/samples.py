@@ -52,8 +52,11 @@ def fetch(source: Source, indices: list[Any]) -> dict[str, Any]:
         fetched = many(indices)
     else:
         fetched = [source.dataset[index] for index in indices]
-    with contextlib.suppress(Exception):  # it may be unable to make a batch of one
+    try:
         fetched = source.collate_fn(fetched)
+    except Exception:
+        if len(indices) > 1:  # else it may only be unable to make a batch of one
+            raise
     return parts(fetched)
 
 

@@ -140,7 +140,7 @@ class LoaderReader:
             return None
         seconds = now - self._since
         samples = sample_in_hand(frame) if not track.num_workers and seconds >= 1 else ()
-        frames = frames_from(frame)
+        frames, frame = frames_from(frame), None  # reading sources may take long, and it holds the iterator
         frames = self.scene.sources.frames(frames) if seconds else frames
         return Wait(seconds, self._usual, frames, waiter == self.scene.thread, samples=samples)
 

@@ -7,12 +7,12 @@ import os
 import platform
 import sys
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import nbguard
-from nbguard.actions.action import Action
+from nbguard.actions.action import Action, Findings
 from nbguard.agent.facts import describe, frames_from
 from nbguard.diagnoses.core import waits
 from nbguard.diagnoses.core.engine import diagnose
@@ -26,20 +26,19 @@ from nbguard.model.report import Report, State
 from nbguard.run.scene import Scene
 
 T = TypeVar("T")
+Part = TypeVar("Part", bound=Observer | Action)
 _CORES = os.cpu_count() or 1
 
 
-def each(parts: Iterable[Observer | Action], step: str, *arguments: Any) -> list[Any]:
-    """Call that method of each, apart from the others."""
-    calls = ((part, functools.partial(getattr(part, step), *arguments)) for part in parts)
-    return [part.scene.faults.attempt(part.name, step, call, None) for part, call in calls]
+def each(parts: Iterable[Part], step: str, call: Callable[[Part], T]) -> list[T | None]:
+    """Call each, apart from the others."""
+    return [part.scene.faults.attempt(part.name, step, functools.partial(call, part), None) for part in parts]
 
 
-def through(parts: Iterable[Observer | Action], step: str, value: T, *arguments: Any) -> T:
+def through(parts: Iterable[Part], step: str, value: T, call: Callable[[Part, T], T]) -> T:
     """As `each`, where each is given what the one before has made of `value`."""
     for part in parts:
-        call = functools.partial(getattr(part, step), value, *arguments)
-        value = part.scene.faults.attempt(part.name, step, call, value)
+        value = part.scene.faults.attempt(part.name, step, functools.partial(call, part, value), value)
     return value
 
 
@@ -52,26 +51,32 @@ class Assessor:
     def is_due(self) -> bool:
         scene = self._scene
         poll = Poll(scene.clock.advance(self._paused), cpu=time.process_time())
-        each(self._observers, "poll", poll)
-        poll.news |= self._paused or bool(scene.stacks_wanted_by) or any(each(self._actions, "is_pending"))
+        each(self._observers, "poll", lambda observer: observer.poll(poll))
+        asked = any(each(self._actions, "is_pending", lambda action: action.is_pending()))
+        poll.news |= asked or self._paused or bool(scene.stacks_wanted_by)
         return self.pace.wants_assessment(poll, scene.options.timeout)
 
-    def assess(self, state: State, error: BaseException | None) -> Report:
-        scene, observers, final = self._scene, self._observers, state != "running"
-        self._paused = not final and waits.with_a_person(frames_from(scene.top_frame()))
-        moment = Moment(scene.clock.advance(self._paused), final, error)
-        self.pace.assessed(moment.now)
-        each(self._actions, "before_assessing")
-        evidence = through(observers, "observe", self._start(error), moment)
+    def _gather(self, moment: Moment) -> tuple[Evidence, Findings]:
+        observers, error, attempt = self._observers, moment.error, self._scene.faults.attempt
+        first = through(observers, "observe", self._start(error), lambda o, seen: o.observe(seen, moment))
         if isinstance(error, Exception):
-            evidence = through(observers, "on_error", evidence, error)
-        findings = diagnose(evidence, scene.faults.attempt)
-        self.evidence = through(observers, "follow_up", evidence, findings, moment) if findings else evidence
-        if self.evidence is not evidence:
-            findings = diagnose(evidence := self.evidence, scene.faults.attempt)
-        findings = through(self._actions, "consider", findings, evidence, state)
-        findings = self._history.update(findings, moment.now, evidence.delivered, state)
-        findings = through(self._actions, "amend", findings, state)
+            first = through(observers, "on_error", first, lambda o, seen: o.on_error(seen, error))
+        if not (found := diagnose(first, attempt)):
+            return first, found
+        full = through(observers, "follow_up", first, lambda o, seen: o.follow_up(seen, found, moment))
+        return full, found if full is first else diagnose(full, attempt)
+
+    def assess(self, state: State, error: BaseException | None) -> Report:
+        scene, actions, final = self._scene, self._actions, state != "running"
+        self._paused = not final and waits.with_a_person(frames_from(scene.top_frame()))
+        now = scene.clock.advance(self._paused)
+        self.pace.assessed(now)
+        each(actions, "before_assessing", lambda action: action.before_assessing())
+        evidence, findings = self._gather(Moment(now, final, error))
+        self.evidence = evidence
+        findings = through(actions, "consider", findings, lambda a, found: a.consider(found, evidence, state))
+        findings = self._history.update(findings, now, evidence.delivered, state)
+        findings = through(actions, "amend", findings, lambda a, found: a.amend(found, state))
         return Report(
             findings,
             state,

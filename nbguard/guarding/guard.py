@@ -61,7 +61,7 @@ class Guard:
 
     def configure(self, options: Options) -> None:
         self.scene.options = options
-        each(self._actions, "configure")
+        each(self._actions, "configure", lambda action: action.configure())
 
     @contextlib.contextmanager
     def shared_with_this_thread(self, given: dict[str, Any]) -> Iterator[None]:
@@ -142,7 +142,12 @@ class Guard:
             return Report(state=state)
         try:
             self._assess(state, error)
-            self.report = through(self._actions, "conclude", replace(self.report, state=state), error)
+            self.report = through(
+                self._actions,
+                "conclude",
+                replace(self.report, state=state),
+                lambda a, report: a.conclude(report, error),
+            )
         finally:
             self.scene.faults.run("loader observer", "release", self.scene.tap.release)
         self.publish()
@@ -178,7 +183,7 @@ class Guard:
         if faults.attempt("watchdog", "poll", self._assessor.is_due, True) or self.report.alarms:
             self._assess("running", None)
             self.publish()
-            each(self._actions, "act", self.report, self._assessor.evidence)
+            each(self._actions, "act", lambda action: action.act(self.report, self._assessor.evidence))
         return CALM_TICK_S if self._assessor.pace.calm and not self.report.alarms else TICK_S
 
     def _assess(self, state: State, error: BaseException | None) -> None:

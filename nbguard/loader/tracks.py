@@ -6,6 +6,7 @@ watchdog is shown only the few that were used last, and those that have workers 
 
 from __future__ import annotations
 
+import collections
 import inspect
 import itertools
 import sys
@@ -16,7 +17,7 @@ from nbguard.agent.facts import frames_from
 from nbguard.loader import pool as pools
 from nbguard.loader.pool import Pool
 from nbguard.loader.recent import Recent
-from nbguard.loader.track import Track
+from nbguard.loader.track import NO_TRACK, Track
 from nbguard.model.code import Frames
 
 _MOST_RECENT, _MOST_SITES = 12, 256
@@ -27,7 +28,7 @@ class Tracks:
         self.by_iterator: weakref.WeakKeyDictionary[Any, Track] = weakref.WeakKeyDictionary()
         self._by_loader: dict[int, Track] = {}  # by its id, while it lives
         self._by_site: dict[Frames, Track] = {}
-        self._recent: dict[int, Track] = {}  # by key, the one used last at the end
+        self._recent = collections.OrderedDict[int, Track]()  # by key, the one used last at the end
         self._busy: dict[int, Track] = {}  # no longer recent, but still to be watched
         self._keys = itertools.count(1)
         self._failed: list[Track] = []  # an exception has left their loops since an epoch last began
@@ -37,15 +38,15 @@ class Tracks:
         for track in list(self._busy.values()):
             if not track.busy:
                 self._busy.pop(track.key, None)
-        return list((self._busy | self._recent).values())
+        return list({**self._busy, **self._recent}.values())
 
     def bring_forward(self, track: Track) -> None:
         recent = self._recent
-        recent.pop(track.key, None)
         recent[track.key] = track
+        recent.move_to_end(track.key)
         if len(recent) > _MOST_RECENT:
-            oldest = recent.pop(min(recent, key=bool), None)  # the first key, in one step for other threads
-            if oldest and oldest.busy:
+            _, oldest = recent.popitem(last=False)
+            if oldest.busy:
                 self._busy[oldest.key] = oldest
 
     def begin_epoch(self, loader: Any, iterator: Any) -> Track:
@@ -90,6 +91,7 @@ class Tracks:
         """Drop every reference to the user's objects."""
         for track in (*self.all, *self.by_iterator.values(), *self._failed):
             track.subsets, track.recent = [], Recent()
+            track.loader = track.iterator = NO_TRACK.iterator  # their callbacks lead back here
             if track.pool:
                 track.pool.state = None
 

@@ -3,24 +3,27 @@
 from __future__ import annotations
 
 import sys
+import weakref
 from typing import Any
 
 # A process has one guard at a time, since they would share descriptor 2 and torch's classes.
 guard: Any = None
 # The error that ended the CUDA context. Only a restart brings that back.
 context_killed_by = ""
-# What the latest save cell needs of a function's variables, by that run's name.
-stopped_runs: dict[str, dict[str, Any]] = {}
+# For save cells, by each run's name: the variables that only its stopped function could reach.
+stopped_runs: dict[str, dict[str, weakref.ref[Any]]] = {}
+held_for_saving: list[Any] = []  # the latest run's, since the next error replaces its traceback
 
 
 def stopped_run(name: str) -> dict[str, Any]:
-    """The models and optimizers that only a stopped function could reach. A card's save cell calls this."""
-    if name not in stopped_runs:
+    """The models and optimizers of a function that was stopped. A card's save cell calls this."""
+    found = {key: reference() for key, reference in stopped_runs.get(name, {}).items()}
+    if not found or any(value is None for value in found.values()):
         raise LookupError(
             "nbguard no longer holds that run's variables: since then, another run has trained or been "
             "stopped, memory has been freed, or the kernel has been restarted."
         )
-    return stopped_runs[name]
+    return found
 
 
 def note_error(error: BaseException | None) -> None:

@@ -113,6 +113,7 @@ def test_a_second_run_saves_its_own_model_even_after_another_error(fresh, name):
     """)
     cell = fresh.run("%%guarded_train\nmodel, opt = fit(2, True)")
     fresh.run("loader.dataset[0]")
+    fresh.ok("%%guarded_train\nnext(iter(DataLoader(Rows()))), __import__('gc').collect()")
 
     checkpoint = saved(fresh, cell)
 
@@ -144,5 +145,6 @@ def test_attributes_and_schedulers_are_saved_and_no_name_is_rebound(fresh):
 
 def test_an_outdated_save_cell_says_so(fresh):
     first, _ = (fresh.run(f"%%guarded_train\n(lambda net: {LOSES})(nn.Linear(1, 1))") for _ in range(2))
+    fresh.run("1 / 0"), fresh.ok("__import__('gc').collect()")
 
     assert "no longer holds that run's variables" in fresh.run(save_cell(first)).error

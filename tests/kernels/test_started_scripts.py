@@ -12,7 +12,7 @@ def test_a_frozen_script(kernel, impatient):
     kernel.write("frozen.py", "import job\nfor _ in job.DataLoader(range(8)): job.freeze()")
 
     cell = kernel.start("%%guarded_train\n!{sys.executable} frozen.py").wait_for_alarm()
-    finding = cell.finding
+    finding = cell.wait(lambda cell: "in freeze" in cell.text).finding
     kernel.manager.interrupt_kernel()
     cell.wait()
 
