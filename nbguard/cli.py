@@ -14,6 +14,7 @@ from typing import Any
 import psutil
 
 import nbguard
+from nbguard.diagnoses.core.whereabouts import CANNOT_TELL
 from nbguard.model import codec
 from nbguard.model.report import SCHEMA, Report
 from nbguard.outside import doctor, explaining, inspection, startup
@@ -87,7 +88,7 @@ def inspect(options: argparse.Namespace) -> Answer:
     value, words = _reported(result, options)
     stacks = text.stacks(evidence)
     if not result.findings:
-        words += "\n\nNothing in it is blocked for good."
+        words += f"\n\n{CANNOT_TELL}"
     return value | {"stacks": stacks}, words if options.markdown else f"{words}\n\n{stacks}"
 
 

@@ -27,6 +27,7 @@ A worker is a helper process that loads batches; `num_workers` says how many the
 Each is an error when the limit was hit. Open files, shared memory and memory are also a warning while steady
 growth is heading for it.""",
     "Kernel": "",
+    "Commands, locks and the network": "",
     "Data": """\
 These come from a CPU's error or a GPU's assert. Those of a range
 [name the sample](gpu.md#the-search-for-a-bad-sample).""",

@@ -70,6 +70,7 @@ export interface Report {
   ranks: { name: string; pid: number; doing: string; loaders: Loader[] }[];
   gpus: Gpu[];
   gpu_note: string;
+  where: string;
   state: string;
   elapsed: number;
   findings: Finding[];

@@ -94,7 +94,7 @@ export function addCommands(app: JupyterFrontEnd, monitor: Monitor, cards: Cards
       const { report, stacks, markdown } = await api.inspect(status.kernel_id);
       const message = report.findings.length
         ? 'Seen from outside:'
-        : 'Nothing in it is blocked for good.';
+        : `${report.where}\n\nNo known cause fits. nbguard cannot tell whether this will end by itself.`.trim();
       return { message, findings: report.findings, stacks, markdown };
     },
   );

@@ -9,8 +9,9 @@ from types import FrameType
 
 from nbguard.actions.action import Action, Findings, Handler
 from nbguard.actions.stopper import Stopper
-from nbguard.children.awaited import awaited_processes, end_children
-from nbguard.diagnoses.core.diagnosis import order
+from nbguard.children.ending import awaited_processes, end_children, end_processes
+from nbguard.diagnoses.core.diagnosis import Trait, has, order
+from nbguard.diagnoses.core.waits import is_blocked
 from nbguard.model.evidence import Evidence
 from nbguard.model.report import Finding, Report, State
 from nbguard.model.units import duration
@@ -19,6 +20,19 @@ from nbguard.run.scene import Scene
 _FIRE_EVERY_S, _FIRES_BEFORE_SAYING_SO = 1.0, 7  # torch's own wait ends every 5 s
 _UNWINDING_S = 3.0  # after a stop; a cell that runs on for longer has caught it
 _BACKSTOP_S = 2.0  # past --timeout, for a diagnosis to speak first
+
+
+def _beyond_reach(evidence: Evidence, finding: Finding) -> list[int]:
+    """A `!command` would be left running, and an executor's stuck workers would hold up its shutdown."""
+    script, stuck = evidence.script, finding.code == "worker-stuck" and finding.loader is None
+    pids = [process.pid for process in script.processes] if script and script.own_terminal else []
+    crews = [crew for crew in evidence.crews if stuck and crew.awaited and crew.kind == "executor"]
+    return pids + [
+        each.process.pid
+        for crew in crews
+        for each in crew.helpers
+        if not each.death and is_blocked(each.process)
+    ]
 
 
 class Stop(Action):
@@ -83,7 +97,10 @@ class Stop(Action):
         if self._asked:
             fire("Stopped at your request.", next(iter(report.alarms), None), None)
         elif self._reason and not options.observe:
-            fire("", self._reason, self._position)
+            polls = (
+                has(self._reason, Trait.POLLS) or evidence.script or any(c.awaited for c in evidence.crews)
+            )
+            fire("", self._reason, None if polls else self._position)
         # Whatever is off may be what times a wait for a batch.
         elif self.scene.faults.any_off and limit and waited >= limit + _BACKSTOP_S:
             fire(f"No batch came within the --timeout of {duration(limit)}.", None, self._position)
@@ -115,5 +132,7 @@ class Stop(Action):
         doomed = awaited_processes(self.scene.thread)
         if finding and finding.code == "rank-stuck":
             doomed |= {rank.pid for rank in evidence.ranks if rank.place.rank is not None}
+        if finding and finding.alarm:
+            end_processes(_beyond_reach(evidence, finding), self.scene.ended_by_us)
         if self.scene.record:
             end_children(self.scene.record.ranks, doomed, self.scene.ended_by_us)

@@ -9,7 +9,7 @@ import os
 from typing import Any
 
 
-def _boot(slot_path: str, relay_stderr: bool, stderr: Any) -> None:
+def _boot(slot_path: str, relay_stderr: bool, stderr: Any, helper: tuple[str, bool] | None) -> None:
     with contextlib.suppress(Exception):
         if stderr is not None:  # a forkserver's child has the server's descriptor 2, not the kernel's
             descriptor = stderr.detach()
@@ -18,6 +18,10 @@ def _boot(slot_path: str, relay_stderr: bool, stderr: Any) -> None:
         from nbguard.agent.worker import attach_early
 
         attach_early(slot_path, relay_stderr)
+        if helper:
+            from nbguard.agent.tasks import await_process
+
+            await_process(slot_path, *helper)
 
 
 if "arguments" in globals():

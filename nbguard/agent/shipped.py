@@ -15,16 +15,33 @@ from typing import Any
 
 originals: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # in the kernel
 _copies: dict[int, tuple[int, Any]] = {}  # in a worker, by id
+_latest: dict[int, int] = {}  # each number's copy, where a pool's tasks bring one after another
+_versions: dict[str, int] = {}  # of the kernel's globals that this worker has
 
 
 def arrive(number: int, name: str, make: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
     """In the worker. With a `name`, it is also put in `__main__`, for the dataset's own pickles."""
     copy = make(*arguments)
-    _copies[id(copy)] = number, copy
+    if _versions:
+        _copies.pop(_latest.get(number, 0), None)
+    _copies[id(copy)], _latest[number] = (number, copy), id(copy)
     if name:
         setattr(sys.modules["__main__"], name, copy)
     setattr(ForkingPickler, "reducer_override", staticmethod(_send_back))  # noqa: B010
     return copy
+
+
+def main_namespace() -> dict[str, Any]:
+    return vars(sys.modules["__main__"])
+
+
+def fill_function(function: Any, given: tuple[Callable[..., None], Any, dict[str, int]]) -> None:
+    """A global that the kernel has not rebound stays as this worker has made it, in its initializer, say."""
+    fill, (state, slots), versions = given
+    values = slots["__globals__"]
+    slots["__globals__"] = {name: values[name] for name in values if _versions.get(name) != versions[name]}
+    _versions.update(versions, __name__=0)
+    fill(function, (state, slots))
 
 
 def _send_back(value: Any) -> Any:

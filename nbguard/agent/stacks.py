@@ -26,6 +26,13 @@ from nbguard.record.slot import Slot
 _POLL_S = 0.2
 _MOST_THREADS, _MOST_FRAMES = 12, 24  # so that an answer fits the slot
 
+# These runtimes handle SIGSEGV as a matter of routine, and faulthandler would make each one fatal.
+_HANDLE_THEIR_OWN = ("jpype", "jnius", "juliacall", "julia", "clr", "wasmtime")
+
+
+def has_foreign_runtime() -> bool:
+    return any(name in sys.modules for name in _HANDLE_THEIR_OWN)
+
 
 def stack_signal() -> int:
     """Not SIGUSR1 or SIGUSR2, which job schedulers and Lightning use."""
@@ -51,6 +58,8 @@ class StackService:
     def _answer(self) -> None:
         words, answered = self._slot.words, 0
         words[word.AGENT_THREAD] = threading.get_native_id()
+        with contextlib.suppress(OSError), open("/proc/thread-self/comm", "wb", buffering=0) as name:
+            name.write(b"nbguard-agent")  # so that a reader from outside knows it for a service
         with contextlib.suppress(Exception):  # the kernel then falls back to the signal
             while True:
                 time.sleep(_POLL_S)

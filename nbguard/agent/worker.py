@@ -46,6 +46,11 @@ class Agent:
         except Exception as error:
             self.slot.note("probe", name=name, error=describe(error).text)
 
+    def catch_faults(self) -> None:
+        if self._stacks:
+            with self.probe("fault"):
+                self._stacks.catch_faults()
+
     def note_fatal(self, error: BaseException) -> None:
         with contextlib.suppress(Exception):
             self.slot.note("fatal", error=codec.encode(replace(describe(error), cause=None)))
@@ -70,9 +75,7 @@ class Agent:
         init_fn = arguments["init_fn"]
 
         def init(worker_id: int) -> None:
-            if self._stacks:
-                with self.probe("fault"):
-                    self._stacks.catch_faults()
+            self.catch_faults()
             if init_fn is not None:
                 init_fn(worker_id)
 

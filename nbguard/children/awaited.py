@@ -1,60 +1,101 @@
-"""Which processes a thread is waiting for, and ending those."""
+"""What a thread is waiting for, read from the library's frames beneath the user's line.
+
+Their `f_locals` keep nothing alive here: each of these frames only waits, and holds its variables anyway.
+"""
 
 from __future__ import annotations
 
-import contextlib
 import sys
+import threading
 import traceback
-from pathlib import Path
+from dataclasses import dataclass
+from types import FrameType
 from typing import Any
 
-import psutil
-
-from nbguard.agent.facts import frames_from
-from nbguard.agent.objects import attributes, is_a, walk
-from nbguard.diagnoses.core.waits import LAUNCHERS
 from nbguard.probes.sources import origin_of
-from nbguard.record import reading
-
-_PROCESSES = (
-    ("subprocess", "Popen"),
-    ("multiprocessing", "Popen"),
-    ("pexpect", "spawn"),
-    ("asyncio", "Process"),
-)
 
 
-def awaited_processes(thread: int) -> set[int]:
-    """Those that a launcher holds, below the user's innermost line. Its frames are about to be left."""
-    top, pids = sys._current_frames().get(thread), set()
+@dataclass
+class Awaited:
+    """It holds the user's objects, so it must not outlast the tick."""
+
+    condition: Any = None  # of `threading`
+    thread: Any = None  # that it joins
+    result: Any = None  # of a Pool's job
+    queue: Any = None  # of the Pool that it is terminating
+    process: int = 0  # the pid of the Process that it joins
+    message: bool = False  # from any process, through multiprocessing's queues, pipes or events
+    package: str = ""  # a library that polls its pool
+    command: Any = None  # a Popen, or pexpect's like of it
+    endless: bool = True
+
+    def includes(self, future: Any) -> bool:
+        conditions = [future._condition, *(waiter.event._cond for waiter in list(future._waiters))]
+        return any(each is self.condition for each in conditions)
+
+
+def beneath(thread: int) -> list[FrameType]:
+    """From the innermost frame up to the user's own."""
+    top, frames = sys._current_frames().get(thread), []
     for frame, _ in traceback.walk_stack(top) if top else ():
         if origin_of(frame.f_code.co_filename) == "user":
             break
-        if frames_from(frame)[-1].within(*LAUNCHERS):
-            for node in walk(list(frame.f_locals.items()), limit=2000, leaf=_holds_none):
-                if any(is_a(node.value, *kind) for kind in _PROCESSES):
-                    pids.add(attributes(node.value).get("pid"))
-    return {pid for pid in pids if isinstance(pid, int)}
+        frames.append(frame)
+    return frames
 
 
-def _holds_none(value: Any) -> bool:
-    """The shell, among much else, leads to the user's variables, and so to every job of theirs."""
-    package = str(type(value).__module__).partition(".")[0]
-    return package not in ("builtins", "multiprocessing", "torch") or is_a(
-        value, "torch", "Module", "Dataset"
-    )
+def awaited_by(thread: int) -> Awaited:
+    found = Awaited()
+    for frame in beneath(thread):
+        module = str(frame.f_globals.get("__name__")).replace("multiprocess.", "multiprocessing.")
+        match module, frame.f_code.co_name:
+            case "threading", "wait" if found.condition is None:
+                found.condition = _self(frame, found)
+            case "threading", "join":
+                found.thread = _self(frame, found)
+            case "multiprocessing.pool", "wait" | "next":
+                found.result = _self(frame, found)
+            case "multiprocessing.pool", "_terminate_pool":
+                found.queue = frame.f_locals.get("inqueue")
+            case "multiprocessing.process", "join":
+                found.process = getattr(_self(frame, found)._popen, "pid", 0)
+            case "multiprocessing.queues" | "multiprocessing.connection", "get" | "join" | "recv":
+                found.message = _self(frame, found) is not None
+            case "multiprocessing.synchronize", "wait":
+                found.message = _self(frame, found) is not None
+            case "datasets.utils.py_utils", "iflatmap_unordered":
+                found.package, found.message, found.endless = "multiprocess", False, False
+            case "joblib.parallel", "_retrieve" | "retrieve":
+                found.package, found.endless = "joblib", False
+            case "subprocess", "wait" | "communicate":
+                found.command = _self(frame, found)
+            case "IPython.utils._process_posix", "system":
+                found.command = frame.f_locals.get("child")
+            case "IPython.utils._process_common", "process_handler":
+                found.command = frame.f_locals.get("p")
+    return found
 
 
-def end_children(records: Path, doomed: set[int], ended: set[int]) -> None:
-    """Kill each guarded child that is among `doomed` or descends from one, and first add it to `ended`."""
-    victims: list[psutil.Process] = []
-    for folder in reading.folders(records):
-        with contextlib.suppress(psutil.Error, OSError, ValueError):
-            owner = reading.Record(folder).owner
-            process = psutil.Process(owner.pid)
-            if owner.alive and doomed & {each.pid for each in (process, *process.parents())}:
-                ended.add(owner.pid)
-                victims += [*process.children(recursive=True), process]
-    for process in victims:
-        with contextlib.suppress(psutil.Error, OSError):
-            process.kill()
+def _self(frame: FrameType, found: Awaited) -> Any:
+    variables = frame.f_locals
+    found.endless &= variables.get("timeout") is None
+    return variables.get("self")
+
+
+def working_threads(thread: int) -> list[int]:
+    """That thread, or else those whose work it waits for: one that it joins, or a thread pool's."""
+    awaited = awaited_by(thread)
+    if awaited.thread is not None:
+        return [awaited.thread.ident or thread]
+    found = []
+    others = [each.ident for each in threading.enumerate() if each is not threading.current_thread()]
+    for ident in filter(None, others if awaited.condition is not None else ()):
+        top = sys._current_frames().get(ident)
+        for frame, _ in traceback.walk_stack(top) if top else ():
+            if (
+                frame.f_globals.get("__name__") == "concurrent.futures.thread"
+                and frame.f_code.co_name == "run"
+            ):
+                future = getattr(frame.f_locals.get("self"), "future", None)
+                found += [ident] if future is not None and awaited.includes(future) else []
+    return found or [thread]

@@ -83,7 +83,8 @@ def _watch_for_freezes(kernel: int, ending: int | None, pulse: memoryview) -> No
     still = beat = 0
     before: dict[int, float] = {}
     while _outlives_a_pause(kernel, ending):
-        silent, beat = pulse[layout.HEARTBEAT] == beat and pulse[layout.RUNNING], pulse[layout.HEARTBEAT]
+        in_a_cell = pulse[layout.RUNNING] or pulse[layout.RECORDING]
+        silent, beat = pulse[layout.HEARTBEAT] == beat and in_a_cell, pulse[layout.HEARTBEAT]
         cpu = _cpu_by_thread(kernel) if silent else {}
         idle = all(used - before.get(thread, used) < _IDLE_S for thread, used in cpu.items())
         still, before = still + 1 if silent and idle and proc.stat(kernel).state == "S" else 0, cpu

@@ -4,8 +4,8 @@
                                      ├──► the terminal, during a guard
                                      └──► where descriptor 2 used to go, between guards
 
-The last route serves workers that outlive their guard. The kernel's commands travel in the same
-pipe as the text, so each takes effect at an exact place in it.
+The last route serves cells with no guard, and workers that outlive theirs. The kernel's commands travel
+in the same pipe as the text, so each takes effect at an exact place in it.
 
 Its other two threads poll NVML, where a hung call harms nothing, and witness the kernel's death.
 """
@@ -23,12 +23,12 @@ from collections.abc import Callable
 
 from nbguard.companion.death_watch import await_death, hold
 from nbguard.companion.gpu_poller import GpuPoller
-from nbguard.record.layout import BEGIN_AT, BEGUN, BURST_AT, END_AT, ENDED, GPU, HEARD_AT
+from nbguard.record.layout import BEGIN_AT, BEGUN, BURST_AT, END_AT, ENDED, GPU, HEARD_AT, PASSED_ON
 from nbguard.record.notes import Notes
 from nbguard.record.ring import RingFile
 
-BEGIN, END, QUIT = b"\0nbguard:B\0", b"\0nbguard:E\0", b"\0nbguard:Q\0"
-_COMMANDS = re.compile(b"(" + b"|".join(map(re.escape, (BEGIN, END, QUIT))) + b")")
+BEGIN, END, FLUSH, QUIT = _ALL = b"\0nbguard:B\0", b"\0nbguard:E\0", b"\0nbguard:F\0", b"\0nbguard:Q\0"
+_COMMANDS = re.compile(b"(" + b"|".join(map(re.escape, _ALL)) + b")")
 
 _MOST_QUEUED = 16 * 1024 * 1024  # bytes; past this, a blocked terminal loses text
 _LAST_WORDS_S = 0.5
@@ -78,6 +78,8 @@ class Pump:
             words[count] += 1
             if piece == BEGIN:
                 self.on_begin()
+        elif piece == FLUSH:
+            self._queue.put((self._note_passed_on, b""))
         elif piece and piece != QUIT:
             now = int(time.time() * 1000)
             if now - words[HEARD_AT] > _PAUSE_MS:
@@ -88,6 +90,9 @@ class Pump:
                 self._taken += len(piece)
                 self._queue.put((self._terminal if words[BEGUN] > words[ENDED] else self._former, piece))
 
+    def _note_passed_on(self, nothing: bytes) -> None:
+        self._ring.words[PASSED_ON] += 1
+
     def _forward(self) -> None:
         while item := self._queue.get():
             write, data = item
@@ -97,9 +102,9 @@ class Pump:
 
 def _split_unfinished(data: bytes) -> tuple[bytes, bytes]:
     """Hold back an ending that may be the first part of a command."""
-    if not data.endswith((BEGIN, END, QUIT)):
+    if not data.endswith(_ALL):
         at = data.rfind(b"\0", -len(BEGIN))
-        if at >= 0 and any(command.startswith(data[at:]) for command in (BEGIN, END, QUIT)):
+        if at >= 0 and any(command.startswith(data[at:]) for command in _ALL):
             return data[:at], data[at:]
     return data, b""
 

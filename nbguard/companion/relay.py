@@ -23,11 +23,12 @@ from nbguard.record.ring import RingFile
 _LAUNCH = "import sys; sys.path += sys.argv[3:]; "
 _LAUNCH += "from nbguard.companion.main import main; main(*sys.argv[1:3])"
 _END_S = 2.0  # the longest that a cell waits for the companion
+_FLUSH_S = 0.05  # the same for a cell with no guard, whose text arrives later if not by then
 _MOST_READ = 128 * 1024  # bytes a tick; of a flood, only the newest are looked at
 
 
 class StderrRelay:
-    """One for each kernel. Descriptor 2 is changed only between `begin` and `end`."""
+    """One for each kernel. Descriptor 2 is changed only from `begin` or `overhear` to `end`."""
 
     def __init__(self, ring: RingFile, stderr: KernelStderr | None) -> None:
         """With no `stderr`, it is in plain sight already, and is left alone."""
@@ -38,6 +39,7 @@ class StderrRelay:
         terminal = stderr.terminal if stderr else 2
         self._terminal = os.dup(terminal) if self.captures or not stderr or terminal != 2 else _nowhere()
         self._former = os.dup(2 if self.captures else self._terminal)
+        self._leads_back, self._flushes = self.captures, 0
         self._saved: int | None = None
         self._guards, self._open = 0, False
         self._cursor: int | None = None
@@ -83,17 +85,32 @@ class StderrRelay:
             os.close(descriptor)
 
     def begin(self) -> None:
-        captures = self.captures
-        self._saved = os.dup(2) if captures else None
         self._open = True
         self._guards = self._ring.words[layout.BEGUN] + 1
         self._cursor, self.skipped = None, 0
         os.write(self.pipe, main.BEGIN)
-        if captures:
+        self._divert()
+        if self._guards == 1:  # a cell can die sooner than a companion can start, and then has no witness
+            self._await(layout.BEGUN, self._guards)
+
+    def overhear(self) -> int:
+        """Until `end`, text goes through the ring to where it went before. Gives the ring's cursor."""
+        if not self._flushes:
+            self.flush(_END_S)
+        if self._leads_back:
+            self._divert()
+        return self._ring.written
+
+    def flush(self, patience: float = _FLUSH_S) -> None:
+        self._flushes = self._ring.words[layout.PASSED_ON] + 1
+        os.write(self.pipe, main.FLUSH)
+        self._await(layout.PASSED_ON, self._flushes, patience)
+
+    def _divert(self) -> None:
+        if self.captures:
+            self._saved = os.dup(2)
             _point_console_at(self._terminal)
             os.dup2(self.pipe, 2)
-        if self._guards == 1:  # a cell can die sooner than a companion can start, and then has no witness
-            self._await(layout.BEGUN)
 
     def read(self) -> str:
         words = self._ring.words
@@ -124,11 +141,11 @@ class StderrRelay:
 
     def catch_up(self) -> None:
         """After this, `read` has everything that was written before `end`."""
-        self._await(layout.ENDED)
+        self._await(layout.ENDED, self._guards)
 
-    def _await(self, count: int) -> None:
-        deadline = time.monotonic() + _END_S
-        while self._ring.words[count] < self._guards and time.monotonic() < deadline:
+    def _await(self, word: int, count: int, patience: float = _END_S) -> None:
+        deadline = time.monotonic() + patience
+        while self._ring.words[word] < count and time.monotonic() < deadline:
             time.sleep(0.00005)
 
     def close(self) -> None:

@@ -6,11 +6,12 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from nbguard.diagnoses.core import trends, wording
+from nbguard.diagnoses.core import crews, trends, wording
 from nbguard.diagnoses.core.diagnosis import Diagnosis, Trait
 from nbguard.diagnoses.core.error_patterns import says
 from nbguard.diagnoses.core.failures import Failure
-from nbguard.model.evidence import Death, Evidence, Holder, Loader, Resource
+from nbguard.model.evidence import Evidence, Holder, Loader, Resource
+from nbguard.model.process import Death
 from nbguard.model.report import Finding, Fix
 from nbguard.model.units import counted, size
 
@@ -133,8 +134,11 @@ def _memory(evidence: Evidence, loader: Loader | None) -> Advice:
         [
             Fix(
                 "Keep numbers from each step, with loss.item(), not tensors, and load samples when asked for"
+                if loader
+                else "Hold less at once: read the data in pieces, use a smaller dtype, and `del` what is "
+                "done with"
             ),
-            wording.smaller_batches(loader),
+            *([wording.smaller_batches(loader)] if loader else []),
             *wording.fewer_workers(evidence, loader, "each has its own copy of the dataset")[
                 : 1 if loader and loader.num_workers > 1 else 0
             ],
@@ -165,6 +169,11 @@ class _Limit:
         lines.append(proof or words.partition(". Communication with")[0])  # torch's advice only delays it
         if failure.lost:
             lines.append(f"{wording.could_not_send(failure.lost)}, so the loop will never get it")
+        if failure.helper:
+            lines += crews.task_lines(failure.helper)
+            fixes = [
+                Fix("Give the pool fewer workers or smaller pieces of work: each worker needs its own memory")
+            ]
         if failure.dead and failure.loader:
             lines += wording.worker_samples(failure.loader, failure.dead)
         return failure.finding(self.code, self._titled(self.title, evidence), explanation, lines, fixes)
@@ -213,9 +222,16 @@ def _died_of_a_limit(failure: Failure, evidence: Evidence) -> Finding | None:
         return _MEMORY.explain(failure, evidence, proof)
     if ending and ending.death.signal == "STATUS_NO_MEMORY":
         return _MEMORY.explain(failure, evidence, "Native code asked for memory and got none")
-    death = (failure.dead.death if failure.dead else None) or Death(None)
-    if death.signal == "SIGKILL" and evidence.host.oom_kills:
-        return _MEMORY.explain(failure, evidence, f"The system killed {who.lower()} (SIGKILL) to free memory")
+    death, child, helper = failure.death or Death(None), failure.child, failure.helper
+    victim = child.command if child else helper.name if helper else who.lower()
+    if death.signal == "SIGKILL" and (child.oom_kills if child else evidence.host.oom_kills):
+        return _MEMORY.explain(failure, evidence, f"The system killed {victim} (SIGKILL) to free memory")
+    if child or helper:
+        return (
+            _COMMIT.explain(failure, evidence, f"{victim} ended with {death.signal}")
+            if death.signal == "STATUS_COMMITMENT_LIMIT"
+            else None
+        )
     if death.signal == "STATUS_COMMITMENT_LIMIT":
         return _COMMIT.explain(failure, evidence, f"{who} ended with {death.signal}")
     shm = evidence.host.gauge("shm")

@@ -11,20 +11,22 @@ from nbguard.diagnoses.core.error_patterns import says
 from nbguard.diagnoses.core.failures import Failure
 from nbguard.model.code import Error, Frame, own_frame
 from nbguard.model.evidence import Ending, Evidence, Freeze
+from nbguard.model.process import Death
 from nbguard.model.report import Finding, Fix
 from nbguard.model.units import counted, duration, size
+from nbguard.model.waits import LastSeen
 
 FROZEN_S = 10.0
-_RESTART = (
-    "The kernel's variables are gone. Run the notebook again from its last checkpoint. To have one, call "
-    "torch.save with the model's state_dict() at the end of each epoch"
-)
 _HOLDS_THE_GIL = (
     "When native code waits while it holds Python's global lock (the GIL), no Python thread in the kernel "
     "can run, and no output can get out."
 )
-_NATIVE = "Native code (C, C++ or CUDA) ended the whole process, so Python had no chance to raise an error."
-_CRASHES = (0xC0000005, 0xC00000FD, 0xC0000409, 0xC0000374)  # Windows' exit codes
+_CRASHES = (0xC0000005, 0xC000001D, 0xC00000FD, 0xC0000409, 0xC0000374)  # Windows' exit codes
+_SIGNALS_IN_LOGS = (
+    (("Illegal instruction", "3221225501"), "SIGILL"),
+    (("Floating point exception", "Floating-point exception"), "SIGFPE"),
+    (("Bus error",), "SIGBUS"),
+)
 _ASSERT = re.compile(r"\.cuh?:\d+: Assertion")
 _KILLED = re.compile(r"^(?:.*: line \d+: +\d+ )?Killed\b")
 
@@ -82,6 +84,24 @@ def _memory_trend(evidence: Evidence) -> list[str]:
     return [line]
 
 
+def _last_line(seen: LastSeen | None) -> list[str]:
+    if seen is None or not (own := own_frame(seen.frames)):
+        return []
+    return [
+        f"Last seen, {duration(seen.ago)} before the end, at {own.quoted}",
+        *wording.whereabouts(seen.frames)[1:],
+    ]
+
+
+def _last_memory(ending: Ending) -> list[str]:
+    seen = ending.last_seen
+    return (
+        [f"The kernel then held {size(seen.rss)} of memory"]
+        if seen and seen.rss and not ending.death.frames
+        else []
+    )
+
+
 def _review_freeze(findings: list[Finding], evidence: Evidence, explain: Explain) -> list[Finding]:
     return [_frozen(evidence.freeze, evidence)] if evidence.freeze and not evidence.ending else findings
 
@@ -108,9 +128,8 @@ def _post_mortem(ending: Ending, evidence: Evidence, explain: Explain) -> Findin
     status = deaths.manner(death) if known else "an exit status that is unknown"
     lines = [f"The kernel (pid {evidence.kernel.pid}) ended with {status}"]
     lines += [f"Last words: {line}" for line in words]
-    lines += (
-        wording.whereabouts(death.frames or ending.frozen_at) + _progress(evidence) + _memory_trend(evidence)
-    )
+    lines += wording.whereabouts(death.frames or ending.frozen_at) or _last_line(ending.last_seen)
+    lines += _progress(evidence) + _last_memory(ending) + _memory_trend(evidence)
     if ending.silent_for >= FROZEN_S:
         lines.append(f"It had not answered for {duration(ending.silent_for)} before that")
     lines += [f"Warning at the time: {title}" for title in ending.warnings]
@@ -118,26 +137,28 @@ def _post_mortem(ending: Ending, evidence: Evidence, explain: Explain) -> Findin
     froze = ending.silent_for >= FROZEN_S and (ending.frozen_at or death.signal != "SIGKILL")
     crashed = faulted or (known and words)
     cause = cause or (_crashed if crashed else _froze if froze else _killed if known else _unknown)(ending)
-    unguarded = [Fix("Guard the cell, to learn the line and the last words next time", "%%guarded_train")]
+    unrecorded = [
+        Fix("Load nbguard first, to learn the line and the last words next time", "%load_ext nbguard")
+    ]
     return replace(
         cause,
         severity="error",
         evidence=(*(line for line in cause.evidence if not any(line in word for word in words)), *lines),
-        fixes=(*cause.fixes, *([] if ending.guarded else unguarded), Fix(_RESTART)),
+        fixes=(*cause.fixes, *([] if ending.guarded else unrecorded)),
     )
 
 
 def _crashed(ending: Ending) -> Finding:
     own = own_frame(ending.death.frames)
     how = f" with {ending.death.signal}" if ending.death.signal else ""
-    suspect = f"the library that is called at {own.place}" if own else "the libraries that the cell uses"
+    why, fixes = deaths.likely_cause(ending.death, ending.last_words)
     return Finding(
         "kernel-crashed",
         "error",
         f"The kernel crashed{how}" + (f" at {own.place}" if own else ""),
         (),
-        (Fix(f"Check the input to, and then update or reinstall, {suspect}", "%pip check"),),
-        _NATIVE,
+        fixes,
+        why,
     )
 
 
@@ -179,6 +200,13 @@ def _killed(ending: Ending) -> Finding:
     )
 
 
+def _crashed_in_a_log(failure: Failure, evidence: Evidence) -> Finding | None:
+    name = next((name for words, name in _SIGNALS_IN_LOGS if says(failure.text, words)), "")
+    said = tuple(error.text for error in evidence.logged)
+    why, fixes = deaths.likely_cause(Death(None, name), said)
+    return in_a_log("kernel-crashed", "The process crashed in native code", why, *fixes)(failure, evidence)
+
+
 def _killed_in_a_log(failure: Failure, evidence: Evidence) -> Finding | None:
     """The shell's one word counts only at a log's very end, so it is no phrase."""
     explain = in_a_log(
@@ -197,19 +225,16 @@ KERNEL_CRASHED = Diagnosis(
     rank=260,
     section="Kernel",
     manual="""The kernel died with a fault or with last words. The finding has the signal, those words,
-    your line and the batch.""",
+    your line and the batch. SIGILL, SIGFPE, SIGBUS, Qt with no screen, an assertion in Metal and a damaged
+    heap each get their own likely cause.""",
     phrases=(
         *("Segmentation fault", "terminate called", "(core dumped)"),
-        *(f"Fatal Python error: {name}" for name in ("Aborted", "Bus error", "Illegal")),
+        *(f"Fatal Python error: {name}" for name in ("Aborted", "Bus error", "Illegal", "Floating")),
+        *("no Qt platform plugin could be initialized", *deaths.METAL),
         *(f"Windows fatal exception: {name}" for name in ("access violation", "stack overflow")),
         *(str(code) for status in _CRASHES for code in (status, status - 2**32)),
     ),
-    explain=in_a_log(
-        "kernel-crashed",
-        "The process crashed in native code",
-        _NATIVE,
-        Fix("Update or reinstall the library that was running", "%pip check"),
-    ),
+    explain=_crashed_in_a_log,
     review=_review_death,
 )
 
@@ -218,7 +243,8 @@ KERNEL_KILLED = Diagnosis(
     "kernel-killed",
     rank=280,
     section="Kernel",
-    manual="""The kernel died with neither, or its exit status is [unknown](outside.md#with-no-sidebar).""",
+    manual="""The kernel died with neither, or its exit status is [unknown](outside.md#with-no-sidebar). A
+    kill leaves no stack, so the finding has the line and the memory that the watchdog saw last.""",
     phrases=("restarting kernel (",),
     infer=_killed_in_a_log,
     review=_review_death,

@@ -1,16 +1,17 @@
-"""Slow or stuck: worker-stuck, cell-stuck and slow-loader."""
+"""Slow or stuck: worker-stuck, cell-stuck, and slow-loader's note of one late batch."""
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
 from dataclasses import replace
 
-from nbguard.diagnoses.core import waits, wording
-from nbguard.diagnoses.core.diagnosis import Diagnosis, Explain, Trait, in_a_log
+from nbguard.diagnoses import child_stalls
+from nbguard.diagnoses.core import stuck, waits, wording
+from nbguard.diagnoses.core.diagnosis import Diagnosis, Explain, Trait, has, in_a_log
 from nbguard.diagnoses.core.failures import cell_waits_for
 from nbguard.model.code import own_frame
-from nbguard.model.evidence import Evidence, Loader, Process, Wait, Worker
+from nbguard.model.evidence import Evidence, Loader, Wait, Worker
+from nbguard.model.process import Process
 from nbguard.model.report import Finding, Fix
 from nbguard.model.units import counted, duration
 
@@ -18,22 +19,17 @@ _CODES = ("worker-stuck", "cell-stuck", "slow-loader")
 _HEAD_START_S = 5.0  # for the cell's guard, which can tell who waits for a blocked rank
 # Ending or replacing workers happens inside a wait, but is no wait for a batch.
 _CHORES = ("_shutdown_workers", "_replace_workers", "_excused")
-_SLOW_SHARE, _SLOW_AFTER_S, _SLOW_AFTER_BATCHES = 0.5, 10.0, 10
 
 
 def watch(evidence: Evidence) -> Iterator[Finding]:
     for loader in evidence.loaders:
         if loader.wait and (finding := _long_wait(loader, loader.wait, evidence)):
             yield finding
-        elif _is_slow(loader):
-            yield _slow_loader(loader, evidence)
     in_loader = any(loader.wait and loader.wait.by_cell for loader in evidence.loaders)
-    if not in_loader and not evidence.gpu.wait and (finding := _blocked_cell(evidence)):
+    if in_loader or evidence.gpu.wait:
+        return
+    if finding := child_stalls.find(evidence) or _blocked_cell(evidence):
         yield finding
-
-
-def _blocked_limit(evidence: Evidence) -> float:
-    return evidence.glimpse or max(waits.BLOCKED_S, waits.TIMES_USUAL * evidence.usual_block)
 
 
 def _long_wait(loader: Loader, wait: Wait, evidence: Evidence) -> Finding | None:
@@ -44,17 +40,17 @@ def _long_wait(loader: Loader, wait: Wait, evidence: Evidence) -> Finding | None
         evidence.timeout and wait.seconds >= evidence.timeout
     ):
         return None
-    stuck = [w for w in suspects if waits.is_blocked(w.process, waits.neighbours(w, loader, evidence))]
+    held = [w for w in suspects if waits.is_blocked(w.process, waits.neighbours(w, loader, evidence))]
     # The worker that the loop needs may only be queueing behind one that was stopped in mid-write.
     stopped = [worker for worker in loader.workers if worker.process.stopped]
-    worker = next(iter(stopped if stuck else suspects), None) or next(iter(stuck), None)
+    worker = next(iter(stopped if held else suspects), None) or next(iter(held), None)
     process = worker.process if worker else evidence.kernel
-    blocked = len(stuck) == len(suspects) if worker else wait.by_cell and waits.is_blocked(process)
+    blocked = len(held) == len(suspects) if worker else wait.by_cell and waits.is_blocked(process)
     own_timeout = loader.error is not None and "DataLoader timed out" in loader.error.message
     timed_out = evidence.timeout is not None and wait.seconds >= evidence.timeout
     timed_out = timed_out and not own_timeout and cell_waits_for(loader, evidence)
     overdue = wait.seconds >= max(waits.BUSY_S, waits.TIMES_USUAL * wait.usual)
-    if blocked and min(process.still_for, wait.seconds) >= _blocked_limit(evidence):
+    if blocked and min(process.still_for, wait.seconds) >= stuck.blocked_limit(evidence):
         overdue = True
     if not (overdue or timed_out or own_timeout):
         late = wait.seconds >= (evidence.glimpse or max(waits.BLOCKED_S, waits.TIMES_USUAL * wait.usual))
@@ -64,43 +60,16 @@ def _long_wait(loader: Loader, wait: Wait, evidence: Evidence) -> Finding | None
     else:
         finding = _stuck_cell(evidence, wait.seconds, blocked, loader)
     if timed_out:
-        return _timed_out(finding, evidence)
+        return stuck.timed_out(finding, evidence)
     return replace(finding, severity="error") if own_timeout else finding
-
-
-def _timed_out(finding: Finding, evidence: Evidence) -> Finding:
-    line = f"That is past the --timeout of {duration(evidence.timeout or 0)}"
-    return replace(finding, severity="error", stop="timeout", evidence=(*finding.evidence, line))
-
-
-def _fork_reason(loader: Loader, worker: Worker) -> str:
-    subject = worker.process.subject
-    if loader.start_method != "fork" or subject is None or not subject.frames or subject.private is False:
-        return ""
-    if waits.kind_of(subject) != "lock":
-        return ""
-    top = subject.frames[-1]
-    for path in worker.held_at_fork:
-        name = re.findall(r"\w+", path)[-1]
-        if re.search(rf"\b{name}\b", top.source):
-            return (
-                f"{path} was already locked when this worker was forked, and its holder stayed in the kernel"
-            )
-    if waits.in_native_code(subject):
-        return (
-            "It waits inside native code, and fork is the likely cause: a thread pool (OpenMP, OpenCV, BLAS) "
-            "that the kernel had used is copied without its threads"
-        )
-    pool = any(frame.within("/concurrent/futures/") for frame in subject.frames)
-    if not worker.delivered and (pool or (top.origin != "user" and not top.within("/threading.py"))):
-        return "It blocked on its first batch, so fork is the likely cause: fork copies locks but not threads"
-    return ""
 
 
 def _stuck_worker(loader: Loader, wait: Wait, worker: Worker, blocked: bool, evidence: Evidence) -> Finding:
     process = worker.process
     frames = process.subject.frames if process.subject else ()
-    own, fork = own_frame(frames), _fork_reason(loader, worker) if blocked else ""
+    own, fork = own_frame(frames), ""
+    if blocked and loader.start_method == "fork":
+        fork = stuck.fork_reason(process, worker.held_at_fork, first=not worker.delivered)
     lines = wording.whereabouts(frames) or ["Its stack could not be read"]
     lines += wording.worker_samples(loader, worker)
     lines += [f"Worker {worker.id} (pid {process.pid}) is {waits.doing(process)}", *([fork] if fork else [])]
@@ -116,14 +85,11 @@ def _stuck_worker(loader: Loader, wait: Wait, worker: Worker, blocked: bool, evi
             ),
             wording.workers_zero(evidence, loader),
         ]
-        if own and waits.in_native_code(process.subject or process.threads[0]):
-            fixes.insert(0, _ONE_THREAD)
-        else:
-            fixes.insert(0, Fix("Finish or pause background threads before the loop starts its workers"))
+        fixes.insert(0, stuck.before_forking(process))
     elif process.stopped:
         fixes = [Fix(f"Let the worker continue: run `kill -CONT {process.pid}` in a terminal")]
     else:
-        fixes = [_give_a_limit(there, blocked)]
+        fixes = [stuck.give_a_limit(there, blocked)]
     on = f" on sample {worker.samples[0]}" if len(worker.samples) == 1 else ""
     state = "is stuck" if blocked else "has delivered nothing"
     return Finding(
@@ -144,20 +110,6 @@ def _stuck_worker(loader: Loader, wait: Wait, worker: Worker, blocked: bool, evi
     )
 
 
-_ONE_THREAD = Fix(
-    "Keep native code to one thread in workers: never raise torch.set_num_threads in the dataset, and for "
-    "OpenCV call cv2.setNumThreads(0)"
-)
-
-
-def _give_a_limit(there: str, blocked: bool) -> Fix:
-    question = "what should end the wait" if blocked else "why it takes so long"
-    return Fix(
-        f"Look at {there}, and find out {question}. A time limit turns a hang into an error: locks, "
-        "queues and requests all take timeout=60"
-    )
-
-
 def _blocked_cell(evidence: Evidence) -> Finding | None:
     kernel, place = evidence.kernel, evidence.place
     # A rank cannot see its siblings or its parent, so only a lock of its own proves anything.
@@ -171,10 +123,10 @@ def _blocked_cell(evidence: Evidence) -> Finding | None:
         timed_out = (
             timed_out and kernel.still_for >= max(evidence.timeout or 0, _HEAD_START_S) + _HEAD_START_S
         )
-    if not (timed_out or kernel.still_for >= _blocked_limit(evidence)) or not waits.is_blocked(kernel):
+    if not (timed_out or kernel.still_for >= stuck.blocked_limit(evidence)) or not waits.is_blocked(kernel):
         return None
     finding = _stuck_cell(evidence, kernel.still_for, blocked=True)
-    return _timed_out(finding, evidence) if timed_out else finding
+    return stuck.timed_out(finding, evidence) if timed_out else finding
 
 
 def _stuck_cell(evidence: Evidence, seconds: float, blocked: bool, loader: Loader | None = None) -> Finding:
@@ -193,13 +145,19 @@ def _stuck_cell(evidence: Evidence, seconds: float, blocked: bool, loader: Loade
     lines += [
         f"Earlier, a thread ended with {wording.headline(error)}" for error in evidence.thread_errors[:2]
     ]
+    fixes = [stuck.give_a_limit(own.place if own else "this wait", blocked)]
+    if writers := [child for child in kernel.children if blocked and stuck.has_filled_its_pipe(child)]:
+        lines.append(
+            f"{writers[0].name} (pid {writers[0].pid}) has filled its pipe, and waits for it to be read"
+        )
+        fixes = [stuck.READ_THE_PIPE]
     where, state = f" at {own.place}" if own else "", "blocked" if blocked else "loading one batch"
     return Finding(
         "cell-stuck",
         "warning",
         f"{wording.runner(evidence)} has been {state} for {duration(seconds)}{where}",
         tuple(lines),
-        (_give_a_limit(own.place if own else "this wait", blocked),),
+        tuple(fixes),
         "It is waiting, and nothing that could end its wait is running. No DataLoader worker is to blame."
         if blocked
         else "The kernel itself is loading this batch, and it has taken far longer than any before.",
@@ -230,37 +188,16 @@ def _slow_batch(
     )
 
 
-def _is_slow(loader: Loader) -> bool:
-    """Batch after batch. One hang, or a slow start, is no reason to speed a dataset up."""
-    active = loader.active_for - loader.stalled_for
-    waited = loader.active_for * loader.wait_share - loader.stalled_for
-    return (
-        active > _SLOW_AFTER_S and waited > _SLOW_SHARE * active and loader.delivered >= _SLOW_AFTER_BATCHES
-    )
-
-
-def _slow_loader(loader: Loader, evidence: Evidence) -> Finding:
-    fixes = [
-        Fix(f"Do less in {wording.loading_method(loader)}: decode or download once, and save the result")
-    ]
-    more = max(2, loader.num_workers * 2)
-    if not loader.iterable and more <= evidence.cores:
-        fixes.insert(0, wording.with_workers(evidence, more, f"Try {more} workers"))
-    return Finding(
-        "slow-loader",
-        "note",
-        f"The loop spends {loader.wait_share:.0%} of its time waiting for data",
-        (f"{counted(loader.num_workers, 'worker')}, {loader.rate:.1f} batches a second",),
-        tuple(fixes),
-        loader=loader.key,
-    )
-
-
 def review(findings: list[Finding], evidence: Evidence, explain: Explain) -> list[Finding]:
     """A wait that a failure explains is not a finding of its own."""
     failed = {each.loader for each in findings if each.severity == "error" and each.code not in _CODES}
+    failed |= {None for each in findings if each.alarm and has(each, Trait.POLLS)}
+    slow = {each.loader for each in findings if each.alarm and each.code in _CODES}
     return [
-        each for each in findings if not (failed and each.code in _CODES and each.loader in {None, *failed})
+        each
+        for each in findings
+        if not (failed and each.code in _CODES and each.loader in {None, *failed})
+        if not (each.code == "slow-loader" and each.loader is not None and each.loader in slow)
     ]
 
 
@@ -270,7 +207,8 @@ WORKER_STUCK = Diagnosis(
     section="Loader",
     manual="""A worker is blocked, or has [taken far too long](usage.md#slow-or-stuck). The finding shows
     your line and the sample. It says when fork is the likely cause: fork copies a held lock, but not the
-    thread that would release it.""",
+    thread that would release it. A pool's worker or a `Process` gets this code too, as does one that cannot
+    end until its queue is read.""",
     phrases=("DataLoader timed out after",),
     explain=in_a_log(
         "worker-stuck",
@@ -289,18 +227,7 @@ CELL_STUCK = Diagnosis(
     section="Kernel",
     manual="""The cell itself is blocked, with no thread or child left that could release it, or is
     loading one batch for far too long. If a thread died earlier, its error is shown. A script that the cell
-    runs gets this code when it is blocked or frozen.""",
+    runs gets this code when it is blocked or frozen, or has filled a pipe that nobody reads.""",
     watch=watch,
     traits=Trait.MAY_STOP | Trait.STALL,
-)
-
-
-SLOW_LOADER = Diagnosis(
-    "slow-loader",
-    rank=330,
-    section="Loader",
-    manual="""A note: one batch is late, or the loop has spent over half of its time waiting for data,
-    apart from its longest wait. Use more workers, or do less for each sample.""",
-    watch=watch,
-    traits=Trait.SLOW,
 )

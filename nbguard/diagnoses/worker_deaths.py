@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+from nbguard.diagnoses import helper_deaths
 from nbguard.diagnoses.core import wording
-from nbguard.diagnoses.core.deaths import FIND_THE_SENDER, from_outside, manner
+from nbguard.diagnoses.core.deaths import FIND_THE_SENDER, from_outside, likely_cause, manner
 from nbguard.diagnoses.core.diagnosis import Diagnosis, Trait
 from nbguard.diagnoses.core.failures import Failure
 from nbguard.model.code import own_frame
-from nbguard.model.evidence import Death, Evidence, Loader, Worker
+from nbguard.model.evidence import Evidence, Loader, Worker
+from nbguard.model.process import Death
 from nbguard.model.report import Finding, Fix
 from nbguard.model.units import size
 
 
 def explain(failure: Failure, evidence: Evidence) -> Finding | None:
+    if failure.crew and failure.helper:
+        return helper_deaths.explain(failure, failure.crew, failure.helper, evidence)
     worker, loader = failure.dead, failure.loader
     if worker is None or loader is None or (death := worker.death) is None:
         return None
@@ -46,6 +50,8 @@ def explain(failure: Failure, evidence: Evidence) -> Finding | None:
                 wording.without_sample(loader, sample),
             )
         )
+    if death.signal in ("SIGILL", "SIGFPE", "SIGBUS"):
+        fixes += likely_cause(death)[1]
     culprit = f"the library that is called at {own.place}" if own else "the libraries that the dataset uses"
     fixes.append(Fix(f"If it fails on other samples too, update or reinstall {culprit}"))
     doing = {"starting": " as it started", "init": " in worker_init_fn", "collating": " in collate_fn"}
@@ -94,7 +100,8 @@ WORKER_CRASHED = Diagnosis(
     rank=200,
     section="Loader",
     manual="""A worker ended with a fault such as SIGSEGV, or exited by itself. The finding names the line
-    and the sample. A damaged file is a common cause.""",
+    and the sample, or for a [pool or a Process](usage.md#pools-and-processes) the item. A damaged file is a
+    common cause.""",
     phrases=("DataLoader worker (pid",),
     details=("is killed by signal:", "exited unexpectedly"),
     infer=explain,

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 
+from nbguard.diagnoses import helper_deaths
 from nbguard.diagnoses.core import wording
 from nbguard.diagnoses.core.diagnosis import Diagnosis
 from nbguard.diagnoses.core.error_patterns import UNPICKLABLE
@@ -32,18 +33,16 @@ def explain(failure: Failure, evidence: Evidence) -> Finding | None:
         return _unread(failure, loader, evidence) if loader and evidence.glimpse and failure.dead else None
     if _BOOTSTRAPPING.search(error.message):
         return _missing_main_guard(failure, error, evidence)
+    missing = _NOT_IN_MAIN.search(error.message)
+    if missing and (failure.helper or (failure.logged and _names_a_pool(error, evidence))):
+        return _not_in_a_pool(failure, error, missing[1] or missing[2], evidence)
     launcher_failed = evidence.error is not None and evidence.error.kind == "ProcessExitedException"
-    if (
-        failure.printed
-        and launcher_failed
-        and evidence.cell
-        and (missing := _NOT_IN_MAIN.search(error.message))
-    ):
+    if failure.printed and launcher_failed and evidence.cell and missing:
         return _cell_function(failure, missing[1] or missing[2])
     if loader is None or loader.start_method == "fork" or error.kind in ("BrokenPipeError", "EOFError"):
         return None
     unpickling = failure.dead is not None and failure.dead.phase == "starting"
-    if unpickling and (missing := _NOT_IN_MAIN.search(error.message)):
+    if unpickling and missing:
         name = missing[1] or missing[2]
         part = next((p for p in loader.parts if p.name == name), Part("", name, "class", in_cell=True))
         in_cell = any(part.in_cell for part in loader.parts) or (
@@ -63,6 +62,36 @@ def explain(failure: Failure, evidence: Evidence) -> Finding | None:
         imports_torch = error.kind in ("OSError", "ImportError") and "DLL" in error.message.upper()
         return None if imports_torch else _unpicklable(failure, loader, None, evidence)
     return None
+
+
+def _names_a_pool(error: Error, evidence: Evidence) -> bool:
+    frames = [frame for each in (error, *evidence.logged) for frame in each.frames]
+    return any(frame.within("/pool.py", "/futures/process.py") for frame in frames)
+
+
+def _not_in_a_pool(failure: Failure, error: Error, name: str, evidence: Evidence) -> Finding:
+    crew = failure.crew
+    lines = [wording.headline(error), *(helper_deaths.waiting_lines(crew) if crew else ())]
+    if crew.start_method == "fork" if crew else "ipykernel_launcher" in error.message:
+        return failure.finding(
+            "cell-definition",
+            f"The pool's workers do not know {name}, because the pool was made before it was defined",
+            "A forked worker is a copy of the kernel as it was when the pool was made.",
+            lines,
+            [Fix(f"Make the pool again, after the definition of {name}")],
+        )
+    in_a_cell = bool(evidence.cell) or "built-in" in error.message or "has no attribute" in error.message
+    send = Fix("Or let nbguard send it to the workers, which it does without --observe", "%%guarded_train")
+    who = "The process" if crew and crew.kind == "process" else "The workers"
+    where = "in a notebook cell" if in_a_cell else "where a worker does not get to"
+    return failure.finding(
+        "cell-definition",
+        f"{who} cannot load {name}, because it is defined {where}",
+        "A spawned process starts afresh, and knows only what it can import from a file. "
+        + '`if __name__ == "__main__":` cannot help in a cell, only in a script.' * in_a_cell,
+        lines,
+        [Fix(f"Move {name} to the top level of a .py file, and import it"), *[send] * in_a_cell],
+    )
 
 
 def _cell_function(failure: Failure, name: str) -> Finding:
@@ -112,7 +141,7 @@ def _missing_main_guard(failure: Failure, error: Error, evidence: Evidence) -> F
 
 def _move_to_a_file(parts: list[Part]) -> list[Fix]:
     names = ", ".join(dict.fromkeys("the lambda" if part.kind == "lambda" else part.name for part in parts))
-    then = "Then import from that file, and make the dataset and the loader again"
+    then = "Then import from that file, and make the dataset and the loader, or the pool, again"
     if not all(part.source for part in parts):
         named = ". Give a lambda a name, with def" * any(part.kind == "lambda" for part in parts)
         return [Fix(f"Move {names} to the top level of a .py file{named}"), Fix(then)]
@@ -129,7 +158,8 @@ def _move_to_a_file(parts: list[Part]) -> list[Fix]:
 
 
 def watch(evidence: Evidence) -> Iterator[Finding]:
-    if parts := list(dict.fromkeys(part for loader in evidence.loaders for part in loader.shipped)):
+    sent = [*(part for loader in evidence.loaders for part in loader.shipped), *evidence.shipped]
+    if parts := list(dict.fromkeys(sent)):
         names = ", ".join("a lambda" if part.kind == "lambda" else part.name for part in parts)
         move, load = _move_to_a_file(parts)
         summary = "To run without nbguard, define such things in a .py file and import them"
@@ -214,7 +244,8 @@ CELL_DEFINITION = Diagnosis(
     section="Loader",
     manual="""A spawned worker needs a class, function or lambda from a cell. In a guarded cell nbguard
     [sends it](repairs.md), and this is a note. To do without nbguard, move it to a `.py` file. `if __name__
-    == "__main__":` cannot help in a cell.""",
+    == "__main__":` cannot help in a cell. A pool that was forked before its function was defined gets this
+    code too.""",
     phrases=(
         "Can't get attribute '",
         "module '__main__' has no attribute",

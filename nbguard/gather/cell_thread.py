@@ -14,7 +14,8 @@ from nbguard.agent.facts import chain, describe, python_threads
 from nbguard.diagnoses.core import waits
 from nbguard.gather.observer import Moment, Observer, Poll
 from nbguard.model.code import Error, Thread
-from nbguard.model.evidence import Evidence, Process
+from nbguard.model.evidence import Evidence
+from nbguard.model.process import Process
 from nbguard.probes import threads
 from nbguard.probes.processes import ProcessProbe
 from nbguard.probes.sources import origin_of
@@ -36,7 +37,7 @@ def _expects_signal() -> bool:
 
 
 class CellObserver(Observer):
-    name = "thread observer"
+    name, in_every_cell = "thread observer", True
 
     def __init__(self, scene: Scene) -> None:
         super().__init__(scene)
@@ -79,7 +80,10 @@ class CellObserver(Observer):
             self._process = replace(self._process, still_for=0, threads=(), children=())
         else:
             workers = {worker.process.pid for loader in evidence.loaders for worker in loader.workers}
-            self._process = self._read(now, workers, moment.cell_matters or bool(self.scene.stacks_wanted_by))
+            in_full = moment.cell_matters or bool(self.scene.stacks_wanted_by)
+            process = self._read(now, workers | moment.idle, in_full)
+            working = tuple(thread for thread in process.threads if thread.native_id not in moment.idle)
+            self._process = replace(process, threads=working)
             self._engaged_at = self._engaged_at if waits.only_awaits_children(self._process) else now
         return replace(
             evidence,

@@ -43,7 +43,7 @@ class _Series:
 
 
 class HostObserver(Observer):
-    name = "host observer"
+    name, in_every_cell = "host observer", True
 
     def __init__(self, scene: Scene) -> None:
         super().__init__(scene)
@@ -77,7 +77,7 @@ class HostObserver(Observer):
 
     def observe(self, evidence: Evidence, moment: Moment) -> Evidence:
         now, batches, loaders = moment.now, evidence.delivered, evidence.loaders
-        if moment.final and not (loaders or evidence.error):
+        if moment.final and not (loaders or evidence.error or evidence.crews):
             return evidence
         workers = [worker for loader in loaders for worker in loader.workers if not worker.ended]
         self.poll(Poll(now))
@@ -100,6 +100,7 @@ class HostObserver(Observer):
             self._memory_moves = growth > _BRISK * limit or (growth > 0 and used > _NEAR * limit)
             self._read("memory", scope, (used, limit), now, batches)
         died = any(worker.death for loader in loaders for worker in loader.workers)
+        died |= any(helper.death for crew in evidence.crews for helper in crew.helpers)
         kills = (self._memory.oom_kills() or 0) - self.scene.oom_kills_before if died else 0
         self._read_gpu(evidence.gpu, now, batches)
         return replace(evidence, host=Host(tuple(self._gauges.values()), kills, self._holders, self._files))

@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from nbguard.agent.facts import frames_from
 from nbguard.diagnoses.core import waits
+from nbguard.gather.profile import Profile
 from nbguard.gather.worker import WorkerReader
 from nbguard.loader import naming
 from nbguard.loader.naming import Naming
@@ -16,12 +17,13 @@ from nbguard.loader.pool import Pool, Tasks, sample_in_hand
 from nbguard.loader.track import Track
 from nbguard.logs.tracebacks import unwrap
 from nbguard.model.code import Error, own_frame
-from nbguard.model.evidence import Loader, Wait, Worker
+from nbguard.model.evidence import Emptiness, Loader, Wait, Worker
 from nbguard.run.scene import Scene
 
 _LONG_WAIT_S = 1.2  # from here on, every tick looks
 _LOOK_AFTER_S = 2.0  # of one wait, before stacks are gathered
 _RATE_WINDOW_S = 10.0
+_OFTEN = 3
 
 
 class LoaderReader:
@@ -31,6 +33,7 @@ class LoaderReader:
         self._site = own_frame(scene.sources.frames(track.stack))
         self._naming, self._named_on = Naming(), object()
         self.workers: list[WorkerReader] = []
+        self.profile, self._told_empty = Profile(scene.sources), False
         self._serial: object = None
         self._since = self._usual = self._replaced_for = 0.0
         self._wait: Wait | None = None
@@ -48,6 +51,9 @@ class LoaderReader:
         for reader in self.workers:
             news |= reader.poll(now)
         waiter = self._time_wait(now)
+        self.profile.sample(self.workers, 0 if track.num_workers else waiter)
+        news |= bool(track.emptiness) and not self._told_empty
+        self._told_empty = bool(track.emptiness)
         # With no agent to tell of it, a lost batch shows only to several looks at the queues.
         patience = 0 if any(each.member.unequipped for each in self.workers) else _LONG_WAIT_S
         return news or bool(waiter and now - self._since >= min(patience, self._deadline(timeout) / 8))
@@ -56,7 +62,7 @@ class LoaderReader:
         known = {id(reader.member): reader for reader in self.workers}
         members = list(pool.members) if pool else []
         self.workers = [
-            known.get(id(m)) or WorkerReader(m, pool, self.scene.sources) for m in members if pool
+            known.get(id(m)) or WorkerReader(m, self.scene.sources, pool.samples) for m in members if pool
         ]
 
     def _deadline(self, timeout: float | None) -> float:
@@ -85,8 +91,13 @@ class LoaderReader:
         ongoing = time.perf_counter() - track.wait_began if track.waiter else 0.0
         active = track.active + ongoing
         handles = tuple(dict.fromkeys([*track.past_handles, *(h for m in members for h in m.handles)]))
+        empty = self._emptiness(final)
         names = self._find_names(
-            failed or self.looking or any(trouble) or bool(handles or track.past_losses or track.unsent),
+            failed
+            or bool(empty)
+            or self.looking
+            or any(trouble)
+            or bool(handles or track.past_losses or track.unsent),
             final,
         )
         return Loader(
@@ -119,7 +130,21 @@ class LoaderReader:
             shipped=track.shipped,
             sends_cuda=any(member.sends_cuda for member in members),
             cuda_lines=self.scene.sources.frames(track.cuda_lines),
+            empty=empty,
+            hot_lines=self.profile.lines(),
         )
+
+    def _emptiness(self, final: bool) -> Emptiness | None:
+        track, by_all = self.track, self.scene.tap.delivered
+        if track.emptiness is None or track.empty_at[0] != track.delivered:
+            return None
+        # To ask a finished iterator once or twice more is how many a loop finds its end.
+        if track.emptiness.used_up and track.empties < _OFTEN and not (final and not by_all):
+            return None
+        first, last = track.empty_span
+        lately = time.perf_counter() - last < max(1.0, 3 * (last - first) / track.empties)
+        spins = track.empties >= _OFTEN and track.empty_at[1] == by_all and (lately or final)
+        return replace(track.emptiness, times=track.empties, spinning_for=(last - first) * spins)
 
     def _time_wait(self, now: float) -> int:
         """Gives the thread that waits, or 0."""

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from nbguard.diagnoses.core.diagnosis import Trait, has
 from nbguard.gather.loader import LoaderReader
 from nbguard.gather.observer import Moment, Observer, Poll
 from nbguard.loader.repair import teardown
 from nbguard.model.evidence import Evidence
+from nbguard.model.report import Finding
 from nbguard.run.scene import Scene
 
 
@@ -28,7 +30,7 @@ class LoadersObserver(Observer):
     def poll(self, poll: Poll) -> None:
         for track in (track for track in self.scene.tap.tracks if track.epoch):
             poll.news |= not self._readers  # so that the card shows the first one at once
-            if track.key not in self._readers and (track.busy or track.error):
+            if track.key not in self._readers and (track.busy or track.error or track.emptiness):
                 self._readers[track.key] = LoaderReader(track, self.scene)
                 poll.news |= bool(track.pool)
             if reader := self._readers.get(track.key):
@@ -52,3 +54,9 @@ class LoadersObserver(Observer):
         ):
             scene.faults.notify(notice)
         return replace(evidence, loaders=tuple(loaders))
+
+    def follow_up(self, evidence: Evidence, findings: tuple[Finding, ...], moment: Moment) -> Evidence:
+        for finding in findings:
+            if has(finding, Trait.SLOW) and finding.loader in self._readers:
+                self._readers[finding.loader].profile.go_on()
+        return evidence

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from nbguard.model.evidence import Evidence
 from nbguard.model.report import Finding
@@ -29,12 +29,14 @@ class Moment:
     final: bool = False  # the cell has ended, every observer is closed, and this is the cell's thread
     error: BaseException | None = None  # what ended it
     cell_matters: bool = False  # set by an observer that needs the cell's own stacks and children too
+    idle: set[int] = field(default_factory=set)  # the pids and native threads of pools with nothing to do
 
 
 class Observer:
     """One source of evidence. A fault in any of these methods switches off only that one."""
 
     name = ""  # in a notice
+    in_every_cell = False  # in one with no guard too
     saw_something = False  # worth a report even if the cell ends before its first assessment
 
     def __init__(self, scene: Scene) -> None:

@@ -14,7 +14,8 @@ from nbguard.log import optional
 from nbguard.logs.last_words import fault_in
 from nbguard.model import codec
 from nbguard.model.codec import FormatError
-from nbguard.model.evidence import Death, Evidence, Freeze, Rank
+from nbguard.model.evidence import Evidence, Freeze, Rank
+from nbguard.model.process import Death
 from nbguard.model.report import LoaderStatus, Report
 from nbguard.probes.freeze_probe import SILENT_S, FreezeProbe
 from nbguard.record import layout, reading

@@ -5,17 +5,19 @@ from __future__ import annotations
 import contextlib
 import os
 import threading
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 from nbguard.diagnoses.core import waits
-from nbguard.loader.pool import Pool, index_below
+from nbguard.loader.pool import index_below
 from nbguard.loader.worker_handle import WorkerHandle
 from nbguard.logs.last_words import fault_in
 from nbguard.logs.tracebacks import parse_dump
 from nbguard.model.code import Frames, Thread, worker_frames
-from nbguard.model.evidence import Death, Process, Worker
+from nbguard.model.evidence import Worker
 from nbguard.model.exits import signal_name
+from nbguard.model.process import Death, Process
 from nbguard.probes import pyspy, threads
 from nbguard.probes.processes import ProcessProbe
 from nbguard.probes.sources import Sources
@@ -26,8 +28,14 @@ _PATIENCE_S = 0.5  # for the agent's thread to answer, before we conclude that i
 
 
 class WorkerReader:
-    def __init__(self, member: WorkerHandle, pool: Pool, sources: Sources) -> None:
-        self.member, self._pool, self._sources = member, pool, sources
+    def __init__(
+        self,
+        member: WorkerHandle,
+        sources: Sources,
+        samples: Callable[[int], tuple[int, ...]] = lambda task: (),
+    ) -> None:
+        """`samples` gives those of one of a loader's tasks."""
+        self.member, self._samples, self._sources = member, samples, sources
         self._probe: ProcessProbe | None = None
         self._process = Process(0)
         self._marker: object = None
@@ -65,9 +73,9 @@ class WorkerReader:
                 self._look(now, urgent)
         if not look:
             self._details, self._asked_at = ((), ()), None
-        samples = self._pool.samples(words[word.TASK]) if member.phase in ("loading", "collating") else ()
+        samples = self._samples(words[word.TASK]) if member.phase in ("loading", "collating") else ()
         if words[word.SENDING] and member.phase == "idle":
-            samples = self._pool.samples(words[word.SENDING] - 1)
+            samples = self._samples(words[word.SENDING] - 1)
         elif 0 < words[word.POSITION] <= len(samples):
             samples = (samples[words[word.POSITION] - 1],)
         return Worker(
@@ -88,6 +96,20 @@ class WorkerReader:
             self._describe_death(),
             self._time_task(now),
         )
+
+    def sample(self) -> Frames:
+        """Its stack, if it has answered since it was last asked. A long wait's own look comes first."""
+        member = self.member
+        if self._asked_at is not None or member.answered < member.asked:
+            return ()
+        fresh, self._taken = member.answered > self._taken, member.answered
+        member.ask_for_stacks()
+        return next((thread.frames for thread in member.threads if fresh and self._is_main(thread)), ())
+
+    def _is_main(self, thread: Thread) -> bool:
+        first = thread.frames[0] if thread.frames else None
+        at_entry = first is not None and (first.function == "_worker_loop" or first.within("/process.py"))
+        return at_entry or thread.name == "MainThread" or thread.native_id == self.member.pid
 
     def _time_task(self, now: float) -> float:
         words = self.member.words
@@ -150,12 +172,7 @@ class WorkerReader:
         known = [replace(t, frames=self._frames(t.frames)) for t in self._python]
         sending = member.words[word.SENDING] and member.phase == "idle"
         subject = next((t for t in known if sending and t.name == "QueueFeederThread"), None)
-        subject = subject or next(
-            (t for t in known if t.frames[:1] and t.frames[0].function == "_worker_loop"), None
-        )
-        subject = subject or next(
-            (t for t in known if t.name == "MainThread"), Thread("", native_id=member.pid)
-        )
+        subject = subject or next(filter(self._is_main, known), Thread("", native_id=member.pid))
         others = [thread for thread in known if thread is not subject]
         if agent := member.words[word.AGENT_THREAD]:
             others.append(Thread("nbguard-agent", native_id=agent))

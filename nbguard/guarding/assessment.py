@@ -17,11 +17,13 @@ from nbguard.agent.facts import describe, frames_from
 from nbguard.diagnoses.core import waits
 from nbguard.diagnoses.core.engine import diagnose
 from nbguard.diagnoses.core.status import gpu_note, loader_statuses, rank_statuses
+from nbguard.diagnoses.core.whereabouts import status_words
 from nbguard.gather.observer import Moment, Observer, Poll
 from nbguard.guarding.history import History
 from nbguard.guarding.pace import Pace
 from nbguard.logs.tracebacks import unwrap
-from nbguard.model.evidence import Evidence, Process
+from nbguard.model.evidence import Evidence
+from nbguard.model.process import Process
 from nbguard.model.report import Report, State
 from nbguard.run.scene import Scene
 
@@ -61,7 +63,7 @@ class Assessor:
         first = through(observers, "observe", self._start(error), lambda o, seen: o.observe(seen, moment))
         if isinstance(error, Exception):
             first = through(observers, "on_error", first, lambda o, seen: o.on_error(seen, error))
-        if not (found := diagnose(first, attempt)):
+        if not (found := () if self._scene.context.plain else diagnose(first, attempt)):
             return first, found
         full = through(observers, "follow_up", first, lambda o, seen: o.follow_up(seen, found, moment))
         return full, found if full is first else diagnose(full, attempt)
@@ -87,6 +89,7 @@ class Assessor:
             ranks=rank_statuses(evidence),
             gpus=evidence.gpu.devices,
             gpu_note=gpu_note(evidence.gpu),
+            where=scene.faults.attempt("status line", "where", lambda: status_words(evidence), ""),
             rank=evidence.place.rank if evidence.place else None,
         )
 

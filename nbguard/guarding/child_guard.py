@@ -12,7 +12,9 @@ import threading
 from pathlib import Path
 from typing import Any
 
+from nbguard.agent import tasks
 from nbguard.children import traps
+from nbguard.guarding import fault_log
 from nbguard.guarding.guard import Guard
 from nbguard.guarding.resources import Resources
 from nbguard.model import codec
@@ -64,6 +66,7 @@ def guard_this_process() -> None:
     if current.guard or not parent or threading.current_thread() is not threading.main_thread():
         return
     follow_forks()
+    tasks.leave_faults_to_a_guard()
     options = codec.decode(Options, parent.options)
     guard = Guard(options, *under(parent, vars(sys.modules["__main__"])), Quiet())
     guard.start()
@@ -92,7 +95,10 @@ def guard_this_process() -> None:
 
 
 def _after_fork() -> None:
-    guard, current.guard = current.guard, None
+    guard, recording, current.guard, current.recording = current.guard, current.recording, None, None
+    fault_log.stand_down()
+    if recording:
+        recording.abandon()
     if guard and guard.abandon():
         traps.cell_label = guard.scene.context.cell_label
         traps.await_training(guard_this_process)

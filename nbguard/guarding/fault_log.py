@@ -6,10 +6,7 @@ import faulthandler
 import sys
 import weakref
 
-from nbguard.agent.stacks import stack_signal
-
-# These runtimes handle SIGSEGV as a matter of routine, and faulthandler would make each one fatal.
-_HANDLE_THEIR_OWN = ("jpype", "jnius", "juliacall", "julia", "clr", "wasmtime")
+from nbguard.agent.stacks import has_foreign_runtime, stack_signal
 
 
 class _Target:
@@ -27,21 +24,21 @@ class _Target:
 
 class FaultLog:
     def __init__(self, descriptor: int) -> None:
-        self._descriptor = descriptor
+        self.descriptor = descriptor
         self._target: weakref.ref[_Target] | None = None
         self.signal = 0
 
     def arm(self) -> None:
-        if not faulthandler.is_enabled() and not _foreign_runtime():
-            target = _Target(self._descriptor)
+        if not faulthandler.is_enabled() and not has_foreign_runtime():
+            target = _Target(self.descriptor)
             faulthandler.enable(target, all_threads=True)
             self._target = weakref.ref(target)
         if sys.platform != "win32":
             self.signal = stack_signal()
-            faulthandler.register(self.signal, self._descriptor, all_threads=True)
+            faulthandler.register(self.signal, self.descriptor, all_threads=True)
 
     def disarm(self) -> None:
-        if self._target and self._target() and not _foreign_runtime():
+        if self._target and self._target() and not has_foreign_runtime():
             faulthandler.disable()
         self._target = None
         if sys.platform != "win32" and self.signal:
@@ -49,5 +46,23 @@ class FaultLog:
             self.signal = 0
 
 
-def _foreign_runtime() -> bool:
-    return any(name in sys.modules for name in _HANDLE_THEIR_OWN)
+_standing: FaultLog | None = None
+
+
+def keep_armed(descriptor: int) -> int:
+    """From cell to cell, since disarming removes the handler that a library has put in since.
+
+    Gives the signal that asks for stacks.
+    """
+    global _standing
+    _standing = _standing or FaultLog(descriptor)
+    _standing.arm()
+    return _standing.signal
+
+
+def stand_down(descriptor: int | None = None) -> None:
+    """In a forked child, or before that descriptor is closed."""
+    global _standing
+    if _standing and descriptor in (None, _standing.descriptor):
+        _standing.disarm()
+        _standing = None

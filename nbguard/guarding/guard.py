@@ -22,7 +22,7 @@ from nbguard.gather.observer import Observer
 from nbguard.gather.observers import OBSERVERS
 from nbguard.guarding.assessment import Assessor, each, through
 from nbguard.guarding.pace import CALM_TICK_S, TICK_S
-from nbguard.guarding.recorder import Recorder
+from nbguard.guarding.recorder import PlainRecorder, Recorder
 from nbguard.guarding.resources import Resources
 from nbguard.loader.launch import Wiring
 from nbguard.loader.slots import Slots
@@ -52,10 +52,12 @@ class Guard:
         tap = Tap(wiring, faults.notify, record.journal.words if record else None, steps.queue)
         sources = Sources(context.cell_label)
         self.scene = scene = Scene(options, context, surface, faults, tap, sources, record, relay, steps.ask)
-        self._recorder = record and Recorder(record, scene)
+        self._recorder = record and (PlainRecorder if context.plain else Recorder)(record, scene)
         commands: dict[str, Handler] = {}
-        made = (faults.attempt(kind.name, "open", functools.partial(kind, scene), None) for kind in OBSERVERS)
-        self._observers, self._actions = list(filter(None, made)), [kind(scene, commands) for kind in ACTIONS]
+        kinds = [kind for kind in OBSERVERS if kind.in_every_cell or not context.plain]
+        made = (faults.attempt(kind.name, "open", functools.partial(kind, scene), None) for kind in kinds)
+        self._observers = list(filter(None, made))
+        self._actions = [] if context.plain else [kind(scene, commands) for kind in ACTIONS]
         self._assessor = Assessor(scene, self._observers, self._actions)
         self.configure(options)
 
@@ -78,12 +80,13 @@ class Guard:
             yield
 
     def start(self) -> None:
-        current.guard, scene = self, self.scene
+        scene = self.scene
+        current.guard, current.recording = (None, self) if scene.context.plain else (self, None)
         if self._resources.trouble:
             scene.faults.notify(self._resources.trouble)
         if self._recorder:
             self._open("record", self._recorder.begin, self._recorder.end)
-            if scene.context.program is None or scene.context.one_block:
+            if not scene.context.plain and (scene.context.program is None or scene.context.one_block):
                 self._undo.callback(traps.announce(str(self._recorder.folder)))
         parts: list[Action | Observer] = [*self._actions, *self._observers]
         for part in parts:
@@ -94,7 +97,7 @@ class Guard:
         self._open("watchdog", self._start_watchdog, self._stop_watchdog)
         # Closed first when the cell ends, so that a kernel with none left can still make its report.
         with contextlib.suppress(OSError):
-            for _ in range(_SPARE_DESCRIPTORS):
+            for _ in range(0 if scene.context.plain else _SPARE_DESCRIPTORS):
                 self._undo.callback(
                     scene.faults.run,
                     "record",
@@ -132,8 +135,10 @@ class Guard:
     def finish(self, error: BaseException | None) -> Report:
         if not self.scene.running:
             return self.report
-        current.guard, self.scene.running = None, False
+        current.guard, current.recording, self.scene.running = None, None, False
         self._undo.close()
+        if self.scene.context.plain:
+            return self.report
         state = self._state_after(error)
         # Most cells under `auto` end before the first assessment, and nobody will see their report.
         told = error or self.scene.surface.wants_report or self.report.elapsed

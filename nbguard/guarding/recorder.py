@@ -1,4 +1,4 @@
-"""One guard's entries in the flight record."""
+"""One cell's entries in the flight record."""
 
 from __future__ import annotations
 
@@ -6,7 +6,9 @@ import collections
 import time
 from dataclasses import replace
 
+from nbguard.guarding import fault_log
 from nbguard.guarding.fault_log import FaultLog
+from nbguard.guarding.trail import Trail
 from nbguard.model.evidence import Evidence
 from nbguard.model.kernel import Point
 from nbguard.model.report import Report
@@ -23,6 +25,12 @@ def _memory(evidence: Evidence) -> int:
     return evidence.kernel.rss + sum(worker.process.rss for worker in workers)
 
 
+def _kept(evidence: Evidence) -> Evidence:
+    """A post-mortem needs only where each gauge began."""
+    gauges = tuple(replace(gauge, history=gauge.history[:1]) for gauge in evidence.host.gauges)
+    return replace(evidence, ranks=(), host=replace(evidence.host, gauges=gauges))
+
+
 class Recorder:
     def __init__(self, record: FlightRecord, scene: Scene) -> None:
         self._record, self._scene, self.folder, self.pulse = (
@@ -34,14 +42,15 @@ class Recorder:
         self._faults = FaultLog(record.faults)
         self._written: tuple[float, object] | None = None
         self._timeline: collections.deque[Point] = collections.deque(maxlen=_POINTS)
-        self._delivered = 0
+        self._delivered, self._began = 0, time.time()
+        self._trail = Trail(record.trail, scene, self._began)
 
     def begin(self) -> None:
         """Before the cell runs, since it can freeze or die before the first tick."""
         context, record = self._scene.context, self._record
         self.pulse[layout.OOM_KILLS] = self._scene.oom_kills_before
         record.begin_run(
-            context.cells(record.has_cell), context.cell_id, time.time(), vars(self._scene.options)
+            context.cells(record.has_cell), context.cell_id, self._began, vars(self._scene.options)
         )
         self._faults.arm()
         self.pulse[layout.STACK_SIGNAL] = self._faults.signal
@@ -56,6 +65,8 @@ class Recorder:
     def beat(self) -> None:
         self.pulse[layout.HEARTBEAT] = int(time.time() * 1000)
         self.pulse[layout.LEAVING] = self._scene.context.leaving()
+        if self._scene.running:
+            self._trail.extend()
 
     def write(self, report: Report, evidence: Evidence) -> None:
         if not (
@@ -66,10 +77,7 @@ class Recorder:
         if report.gist != gist or report.elapsed - at >= _EVERY_S:
             self._written = report.elapsed, report.gist
             self._extend_timeline(evidence)
-            # A post-mortem needs only where each gauge began.
-            gauges = tuple(replace(gauge, history=gauge.history[:1]) for gauge in evidence.host.gauges)
-            kept = replace(evidence, ranks=(), host=replace(evidence.host, gauges=gauges))
-            self._record.write(self._scene.context.cell_id, report, kept, tuple(self._timeline))
+            self._record.write(self._scene.context.cell_id, report, _kept(evidence), tuple(self._timeline))
 
     def _extend_timeline(self, evidence: Evidence) -> None:
         seconds = evidence.elapsed - (self._timeline[-1].at if self._timeline else 0)
@@ -92,3 +100,26 @@ class Recorder:
         self.pulse[layout.STACK_SIGNAL] = self.pulse[layout.RUNNING] = 0
         self._faults.disarm()
         self.beat()
+
+
+class PlainRecorder(Recorder):
+    """For a cell with no guard."""
+
+    def begin(self) -> None:
+        scene, record = self._scene, self._record
+        self.pulse[layout.OOM_KILLS] = scene.oom_kills_before
+        self.pulse[layout.STACK_SIGNAL] = fault_log.keep_armed(record.faults)
+        self.pulse[layout.PLAIN_AT] = scene.relay.overhear() if scene.relay else 0
+        record.begin_plain(scene.context.cells(record.has_cell), scene.context.cell_id, self._began)
+
+    def write(self, report: Report, evidence: Evidence) -> None:
+        if report.elapsed - (self._written[0] if self._written else 0) >= _EVERY_S:
+            self._written = report.elapsed, None
+            self._record.write_plain(_kept(evidence))
+
+    def end(self) -> None:
+        self.pulse[layout.STACK_SIGNAL] = self.pulse[layout.RECORDING] = 0
+        self.beat()
+        if relay := self._scene.relay:
+            relay.end()
+            relay.flush()

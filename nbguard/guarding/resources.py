@@ -11,6 +11,7 @@ from pathlib import Path
 
 from nbguard.companion.kernel_stderr import KernelStderr
 from nbguard.companion.relay import StderrRelay
+from nbguard.guarding import fault_log
 from nbguard.guarding.watchdog import Watchdog
 from nbguard.record.flight import FlightRecord
 from nbguard.record.owner import Owner
@@ -83,6 +84,8 @@ class Resources:
         relay, record, self.relay, self.record = self.relay, self.record, None, None
         if relay:
             relay.close()
+        if record:
+            fault_log.stand_down(record.faults)
         if record and self._within:
             record.close()
         elif record:

@@ -15,7 +15,7 @@ from typing import Any, Literal
 from nbguard.agent.objects import Node, attributes, functions_of, is_a, is_tensor, names_in, walk
 from nbguard.agent.sender import named
 from nbguard.model.code import Frame, Frames
-from nbguard.model.evidence import Part
+from nbguard.model.evidence import Emptiness, Part
 
 _TO_GPU = re.compile(r"\.cuda\(|\.to\([^)]*(device|cuda)|\bdevice\s*=\s*(?![\"']cpu)[^=]", re.IGNORECASE)
 _MOST_PARTS = 8
@@ -48,6 +48,18 @@ def batches_per_epoch(iterator: Any) -> int | None:
         for s in (batches, samples)
     )
     return len(batches) if stock and hasattr(samples, "__len__") else None
+
+
+def emptiness(iterator: Any) -> Emptiness:
+    """Why an epoch had no batch. Only torch's own samplers are asked for their length."""
+    batches = iterator._index_sampler
+    batched = type(batches).__name__ == "BatchSampler"
+    samples = batches.sampler if batched else batches
+    stock = type(samples).__module__.partition(".")[0] in ("torch", "builtins", "numpy")
+    count = len(samples) if stock and hasattr(samples, "__len__") and not iterator._dataset_kind else None
+    return Emptiness(
+        0, False, count, batches.batch_size if batched else None, batched and bool(batches.drop_last)
+    )
 
 
 def _nodes(state: dict[str, Any]) -> list[Node]:

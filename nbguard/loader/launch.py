@@ -35,7 +35,7 @@ def parameters_of(loop: Callable[..., None]) -> tuple[str, ...]:
     return tuple(inspect.signature(loop).parameters)
 
 
-class _Call:
+class Call:
     """Unpickles as `function(*arguments)`."""
 
     def __init__(self, function: Callable[..., Any], *arguments: Any) -> None:
@@ -45,7 +45,7 @@ class _Call:
         return self._call
 
 
-class _BootingName(str):
+class BootingName(str):
     """A process name that starts the agent when it is unpickled, and becomes a plain string.
 
     The name is among the first things that a spawned child reads. The target arrives only after
@@ -53,8 +53,9 @@ class _BootingName(str):
     """
 
     slot_path: str
-    stderr_pipe: int | None
-    by_server: bool
+    stderr_pipe: int | None = None
+    by_server = False
+    helper: tuple[str, bool] | None = None  # if it is no loader's: its package, and whether it is in a pool
     sent = False
 
     def __reduce__(self) -> Any:
@@ -65,8 +66,8 @@ class _BootingName(str):
         stderr = None
         if sys.platform != "win32" and self.by_server and self.stderr_pipe is not None:
             stderr = multiprocessing.reduction.DupFd(self.stderr_pipe)
-        arguments = self.slot_path, self.stderr_pipe is not None, stderr
-        booted = _Call(runpy.run_path, boot.__file__, {"arguments": arguments, "name": name})
+        arguments = self.slot_path, self.stderr_pipe is not None, stderr, self.helper
+        booted = Call(runpy.run_path, boot.__file__, {"arguments": arguments, "name": name})
         return operator.getitem, (booted, "name")
 
 
@@ -87,7 +88,7 @@ class Context:
             target = functools.partial(worker.run, handed, pipe is not None, parameters_of(target), target)
         process = self._context.Process(target=target, **options)
         if slot and method != "fork":
-            process.name = name = _BootingName(process.name)
+            process.name = name = BootingName(process.name)
             name.slot_path, name.stderr_pipe, name.by_server = slot.path, pipe, method == "forkserver"
         if slot:
             slot.words[word.RECOVERS] = self.recovers

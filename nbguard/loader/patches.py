@@ -1,8 +1,8 @@
-"""Where the tap's wrappers go, in torch and in the libraries that copy its loader; and taking them off."""
+"""Putting wrappers on and taking them off, and the places for the tap's."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from types import ModuleType
 from typing import Any
 
@@ -10,7 +10,9 @@ from nbguard.loader.importhook import WhenImported
 
 _MULTI, _STATEFUL = "_MultiProcessingDataLoaderIter", "_StatefulMultiProcessingDataLoaderIter"
 # By module: a class, or "" for the module itself; its attribute; and the wrapper's name.
-_PLACES = {
+Places = dict[str, tuple[tuple[str, str, str], ...]]
+
+TAP_PLACES: Places = {
     "torch.utils.data.dataloader": (
         ("DataLoader", "__iter__", "iter"),
         ("_BaseDataLoaderIter", "__next__", "next"),
@@ -35,17 +37,20 @@ _PLACES = {
 
 class Patches:
     def __init__(
-        self, wrappers: dict[str, Callable[[Any], Any]], on_fault: Callable[[Exception], None]
+        self,
+        places: Places,
+        wrappers: Mapping[str, Callable[[Any], Any]],
+        on_fault: Callable[[Exception], None],
     ) -> None:
-        self._wrappers, self._on_fault = wrappers, on_fault
+        self._places, self._wrappers, self._on_fault = places, wrappers, on_fault
         self._hooks: list[WhenImported] = []
         self._made: list[tuple[Any, str, Any, Any]] = []
 
     def install(self) -> None:
-        self._hooks = [WhenImported(name, self._patch) for name in _PLACES]
+        self._hooks = [WhenImported(name, self._patch) for name in self._places]
 
     def _patch(self, module: ModuleType) -> None:
-        for place, name, wrapper in _PLACES[module.__name__]:
+        for place, name, wrapper in self._places[module.__name__]:
             try:
                 owner = getattr(module, place) if place else module
                 stock = vars(owner)[name]

@@ -19,7 +19,7 @@ from nbguard.agent.objects import is_a
 from nbguard.loader import pool as pools
 from nbguard.loader import recent
 from nbguard.loader.launch import LoaderWithAgents, Wiring, parameters_of
-from nbguard.loader.patches import Patches
+from nbguard.loader.patches import TAP_PLACES, Patches
 from nbguard.loader.pool import Pool
 from nbguard.loader.repair.override import WorkerOverride
 from nbguard.loader.repair.reach import Reach
@@ -51,6 +51,7 @@ class Tap:
         self._pulse: Any = pulse or [0] * WORDS  # in the record, so that a crash leaves the exact batch
         self._override = WorkerOverride()
         self._patches = Patches(
+            TAP_PLACES,
             {
                 "iter": self._wrap_iter,
                 "next": self._wrap_next,
@@ -154,7 +155,7 @@ class Tap:
             try:
                 batch = stock(iterator)
             except StopIteration:
-                track.exhausted = True
+                track.ran_out(iterator, self.delivered)
                 track.recent.let_go()
                 raise
             except BaseException as error:

@@ -17,7 +17,7 @@ from nbguard.loader.shipping import in_a_notebook
 from nbguard.log import optional
 from nbguard.model.agent import Handle
 from nbguard.model.code import Error, Frames
-from nbguard.model.evidence import LostBatch, Part
+from nbguard.model.evidence import Emptiness, LostBatch, Part
 
 _MOST_KEPT = 8  # lost batches of earlier epochs
 
@@ -64,6 +64,24 @@ class Track:
     tainted: set[int] = field(default_factory=set)  # samples that crashed or hung a worker
     room: tuple[int, int] | None = None  # workers and batches on order, once memory has run short
     recent: Recent = field(default_factory=Recent)
+
+    # Since any loader last gave a batch: how often this one has had none, and from when to when.
+    empties: int = 0
+    empty_span: tuple[float, float] = (0.0, 0.0)
+    empty_at: tuple[int, int] = (-1, -1)  # the batches of this loader by then, and of all
+    emptiness: Emptiness | None = None
+
+    def ran_out(self, iterator: Any, delivered_by_all: int) -> None:
+        """Its iterator has raised StopIteration."""
+        used_up, self.exhausted = bool(self.batch) and (self.exhausted or not self.delivered), True
+        if self.batch and not used_up:
+            return
+        now, again = time.perf_counter(), self.empty_at == (self.delivered, delivered_by_all)
+        self.empties, self.empty_span = self.empties * again + 1, (self.empty_span[0] if again else now, now)
+        if not (again and self.emptiness and self.emptiness.used_up == used_up):
+            self.empty_at, self.emptiness = (self.delivered, delivered_by_all), Emptiness(0, used_up)
+            with optional("Finding why a loader is empty"):
+                self.emptiness = self.emptiness if used_up else contents.emptiness(iterator)
 
     def describe(self, source: Any, dataset: Any, prefix: str = "") -> None:
         """`source` is a loader, or with `prefix="_"` an iterator."""

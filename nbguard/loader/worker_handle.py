@@ -67,7 +67,7 @@ class WorkerHandle:
             self.words = list(slot.words)
             self.pid = self.pid or self.words[word.PID]
             for note in slot.new_notes():
-                self.notes += 1
+                self.notes += note["kind"] != "stacks"  # those were asked for
                 self._take(note)
             if self.died:
                 self.faults += slot.new_faults()

@@ -6,8 +6,9 @@ import re
 from dataclasses import replace
 
 from nbguard.model.code import Error, Frame
-from nbguard.model.evidence import Death, Evidence, Loader, LostBatch, Process, Worker
+from nbguard.model.evidence import Evidence, Loader, LostBatch, Worker
 from nbguard.model.gpu import GpuState
+from nbguard.model.process import Death, Process
 
 _DIED = re.compile(
     r"DataLoader worker \(pid(?:\(s\))? ?(\d{1,10})[^)]*\) ?(?:is killed by signal: ?([A-Za-z/ ]+)"

@@ -82,6 +82,9 @@ def own_frame(frames: Frames) -> Frame | None:
 
 
 def worker_frames(frames: Frames) -> Frames:
-    """A worker's stack without the kernel's frames, which fork copies in above torch's loop."""
+    """A worker's stack without the kernel's frames, which fork copies in above its own."""
     entries = [index for index, frame in enumerate(frames) if frame.function == "_worker_loop"]
+    entries = entries or [
+        at for at, f in enumerate(frames) if f.function == "_bootstrap" and f.within("/process.py")
+    ]
     return frames[entries[-1] :] if entries else frames

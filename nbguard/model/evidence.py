@@ -10,39 +10,16 @@ from dataclasses import dataclass
 from typing import Literal
 
 from nbguard.model.agent import Handle, Phase
-from nbguard.model.code import Error, Frame, Frames, Thread
+from nbguard.model.children import Crew, DeadChild, Script
+from nbguard.model.code import Error, Frame, Frames
 from nbguard.model.culprit import Culprit, LastBatch
 from nbguard.model.gpu import GpuState
+from nbguard.model.process import Death, Process
 from nbguard.model.ranks import Place
 from nbguard.model.report import Report
+from nbguard.model.waits import LastSeen, LockWait, SocketWait, Whereabouts
 
 Resource = Literal["descriptors", "shm", "memory", "gpu"]
-
-
-@dataclass(frozen=True)
-class Process:
-    pid: int
-    name: str = ""
-    stopped: bool = False
-    cpu_percent: float = 0
-    rss: int = 0
-    still_for: float = 0  # with no CPU, no I/O and no change of line
-    threads: tuple[Thread, ...] = ()  # gathered only during a long wait
-    children: tuple[Process, ...] = ()
-    expects_signal: bool = False  # an alarm is pending, or may be, or it has a handler for a wake-up call
-
-    @property
-    def subject(self) -> Thread | None:
-        return next((thread for thread in self.threads if thread.role == "subject"), None)
-
-
-@dataclass(frozen=True)
-class Death:
-    exit_code: int | None  # a negative one is a signal, as in multiprocessing
-    signal: str = ""  # its name, or a Windows status's
-    frames: Frames = ()
-    error: Error | None = None
-    mid_message: bool = False  # it was writing a batch to the pipe
 
 
 @dataclass(frozen=True)
@@ -95,6 +72,24 @@ class Part:
 
 
 @dataclass(frozen=True)
+class Emptiness:
+    """The loader's latest epoch had no batch."""
+
+    times: int  # in a row
+    used_up: bool = False  # it is one iterator, asked again after its end
+    samples: int | None = None  # that the sampler has, where that is safe to ask
+    batch_size: int | None = None
+    drop_last: bool = False
+    spinning_for: float = 0  # it is asked again and again, and no loader gives anything
+
+
+@dataclass(frozen=True)
+class HotLine:
+    frame: Frame
+    share: float  # of the stacks that were sampled while the loader was slow
+
+
+@dataclass(frozen=True)
 class Loader:
     key: int
     dataset: str  # the class, below any Subset
@@ -125,6 +120,8 @@ class Loader:
     shipped: tuple[Part, ...] = ()  # sent to the workers by value
     sends_cuda: bool = False
     cuda_lines: Frames = ()
+    empty: Emptiness | None = None
+    hot_lines: tuple[HotLine, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -177,7 +174,8 @@ class Ending:
     oom_kills: int | None = None  # during the run; None where the system does not count them
     silent_for: float = 0  # between the watchdog's last tick and the death
     frozen_at: Frames = ()  # where it was in that time
-    guarded: bool = True  # a guarded cell was running
+    guarded: bool = True  # a cell was running, and had a record
+    last_seen: LastSeen | None = None
     warnings: tuple[str, ...] = ()  # the titles of the alarms that stood at the time
 
 
@@ -242,3 +240,10 @@ class Evidence:
     awaits_children_for: float = 0  # for this long, the kernel has done nothing else
     last_words: tuple[str, ...] = ()  # of stderr, which ranks share with the kernel
     noise: int = 0  # harmless messages there
+    where: Whereabouts | None = None
+    lock: LockWait | None = None
+    socket: SocketWait | None = None
+    crews: tuple[Crew, ...] = ()
+    shipped: tuple[Part, ...] = ()  # to those, by value
+    script: Script | None = None
+    dead_children: tuple[DeadChild, ...] = ()

@@ -94,6 +94,7 @@ class Report:
     gpus: tuple[Gpu, ...] = ()
     gpu_note: str = ""  # why there are none, or why their figures are old
     rank: int | None = None  # of the guarded process itself, if it is one of several
+    where: str = ""  # the line that the cell is at, once it has been silent for a while
 
     @property
     def alarms(self) -> tuple[Finding, ...]:
@@ -106,7 +107,13 @@ class Report:
     @property
     def gist(self) -> object:
         """Changes when there is news, as opposed to figures that have moved on."""
-        return self.state, self.notices, self.trains, [(f.code, f.severity) for f in self.findings]
+        return (
+            self.state,
+            self.notices,
+            self.trains,
+            bool(self.where),
+            [(f.code, f.severity) for f in self.findings],
+        )
 
     def to_json(self) -> dict[str, Any]:
         return {"schema": SCHEMA, **codec.encode(self)}

@@ -19,7 +19,7 @@ class Card:
     thread, keep every update in the history, and follow whichever request came last."""
 
     def __init__(self, shell: Any, always: bool) -> None:
-        self.always = always  # else only for a cell with a loader or a finding
+        self.always = always  # else only for a cell with a loader, a finding or a long silence
         self.shown = False
         self.parent = shell.parent_header
         self._kernel = shell.kernel
@@ -39,7 +39,7 @@ class Card:
         self._cleared = self.shown
 
     def show(self, report: Report) -> None:
-        if not (self.shown or self.always or report.trains or report.findings):
+        if not (self.shown or self.always or report.trains or report.findings or report.where):
             return
         gist = report.gist
         every = _ALARMED_EVERY_S if report.alarms else _HEALTHY_EVERY_S

@@ -23,6 +23,9 @@ class NbGuard(Configurable):
     observe_only = traitlets.Bool(False, help="Report only: never stop or repair.").tag(config=True)
     recover = traitlets.Bool(False, help="Replace a failed or stuck worker, and go on.").tag(config=True)
     auto = traitlets.Bool(False, help="Guard every cell, as `%nbguard auto` does.").tag(config=True)
+    record_every_cell = traitlets.Bool(
+        True, help="Keep the flight record in cells with no guard too, so that any death is explained."
+    ).tag(config=True)
     system_root = traitlets.Unicode(
         "/", help="The folder that holds proc and sys, where the cgroup's memory limit is read."
     ).tag(config=True)

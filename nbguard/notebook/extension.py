@@ -101,6 +101,7 @@ class Extension:
         if not request or request == self._requests.get(thread):
             return
         while self._running:
+            self._stop_recording()
             self._end_if_owner(KeyboardInterrupt())
             self._running.pop()
         self._requests[thread] = request
@@ -113,6 +114,16 @@ class Extension:
         self.tell_of_last_kernel()
         if self.config.auto and process.guard is None:
             self._begin(self._auto_flags, always=False)
+        elif self._is_outermost() and self.config.record_every_cell and in_kernel(self.shell):
+            source = self.cell_source
+            self.session.record(None if transform.split(source.splitlines(keepends=True)) else source)
+
+    def _is_outermost(self) -> bool:
+        return len(self._running) == 1 and threading.current_thread() is threading.main_thread()
+
+    def _stop_recording(self) -> None:
+        if self._is_outermost() and "session" in vars(self):
+            self.session.record(None)
 
     @uninterrupted
     def _after_cell(self, result: Any) -> None:
@@ -120,6 +131,7 @@ class Extension:
         if not self._running or (result is not None and not (result.info.raw_cell or "").strip()):
             return
         try:
+            self._stop_recording()
             # An interrupted `await` cell has no result.
             error = KeyboardInterrupt() if result is None else result.error_in_exec
             # torch's SIGCHLD handler can raise while IPython takes in the first error, which files it here.

@@ -5,11 +5,12 @@ from __future__ import annotations
 import contextlib
 import functools
 import sys
+import threading
 from pathlib import Path
 from typing import Any
 
 from nbguard.companion.kernel_stderr import KernelStderr
-from nbguard.guarding.child_guard import follow_forks
+from nbguard.guarding.child_guard import Quiet, follow_forks
 from nbguard.guarding.guard import Guard
 from nbguard.guarding.resources import Resources
 from nbguard.model.report import Report
@@ -40,6 +41,43 @@ class Session:
         self._surface: Card | Console | None = None
         self._undo = contextlib.ExitStack()
         self._interrupts = Interrupts()
+        self._plain_cell: str | None = None  # the source of the running cell, if it has no guard
+
+    def _context(self, cell: str, plain: bool = False) -> CellContext:
+        return CellContext(
+            self.shell.user_ns,
+            transform.body_of(cell),
+            identity.cell_id_of(self.shell),
+            self._cells.label,
+            functools.partial(self._cells.unsaved, cell),
+            lambda: bool(self.shell.exit_now),
+            plain=plain,
+            system_root=Path(self.config.system_root),
+        )
+
+    @uninterrupted
+    def record(self, cell: str | None) -> None:
+        """Keep the flight record of a cell that has no guard, or with None, stop."""
+        meanwhile = Interrupts()
+        meanwhile.take()
+        try:
+            self._plain_cell = cell
+            self._stop_recording()
+            self._resume_recording()
+        finally:
+            if meanwhile.give_back() and cell is not None:
+                meanwhile.resend_later()
+
+    def _stop_recording(self) -> None:
+        if current.recording:
+            current.recording.finish(None)
+
+    def _resume_recording(self) -> None:
+        on_main = threading.current_thread() is threading.main_thread()
+        if self._plain_cell is not None and on_main and not (current.guard or current.recording):
+            Guard(
+                Options(observe=True), self._context(self._plain_cell, plain=True), self.resources, Quiet()
+            ).start()
 
     @uninterrupted  # half a set-up or tear-down would leave descriptor 2 astray
     def begin(self, options: Options, cell: str, always: bool) -> Guard:
@@ -47,18 +85,10 @@ class Session:
         guard: Guard | None = current.guard
         if guard is None:
             self._surface = Card(self.shell, always) if self.in_kernel else Console(always)
-            context = CellContext(
-                self.shell.user_ns,
-                transform.body_of(cell),
-                identity.cell_id_of(self.shell),
-                self._cells.label,
-                functools.partial(self._cells.unsaved, cell),
-                lambda: bool(self.shell.exit_now),
-                system_root=Path(self.config.system_root),
-            )
             self._interrupts = Interrupts()
             self._interrupts.take()
-            guard = self._guard = Guard(options, context, self.resources, self._surface)
+            self._stop_recording()
+            guard = self._guard = Guard(options, self._context(cell), self.resources, self._surface)
             self._interrupts.on_arrival = guard.note_interrupt
             self._watch_clear_output()
             guard.start()
@@ -76,6 +106,7 @@ class Session:
         meanwhile.take()  # in case the cell has put its own handler in place of ours
         try:
             self._finish(error)
+            self._resume_recording()  # a `with` block may have ended in mid-cell
         finally:
             owed = meanwhile.give_back() | self._interrupts.give_back()
         return owed
@@ -99,6 +130,7 @@ class Session:
             show_panel(self.shell, report)
 
     def close(self) -> None:
+        self.record(None)
         self.end(None)
         self.resources.close()
 

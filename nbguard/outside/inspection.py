@@ -1,4 +1,4 @@
-"""Diagnose a process that never loaded nbguard, from two readings of its stacks and its workers'."""
+"""Diagnose a process that has no guard, from two readings of its stacks and its workers'."""
 
 from __future__ import annotations
 
@@ -6,15 +6,19 @@ import contextlib
 import time
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import psutil
 
 from nbguard.diagnoses.core import waits
 from nbguard.diagnoses.core.engine import diagnose
+from nbguard.diagnoses.core.whereabouts import sentence
 from nbguard.model.code import Frames, Thread, worker_frames
-from nbguard.model.evidence import Death, Evidence, Freeze, Loader, LostBatch, Process, Wait, Worker
+from nbguard.model.evidence import Evidence, Freeze, Loader, LostBatch, Wait, Worker
+from nbguard.model.process import Death, Process
 from nbguard.model.report import Report
 from nbguard.outside.cell_files import sources_for
+from nbguard.outside.other_waits import own_account, with_other_waits
 from nbguard.probes import pyspy, threads
 from nbguard.probes.processes import ProcessProbe
 from nbguard.probes.sources import Sources
@@ -26,7 +30,7 @@ _MOST_CHILDREN, _RETRIES = 32, 6
 @dataclass(frozen=True)
 class _Sight:
     process: Process
-    numbers: dict[str, int]  # its subject thread's, in torch's loader
+    numbers: dict[str, Any]  # a few of its subject thread's variables
 
 
 def inspect(pid: int, notebook: Path | None = None, seconds: float = LOOK_S) -> tuple[Report, Evidence]:
@@ -35,6 +39,18 @@ def inspect(pid: int, notebook: Path | None = None, seconds: float = LOOK_S) -> 
         root = psutil.Process(pid)
     except (psutil.NoSuchProcess, ValueError, OverflowError):
         raise pyspy.Unavailable(f"There is no process {pid}.") from None
+    try:
+        evidence = _watch(root, notebook, seconds)
+    except pyspy.Unavailable:
+        if (evidence := own_account(pid, Evidence(glimpse=seconds))).where is None:
+            raise
+    else:
+        evidence = own_account(pid, evidence)
+    return Report(diagnose(evidence), "inspected", seconds, where=sentence(evidence)), evidence
+
+
+def _watch(root: psutil.Process, notebook: Path | None, seconds: float) -> Evidence:
+    pid = root.pid
     before = {pid: _read(pid)} | _read_children(root)
     probes = {
         each: ProcessProbe(each, 0.0, gil_held=any(thread.holds_gil for thread in sight.process.threads))
@@ -52,13 +68,15 @@ def inspect(pid: int, notebook: Path | None = None, seconds: float = LOOK_S) -> 
         each: _settled(sight, before.get(each), readings.get(each), sources, pid)
         for each, sight in after.items()
     }
-    kernel = replace(sights.pop(pid).process, children=others)
-    evidence = _evidence(kernel, list(sights.values()), _has_dead_child(root), seconds)
-    findings = diagnose(evidence)
-    return Report(findings, "inspected", seconds), evidence
+    own = sights.pop(pid)
+    kernel = replace(own.process, children=others)
+    loading = [sight for sight in sights.values() if "_worker_loop" in _functions(sight.process)]
+    helping = [sight.process for sight in sights.values() if sight not in loading]
+    evidence = _evidence(kernel, loading, _has_dead_child(root), seconds)
+    return with_other_waits(evidence, before[pid].process, helping, own.numbers)
 
 
-def _dump(pid: int) -> list[tuple[Thread, dict[str, int]]]:
+def _dump(pid: int) -> list[tuple[Thread, dict[str, Any]]]:
     """A busy process tears one reading in five or so, and one with locals most often."""
     with contextlib.suppress(pyspy.Unavailable):
         return pyspy.dump_with_numbers(pid)
@@ -74,25 +92,31 @@ def _read(pid: int) -> _Sight:
         raise pyspy.Unavailable(f"Process {pid} has no Python thread.")
     subject, numbers = min(
         found,
-        key=lambda pair: (not _has(pair[0].frames, "_worker_loop", "run_code"), pair[0].name != "MainThread"),
+        key=lambda pair: (
+            not _has(pair[0].frames, "_worker_loop", "run_code", "_launch"),
+            pair[0].name != "MainThread",
+        ),
     )
     others = tuple(thread for thread, _ in found if thread is not subject)
     # After fork, Python still has the parent's id for the thread that forked.
     native_id = (
-        pid if subject.name == "MainThread" or _has(subject.frames, "_worker_loop") else subject.native_id
+        pid
+        if subject.name == "MainThread" or _has(subject.frames, "_worker_loop", "_launch")
+        else subject.native_id
     )
     subject = replace(subject, role="subject", frames=worker_frames(subject.frames), native_id=native_id)
     return _Sight(Process(pid, threads=(subject, *others)), numbers)
 
 
 def _read_children(root: psutil.Process) -> dict[int, _Sight]:
-    """Only those that are DataLoader workers."""
+    """Only those that are a DataLoader's workers, or that multiprocessing has started."""
     sights = {}
     with contextlib.suppress(psutil.Error):
         for child in root.children(recursive=True)[:_MOST_CHILDREN]:
             with contextlib.suppress(pyspy.Unavailable):
                 sights[child.pid] = _read(child.pid)
-    return {pid: sight for pid, sight in sights.items() if "_worker_loop" in _functions(sight.process)}
+    entries = {"_worker_loop", "_bootstrap"}
+    return {pid: sight for pid, sight in sights.items() if entries.intersection(_functions(sight.process))}
 
 
 def _has_dead_child(root: psutil.Process) -> bool:

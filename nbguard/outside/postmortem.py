@@ -12,8 +12,9 @@ from nbguard.diagnoses.kernel import FROZEN_S
 from nbguard.logs.last_words import fault_in, last_words
 from nbguard.logs.tracebacks import parse_dump
 from nbguard.model.codec import FormatError
-from nbguard.model.evidence import Death, Ending, Evidence, Process
+from nbguard.model.evidence import Ending, Evidence
 from nbguard.model.exits import signal_name
+from nbguard.model.process import Death, Process
 from nbguard.model.report import Report
 from nbguard.outside import recorded_run
 from nbguard.record import layout, reading
@@ -30,8 +31,8 @@ def post_mortem(record: Record, exit_code: int | None = None, unasked: bool = Fa
     """None for an ending that is no news. `unasked`: the server knows that nobody asked for it."""
     end = record.end or End()
     exit_code = end.exit_code if exit_code is None else exit_code
-    text, heard_at = record.stderr(since=layout.BURST_AT) if record.running else ("", 0)
-    name, frames = fault_in(record.faults()) or fault_in(text) or ("", ()) if record.running else ("", ())
+    text, heard_at = record.stderr(since=layout.BURST_AT) if record.in_a_cell else ("", 0)
+    name, frames = fault_in(record.faults()) or fault_in(text) or ("", ()) if record.in_a_cell else ("", ())
     # Windows has faulthandler report faults that are then handled, so the exit code has the last word.
     death = Death(exit_code, signal_name(exit_code) or name)
     if not from_outside(death):
@@ -39,19 +40,21 @@ def post_mortem(record: Record, exit_code: int | None = None, unasked: bool = Fa
     died_at = end.at or max(record.heartbeat, heard_at)
     kills = None if end.oom_kills is None else max(0, end.oom_kills - record.pulse[layout.OOM_KILLS])
     faulted = bool(death.signal) and not from_outside(death)
-    if not (unasked or faulted or (record.running and (kills or not _asked_for(record, end, died_at)))):
+    if not (unasked or faulted or (record.in_a_cell and (kills or not _asked_for(record, end, died_at)))):
         return None
-    silent_for = died_at - record.heartbeat if record.running and end.at else 0
+    silent_for = died_at - record.heartbeat if record.in_a_cell and end.at else 0
     if not (unasked or kills) and death.signal == "SIGTERM" and _GRACE_S <= silent_for < FROZEN_S:
         return None  # it could not hear the request to shut down that came first
     dump = parse_dump(record.faults()) if silent_for >= FROZEN_S and not death.frames else []
+    seen = record.last_seen(died_at) if record.in_a_cell else None
     ending = Ending(
         death,
         last_words(text) if died_at - heard_at < _FRESH_S else (),
         kills,
         silent_for,
         recorded_run.saved_sources(record).frames(dump[-1][1]) if dump else (),
-        record.running,
+        record.in_a_cell,
+        seen and replace(seen, frames=recorded_run.saved_sources(record).frames(seen.frames)),
         tuple(finding.title for finding in record.state.report.alarms) if record.running else (),
     )
     evidence = replace(recorded_run.last_evidence(record), ending=ending)
@@ -67,7 +70,7 @@ def _asked_for(record: Record, end: End, died_at: float) -> bool:
 
 
 def without_record(pid: int, exit_code: int | None, oom_kills: int | None) -> Report:
-    """For a kernel that never ran a guarded cell."""
+    """For a kernel that has no record."""
     ending = Ending(Death(exit_code, signal_name(exit_code)), oom_kills=oom_kills, guarded=False)
     return Report(diagnose(Evidence(kernel=Process(pid), ending=ending)), "died")
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 
 from nbguard.diagnoses.core.status import loader_statuses
-from nbguard.model.evidence import Evidence, Loader, Process
+from nbguard.model.evidence import Evidence, Loader
+from nbguard.model.process import Process
 from nbguard.model.report import Finding, Report, State
 from nbguard.probes.sources import Sources
 from nbguard.record import layout
@@ -22,7 +23,7 @@ def saved_sources(record: Record) -> Sources:
 
 def last_evidence(record: Record) -> Evidence:
     """As of the last tick, but with the exact batch."""
-    evidence, pulse = record.evidence if record.running else Evidence(), record.pulse
+    evidence, pulse = record.evidence if record.in_a_cell else Evidence(), record.pulse
     loaders = evidence.loaders
     if record.running and pulse[layout.EPOCH]:
         latest = loaders[0] if loaders else Loader(0, "")
@@ -37,7 +38,7 @@ def last_evidence(record: Record) -> Evidence:
 def report_on(
     record: Record, evidence: Evidence, findings: tuple[Finding, ...], state: State, at: float
 ) -> Report:
-    elapsed = round(max(0.0, at - record.run.began), 2) if record.running else 0.0
+    elapsed = round(max(0.0, at - record.run.began), 2) if record.in_a_cell else 0.0
     last = record.state.report if record.running else Report()
     statuses = loader_statuses(evidence, findings)
-    return replace(last, findings=findings, state=state, elapsed=elapsed, loaders=statuses)
+    return replace(last, findings=findings, state=state, elapsed=elapsed, loaders=statuses, where="")

@@ -9,8 +9,9 @@ from pathlib import Path
 from nbguard.diagnoses.core.engine import diagnose
 from nbguard.diagnoses.core.status import verdict
 from nbguard.model.codec import FormatError
-from nbguard.model.evidence import Freeze, Process
+from nbguard.model.evidence import Freeze
 from nbguard.model.kernel import KernelStatus
+from nbguard.model.process import Process
 from nbguard.model.report import Report, State
 from nbguard.outside import recorded_run
 from nbguard.outside.postmortem import post_mortem
@@ -61,7 +62,8 @@ class StatusReader:
         )
         if not record.alive(now):
             report = post_mortem(record, exit_code, unasked)
-            status = status if record.running else replace(status, cell_id="", timeline=())
+            if not record.running:
+                status = replace(status, cell_id=record.run.cell_id if record.recording else "", timeline=())
             return replace(status, state="died", report=report) if report else None
         if not record.running:
             return status

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from nbguard.logs.tracebacks import parse_dump
 from nbguard.model.code import Thread
-from nbguard.model.evidence import Process
+from nbguard.model.process import Process
 from nbguard.probes import pyspy, threads
 from nbguard.probes.processes import ProcessProbe
 from nbguard.probes.sources import Sources

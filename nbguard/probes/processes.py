@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import psutil
 
-from nbguard.model.evidence import Process
+from nbguard.model.process import Process
 from nbguard.probes import proc
 from nbguard.probes.threads import POLLING_SHARE, all_threads, may_have_alarm
 
@@ -19,8 +19,9 @@ _JUST_NOW_S = 0.1
 # _BURST_S more than _IDLE_SHARE of a core. Both are judgement calls.
 _BURST_S, _IDLE_SHARE = 0.035, 0.01
 _HELPERS = (
-    "multiprocessing.resource_tracker",
+    ".resource_tracker",
     "multiprocessing.forkserver",
+    "multiprocess.forkserver",
     "torch_shm_manager",
     "nbguard.companion.main",
 )
@@ -127,6 +128,11 @@ class ProcessProbe:
                         found += self._observe_child(child, now, root)
         return tuple(found)
 
+    def with_threads(self, now: float, root: int) -> Process:
+        """For a process whose Python stacks are not known."""
+        process, found = self.observe(now), all_threads(self.pid, (), root, most=16)
+        return replace(process, threads=found, expects_signal=may_have_alarm(self.pid))
+
     def _observe_child(self, child: psutil.Process, now: float, root: int) -> list[Process]:
         if child.status() == psutil.STATUS_ZOMBIE:
             return []
@@ -137,8 +143,5 @@ class ProcessProbe:
             probe = self._children[child.pid] = None if helper else ProcessProbe(child.pid, now)
             if probe:
                 probe._name = words[0].replace("\\", "/").rpartition("/")[2] if words else ""
-        if (probe := self._children[child.pid]) is None:
-            return []
-        process = probe.observe(now)
-        found = all_threads(child.pid, (), root, most=16)
-        return [replace(process, threads=found, expects_signal=may_have_alarm(child.pid))]
+        probe = self._children[child.pid]
+        return [probe.with_threads(now, root)] if probe else []

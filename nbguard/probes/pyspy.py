@@ -14,6 +14,7 @@ from typing import Any
 from nbguard.model.code import Frame, Thread
 
 _DEADLINE_S = 5
+_PATHS = ("lock_filename", "build_directory")
 
 
 class Unavailable(Exception):
@@ -35,8 +36,11 @@ def dump(pid: int) -> list[Thread]:
     return [thread for thread, _ in dump_with_numbers(pid, locals_too=False)]
 
 
-def dump_with_numbers(pid: int, locals_too: bool = True) -> list[tuple[Thread, dict[str, int]]]:
-    """Each thread with the whole numbers among its locals in torch's loader, as "function.name"."""
+def dump_with_numbers(pid: int, locals_too: bool = True) -> list[tuple[Thread, dict[str, Any]]]:
+    """Each thread with the whole numbers among its locals in torch's loader, as "function.name".
+
+    The paths that lead to a lock file are among them too, by their bare names.
+    """
     if (path := program()) is None:
         raise Unavailable("py-spy is not installed. Install it with: pip install py-spy")
     command = [path, "dump", "--json", "--nonblocking", "--pid", str(pid), *["--locals"] * locals_too]
@@ -62,8 +66,14 @@ def _thread(thread: dict[str, Any]) -> Thread:
     return Thread(name, frames, native_id=native_id, holds_gil=thread["owns_gil"])
 
 
-def _numbers(thread: dict[str, Any]) -> dict[str, int]:
-    return {
+def _numbers(thread: dict[str, Any]) -> dict[str, Any]:
+    variables = [local for frame in thread["frames"] for local in frame.get("locals") or ()]
+    paths = {
+        v["name"]: v["repr"][1:-1]
+        for v in variables
+        if v["name"] in _PATHS and re.fullmatch('".*"', v.get("repr") or "")
+    }
+    return paths | {
         f"{_function(frame)}.{local['name']}": int(local["repr"])
         for frame in thread["frames"]  # innermost first, so the outermost wins
         if re.search(r"torch.utils.data", frame["filename"])

@@ -25,7 +25,7 @@ _SOCK_DIAG, _BY_FAMILY, _SHOW_PEER, _ANY = 4, 20, 4, 0xFFFFFFFF
 _surveys: dict[tuple[int, Callable[[int], Iterator[str]]], tuple[float, set[str], set[str]]] = {}
 
 
-def _descriptors(pid: int) -> Iterator[str]:
+def descriptors(pid: int) -> Iterator[str]:
     for name in os.listdir(f"/proc/{pid}/fd"):
         with contextlib.suppress(OSError):
             yield os.readlink(f"/proc/{pid}/fd/{name}")
@@ -86,7 +86,7 @@ def _peer(inode: int) -> int:
     return int(peer) if kind == _BY_FAMILY else 0
 
 
-def _lock_holders(status: os.stat_result) -> set[int]:
+def lock_holders(status: os.stat_result) -> set[int]:
     rows = [line.split() for line in Path("/proc/locks").read_text().splitlines()]
     return {int(row[4]) for row in rows if row[1] != "->" and row[5].endswith(f":{status.st_ino}")}
 
@@ -102,10 +102,10 @@ def is_exposed(pid: int, first_argument: int | None, futex: bool, root: int) -> 
         path = f"/proc/{pid}/fd/{first_argument}"
         name, status = os.readlink(path), os.stat(path)
         if stat.S_ISREG(status.st_mode):
-            holders = _lock_holders(status)
+            holders = lock_holders(status)
             return not (holders and holders <= _family(root))
         if name.startswith("socket:"):
             name = f"socket:[{_peer(status.st_ino)}]"
         # Any program may yet open a pipe that has a name.
-        return name.startswith("/") or not _only_family_holds(name, root, _descriptors)
+        return name.startswith("/") or not _only_family_holds(name, root, descriptors)
     return True

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import linecache
 import os
 import re
@@ -25,6 +26,7 @@ _ANOTHER_PYTHON = re.compile(
 _LONGEST_LINE = 240
 
 
+@functools.lru_cache(maxsize=2048)
 def origin_of(file: str) -> Origin:
     if packages := _INSTALLED.findall(file):
         return "runtime" if packages[-1] in _RUNTIME else "library"

@@ -62,9 +62,7 @@ def with_wait(pid: int, thread: Thread, root: int = 0) -> Thread:
     shared &= not re.search("poll|select", wchan)  # these wait for several, and name none
     if futex or shared:
         with contextlib.suppress(ValueError):  # it has woken, or the system does not tell
-            first, operation, _, deadline = (
-                int(w, 16) for w in _read(pid, thread.native_id, "syscall").split()[1:5]
-            )
+            first, operation, _, deadline = call_arguments(pid, thread.native_id)[:4]
             if futex:
                 thread = replace(thread, timed=deadline != 0, private=bool(operation & _FUTEX_PRIVATE))
                 shared = not (thread.private or thread.timed)
@@ -106,3 +104,24 @@ def signal_through(pid: int, thread: int, number: int) -> None:
     if catches(pid, number):
         with contextlib.suppress(OSError):
             os.kill(thread if os.path.exists(f"/proc/{pid}/task/{thread}") else pid, number)
+
+
+def call_arguments(pid: int, thread: int) -> tuple[int, ...]:
+    """Of the system call that it sleeps in. There are none if it has woken, or the system does not tell."""
+    with contextlib.suppress(ValueError):
+        return tuple(int(word, 16) for word in _read(pid, thread, "syscall").split()[1:7])
+    return ()
+
+
+def reads_a_terminal(pid: int, thread: Thread) -> bool:
+    """With no time limit, and waiting for nothing else."""
+    if len(arguments := call_arguments(pid, thread.native_id)) < 6:
+        return False
+    reads = re.search("wait_woken|tty_read", thread.wchan)
+    selects = re.search("poll|select", thread.wchan) and arguments[0] == 1 and not arguments[4]  # readline
+    with contextlib.suppress(OSError):
+        if reads or selects:
+            return os.readlink(f"/proc/{pid}/fd/{arguments[0] if reads else 0}").startswith(
+                ("/dev/pts/", "/dev/tty")
+            )
+    return False

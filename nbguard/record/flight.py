@@ -76,6 +76,7 @@ class FlightRecord:
             self.gpu = Notes(
                 self._allocate(layout.GPU, 4096 if small else layout.GPU_CAPACITY), writable=False
             )
+            self.trail = Notes(self._allocate(layout.TRAIL, layout.TRAIL_CAPACITY))
             flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
             self.faults = os.open(self.folder / layout.FAULTS, flags, 0o600)
             write_whole(
@@ -106,7 +107,7 @@ class FlightRecord:
         """False also for one that the ring will soon overwrite."""
         return file in self._saved and self.journal.written - self._saved[file] < layout.RING_CAPACITY // 2
 
-    def begin_run(self, cells: Iterable[Cell], cell_id: str, began: float, options: dict[str, Any]) -> int:
+    def _begin(self, cells: Iterable[Cell], began: float) -> None:
         """`cells` has the most important first. Nothing here needs room on the disk."""
         journal, start = self.journal, self.journal.written
         for cell in cells:
@@ -114,14 +115,28 @@ class FlightRecord:
                 break
             self._saved[cell.file] = journal.written
             journal.note("cell", file=cell.file, label=cell.label, source=cell.source[:_LONGEST_CELL])
-        run = journal.words[layout.RUN] + 1
-        journal.note("run", run=run, cell_id=cell_id, began=began, options=options)
         os.ftruncate(self.faults, 0)
         for index in (layout.EPOCH, layout.BATCH, layout.TOTAL, layout.INTERRUPTED_AT):
             journal.words[index] = 0
         journal.words[layout.HEARTBEAT] = int(began * 1000)
-        journal.words[layout.RUN], journal.words[layout.RUNNING] = run, 1
+
+    def begin_run(self, cells: Iterable[Cell], cell_id: str, began: float, options: dict[str, Any]) -> int:
+        self._begin(cells, began)
+        run = self.journal.words[layout.RUN] + 1
+        self.journal.note("run", run=run, cell_id=cell_id, began=began, options=options)
+        self.journal.words[layout.RUN], self.journal.words[layout.RUNNING] = run, 1
         return run
+
+    def begin_plain(self, cells: Iterable[Cell], cell_id: str, began: float) -> None:
+        """The last guard's report stays as it is."""
+        self._begin(cells, began)
+        self.journal.note("plain", cell_id=cell_id, began=began)
+        self.journal.words[layout.RECORDING] = int(began * 1000)
+
+    def write_plain(self, evidence: Evidence) -> None:
+        text = codec.dumps({"began": self.journal.words[layout.RECORDING], "evidence": evidence})
+        if len(text) <= layout.MOST_STATE:
+            write_whole(self.folder / layout.PLAIN, text)
 
     def write(self, cell_id: str, report: Report, evidence: Evidence, timeline: tuple[Point, ...]) -> None:
         state = {

@@ -4,6 +4,8 @@ FORMAT = 1
 
 OWNER = "owner.json"  # written once
 STATE = "state.json"  # replaced every second or two
+PLAIN = "plain.json"  # the evidence of a cell that has no guard
+TRAIL = "trail.ring"  # where the cell was at each tick
 JOURNAL = "journal.ring"  # the pulse, and notes of each run and of the cells' sources
 STDERR = "stderr.ring"  # the companion's
 GPU = "gpu.ring"  # the companion's too
@@ -16,6 +18,7 @@ RANKS = "ranks"  # holds a record for each process that the running cell has sta
 EXIT = "{pid}.exit"  # in that folder: how the process ended, by its launcher's account
 
 RING_CAPACITY = 1024 * 1024
+TRAIL_CAPACITY = 8 * 1024
 GPU_CAPACITY = 128 * 1024
 MOST_STATE = 1024 * 1024
 MOST_SLOTS = 96  # at a time
@@ -30,12 +33,15 @@ STACK_SIGNAL = 7
 INTERRUPTED_AT = 8
 LEAVING = 9  # a front end has asked the kernel to shut down
 OOM_KILLS = 10  # the system's count when the run began
+RECORDING = 11  # while a cell with no guard runs: when it began
+PLAIN_AT = 12  # the stderr ring's cursor at that time
 
 # The stderr ring's words.
 BEGUN, ENDED = 0, 1  # how many guards have begun and ended, as the companion has heard
 BEGIN_AT, END_AT = 2, 3  # the ring's cursor at the latest of each
 HEARD_AT = 4  # when the latest text came
 BURST_AT = 5  # the cursor where text last began after a pause
+PASSED_ON = 6  # how often the companion has said that all text so far has been passed on
 
 # The GPU ring's word: when the NVML call in progress began, or 0.
 CALL_BEGAN = 0

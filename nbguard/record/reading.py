@@ -16,6 +16,7 @@ from nbguard.model import codec
 from nbguard.model.evidence import Evidence
 from nbguard.model.kernel import Point
 from nbguard.model.report import Report
+from nbguard.model.waits import LastSeen
 from nbguard.record import layout
 from nbguard.record.files import read_json
 from nbguard.record.flight import Cell
@@ -95,6 +96,15 @@ class Record:
         return bool(self.pulse[layout.RUNNING])
 
     @property
+    def recording(self) -> bool:
+        """A cell with no guard is running."""
+        return bool(self.pulse[layout.RECORDING])
+
+    @property
+    def in_a_cell(self) -> bool:
+        return self.running or self.recording
+
+    @property
     def heartbeat(self) -> float:
         return self.pulse[layout.HEARTBEAT] / 1000
 
@@ -113,7 +123,17 @@ class Record:
 
     @property
     def evidence(self) -> Evidence:
-        return codec.decode(Evidence, self._state.get("evidence", {}))
+        state = read_json(self.folder / layout.PLAIN) or {} if self.recording else self._state
+        current = not self.recording or state.get("began") == self.pulse[layout.RECORDING]
+        return codec.decode(Evidence, state.get("evidence", {}) if current else {})
+
+    def last_seen(self, died_at: float) -> LastSeen | None:
+        if not (path := self.folder / layout.TRAIL).exists():
+            return None
+        with contextlib.closing(Notes(str(path), writable=False)) as trail:
+            notes = [note for note in trail.new_notes()[-1:] if note.get("began") == self.run.began]
+        ago = max(0.0, died_at - self.heartbeat)
+        return codec.decode(LastSeen, notes[0] | {"ago": ago}) if notes else None
 
     @functools.cached_property
     def _notes(self) -> list[dict[str, Any]]:
@@ -122,7 +142,8 @@ class Record:
 
     @property
     def run(self) -> Run:
-        return codec.decode(Run, next((note for note in reversed(self._notes) if note["kind"] == "run"), {}))
+        kind = "plain" if self.recording else "run"
+        return codec.decode(Run, next((note for note in reversed(self._notes) if note["kind"] == kind), {}))
 
     @property
     def options(self) -> dict[str, Any]:
@@ -151,6 +172,8 @@ class Record:
             return "", 0
         with contextlib.closing(Notes(str(path), writable=False)) as ring:
             start = max(ring.words[layout.BEGIN_AT], ring.words[since], ring.written - most)
+            if self.recording and since != layout.BEGIN_AT:
+                start = max(start, self.pulse[layout.PLAIN_AT])
             return ring.read(start)[0].decode("utf-8", "replace"), ring.words[layout.HEARD_AT] / 1000
 
     @property

@@ -25,6 +25,9 @@ AGENT_THREAD = 8  # the native id of the thread that answers for stacks
 STACK_SIGNAL = 9  # the signal that makes it dump its stacks; 0 when there is none
 STACKS_ASKED = 10
 RECOVERS = 11  # 1: tell the kernel of a batch that cannot be sent, so that it loads that batch itself
+# In a pool's worker, TASK is the job (-1 while it is being unpickled), POSITION the task's place in that
+# job, and SENT counts items. Two runs of words hold text, by byte offset and length.
+FUNCTION, ITEM = (12 * 8, 32), (16 * 8, 112)
 
 PHASES: tuple[Phase, ...] = ("starting", "init", "idle", "loading", "collating", "done", "interrupted")
 STARTING, INIT, IDLE, LOADING, COLLATING, DONE, INTERRUPTED = range(len(PHASES))

@@ -34,4 +34,5 @@ class CellContext:
     leaving: Callable[[], bool] = field(default=lambda: False)
     program: str | None = None  # set in a process that another guard's cell has started
     one_block: bool = False  # of a script, which may go on after it
+    plain: bool = False  # the cell has no guard, so it is only recorded
     system_root: Path = Path("/")

@@ -8,6 +8,7 @@ from typing import Any
 
 # A process has one guard at a time, since they would share descriptor 2 and torch's classes.
 guard: Any = None
+recording: Any = None  # what keeps the record of a cell that has none
 # The error that ended the CUDA context. Only a restart brings that back.
 context_killed_by = ""
 # For save cells, by each run's name: the variables that only its stopped function could reach.

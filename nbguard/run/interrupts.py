@@ -56,12 +56,21 @@ class Interrupts:
                 return
         self._former(number, frame)
 
+    def resend_later(self) -> None:
+        """After `give_back`, for one that is still wanted."""
+        threading.Timer(_RETRY_S, _interrupt).start()
+
     def _retry(self) -> None:
         time.sleep(_RETRY_S)
-        if self._owed and sys.platform == "win32":
-            _thread.interrupt_main()
-        elif self._owed:
-            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
+        if self._owed:
+            _interrupt()
+
+
+def _interrupt() -> None:
+    if sys.platform == "win32":
+        _thread.interrupt_main()
+    else:
+        signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
 
 
 def is_owed() -> bool:

@@ -33,16 +33,23 @@ class Scene:
     relay: StderrRelay | None
     between_steps: Callable[[Callable[[], object]], threading.Event]  # has the looping thread do it
     thread: int = field(default_factory=threading.get_ident)  # the cell's
+    native_thread: int = field(default_factory=threading.get_native_id)
     clock: RunClock = field(default_factory=RunClock)
     running: bool = True
     interrupted_at: float | None = None  # by time.monotonic
     stopped_at: int | None = None  # the batches that had been delivered at the latest stop
     ended_by_us: set[int] = field(default_factory=set)  # processes, so their deaths are no news
+    signalled: dict[int, int] = field(default_factory=dict)  # by the cell. Pid 0 stands for any
     stacks_wanted_by: set[object] = field(default_factory=set)
 
     @functools.cached_property
     def oom_kills_before(self) -> int:
         return memory_probe(self.context.system_root).oom_kills() or 0
+
+    def has_signalled(self, pid: int, exit_code: int | None) -> bool:
+        """Whether the cell may have sent the signal that ended this process."""
+        sent = self.signalled
+        return -(exit_code or 0) == sent.get(pid) or (0 in sent and -(exit_code or 0) in (sent[0], 9, 15))
 
     def top_frame(self) -> FrameType | None:
         return sys._current_frames().get(self.thread)

@@ -32,11 +32,11 @@ def render(report: Report) -> str:
                 blocks.append(f"**Suggested:** {_prose(fix.summary)}")
                 blocks += [fenced(printable(redact(fix.code)), "python")] if fix.code else []
     if not report.findings:
-        blocks.append("nbguard found nothing wrong.")
+        blocks.append("No known cause fits." if report.where else "nbguard found nothing wrong.")
     loaders = [
         f"{loader.dataset}: {len(loader.workers)} workers {loader.start_method}".strip()
         for loader in report.loaders
     ]
-    facts = [status_line(report), *loaders, report.environment, *report.notices]
+    facts = [status_line(report), report.where, *loaders, report.environment, *report.notices]
     blocks.append(fenced(printable(redact("\n".join(filter(None, facts))))))
     return "\n\n".join(blocks) + "\n"

@@ -42,8 +42,9 @@ def _progress(loader: LoaderStatus) -> list[str]:
     return parts + ([f"{loader.wait_share:.0%} waiting for data"] if loader.rate or loader.wait_share else [])
 
 
-def rank_lines(report: Report) -> list[str]:
-    lines = []
+def further_lines(report: Report) -> list[str]:
+    """Under the figures: where the cell is, and each rank."""
+    lines = [report.where] if report.where else []
     for rank in report.ranks[:_MOST_RANKS]:
         parts = [
             f"{rank.name}: {rank.doing}",

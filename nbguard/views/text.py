@@ -43,7 +43,7 @@ def finding_text(finding: Finding) -> str:
 def render(report: Report) -> str:
     return "\n\n".join(
         [
-            printable("\n  ".join([status_line(report), *status.rank_lines(report)])),
+            printable("\n  ".join([status_line(report), *status.further_lines(report)])),
             *map(finding_text, report.findings),
             *map(printable, report.notices),
         ]

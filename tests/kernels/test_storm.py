@@ -200,6 +200,7 @@ def test_a_blow_in_mid_run(storm, blow):
 
 
 def test_a_fault_in_each_probe(storm):
+    storm.ok("nbguard.run.fault_isolation._STRIKES = 1")  # a short cell may not come to a third
     for probe in PROBES:
         storm.ok(
             f"from unittest import mock; fault = mock.patch('nbguard.{probe}', side_effect=KeyError); fault.start();"
@@ -211,6 +212,7 @@ def test_a_fault_in_each_probe(storm):
         # With the display off, only the record has the report.
         report = cell.report if cell.cards else storm.command("report")
         assert (probe, any("KeyError" in notice for notice in report["notices"])) == (probe, True)
+    storm.ok("nbguard.run.fault_isolation._STRIKES = 3")
 
 
 def test_forks_while_the_watchdog_runs(storm):

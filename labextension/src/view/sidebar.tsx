@@ -63,7 +63,7 @@ function Result({ monitor, commands }: Props): JSX.Element {
       {outcome && (
         <section className="nbg-outcome">
           <div className="nbg-row">
-            <span>{outcome.message}</span>
+            <span className="nbg-where">{outcome.message}</span>
             <Button
               minimal
               aria-label="Close this result"
@@ -98,6 +98,7 @@ function Followed({ detail, ...props }: Props & { detail: Detail }): JSX.Element
           <VerdictMark state={detail.state} />
         </div>
         <p className="nbg-quiet">{summary(detail)}</p>
+        {isRunning(detail) && report?.where && <p className="nbg-where">{report.where}</p>}
         <Actions ids={ACTIONS} {...props} />
       </section>
       <Result {...props} />

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from nbguard.model.evidence import Death
+from nbguard.diagnoses.core.error_patterns import Phrases, says
+from nbguard.model.code import own_frame
+from nbguard.model.process import Death
 from nbguard.model.report import Fix
 
 _FAULTS = {
@@ -31,3 +33,89 @@ def manner(death: Death) -> str:
     if death.signal in _FAULTS:
         return f"{death.signal} ({_FAULTS[death.signal]})"
     return death.signal or (f"exit code {death.exit_code}" if death.exit_code is not None else "an error")
+
+
+NATIVE = "Native code (C, C++ or CUDA) ended the whole process, so Python had no chance to raise an error."
+Cause = tuple[str, tuple[Fix, ...]]  # the likely one, and what to do
+
+_NO_SCREEN: Cause = (
+    "Qt tried to open a window, and there is no screen here. cv2.imshow does that, and so does "
+    "matplotlib's Qt backend.",
+    (
+        Fix("Show the image in the notebook instead, with plt.imshow in place of cv2.imshow"),
+        Fix(
+            "Or tell Qt to do without a screen, before it is imported",
+            'import os\nos.environ["QT_QPA_PLATFORM"] = "offscreen"',
+        ),
+    ),
+)
+_METAL: Cause = (
+    "An assertion failed in Metal, which runs torch's mps device. It takes fewer shapes and types than the "
+    "CPU does, and no tensor past its size limit.",
+    (
+        Fix('Run the same step with device "cpu", where a wrong shape or type raises a clear error'),
+        Fix("If it works there, use float32 and smaller batches on mps, or update torch and macOS"),
+    ),
+)
+_HEAP: Cause = (
+    "Native code found its memory damaged. The damage may have been done earlier, by another library.",
+    (
+        Fix(
+            "Import only what this cell needs in a fresh kernel, to find which libraries clash, and "
+            "update those"
+        ),
+    ),
+)
+NO_SCREEN = ("qt.qpa.", "no Qt platform plugin could be initialized", "cannot connect to X server")
+METAL = ("MPS…failed assertion", "MTL…failed assertion", "Metal…failed assertion", "AGX…failed assertion")
+_BY_WORDS: tuple[tuple[Phrases, Cause], ...] = (
+    (NO_SCREEN, _NO_SCREEN),
+    (METAL, _METAL),
+    (("double free or corruption", "free(): invalid", "malloc(): ", "corrupted size vs"), _HEAP),
+)
+
+
+def _by_signal(name: str, library: str, place: str) -> Cause:
+    if name in ("SIGILL", "STATUS_ILLEGAL_INSTRUCTION"):
+        return (
+            "The processor met an instruction that it lacks. Usually a library was built for a newer one "
+            "(AVX, AVX2 or AVX-512), or for Intel when this is an Apple chip.",
+            (
+                Fix(
+                    f"Install a build of {library} that suits this processor: conda-forge's, or an older "
+                    "release"
+                ),
+            ),
+        )
+    if name in ("SIGFPE", "STATUS_INTEGER_DIVIDE_BY_ZERO"):
+        return (
+            "Native code divided an integer by zero. An empty tensor, or a size, stride or count of 0, is "
+            "the usual reason.",
+            (Fix(f"Print the shapes and sizes that are passed at {place}, and look for a 0"),),
+        )
+    if name in ("SIGBUS", "STATUS_IN_PAGE_ERROR"):
+        return (
+            "A file that was mapped into memory is no longer all there. It was cut short or overwritten "
+            "while in use, or its disk, or shared memory (/dev/shm), is full or has gone.",
+            (
+                Fix("Do not write to a file while np.memmap, mmap=True or a dataset has it open"),
+                Fix("Check the free space on its disk and in /dev/shm"),
+            ),
+        )
+    if name == "STATUS_STACK_OVERFLOW":
+        return (
+            "The stack overflowed.",
+            (Fix(f"Look for a function that calls itself without end, from {place}"),),
+        )
+    if name == "STATUS_HEAP_CORRUPTION":
+        return _HEAP
+    return NATIVE, (Fix(f"Check what is passed at {place}. If that is sound, update or reinstall {library}"),)
+
+
+def likely_cause(death: Death, last_words: tuple[str, ...] = ()) -> Cause:
+    """Of a fault: by its last words where those are well known, and else by its signal."""
+    known = next((cause for phrases, cause in _BY_WORDS if says("\n".join(last_words), phrases)), None)
+    own = own_frame(death.frames)
+    library = "the library that is called there" if own else "the libraries that were in use"
+    library = f"the library at {own.place}" if own and death.signal == "SIGILL" else library
+    return known or _by_signal(death.signal, library, own.place if own else "that step")

@@ -27,6 +27,7 @@ class Trait(enum.Flag):
     SHORTAGE = enum.auto()  # so do fewer workers and less prefetch
     TAINTS = enum.auto()  # its samples must never be loaded in the kernel
     STALL = enum.auto()  # a wait, which the next batch ends
+    POLLS = enum.auto()  # the cell moves about while it waits, so a stop must land wherever it is
     SLOW = enum.auto()  # its note is about speed
     HELD = enum.auto()  # the user's variables may hold what runs out, and are worth a search
     ALWAYS_FATAL = enum.auto()  # its words explain a death even with no exit status

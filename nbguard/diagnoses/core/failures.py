@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 
-from nbguard.diagnoses.core import waits
+from nbguard.diagnoses.core import crews, waits
+from nbguard.model.children import Crew, DeadChild, Helper
 from nbguard.model.code import Error
-from nbguard.model.evidence import Death, Evidence, Loader, LostBatch, Worker
+from nbguard.model.evidence import Evidence, Loader, LostBatch, Worker
+from nbguard.model.process import Death
 from nbguard.model.report import Finding, Fix, Severity
 from nbguard.model.units import counted
 
@@ -18,7 +20,7 @@ _SETTLE_S = 0.5  # for torch to raise by itself, before we call a wait hopeless
 
 @dataclass(frozen=True)
 class Failure:
-    """One of: a lost batch, a dead worker, or an exception."""
+    """One of: a lost batch, a dead worker, helper or command, or an exception."""
 
     loader: Loader | None
     error: Error | None
@@ -29,6 +31,15 @@ class Failure:
     printed: bool = False  # known only from stderr, where anyone may print anything
     of_a_rank: bool = False  # so the CUDA context that it ended was not the kernel's
     logged: bool = False  # from a log that the user has asked about
+
+    crew: Crew | None = None  # of `helper`
+    helper: Helper | None = None
+    child: DeadChild | None = None
+
+    @property
+    def death(self) -> Death | None:
+        victim = self.dead or self.helper or self.child
+        return victim.death if victim else None
 
     @property
     def worker(self) -> int | None:
@@ -121,6 +132,20 @@ def _deaths(loader: Loader, evidence: Evidence) -> Iterator[Failure]:
         yield Failure(loader, death.error, hopeless=hopeless, dead=worker)
 
 
+def _helper_deaths(crew: Crew, evidence: Evidence) -> Iterator[Failure]:
+    for helper, hopeless in crews.losses(crew, evidence):
+        death = helper.death or Death(None)
+        if crew.kind != "process" or hopeless or (death.error and helper.phase == "starting"):
+            spare = not (hopeless or crews.had_work(crew, helper) or evidence.error)
+            yield Failure(
+                None, death.error, "warning" if spare else "error", hopeless, crew=crew, helper=helper
+            )
+        elif death.signal and death.signal != "SIGPIPE":
+            name = f"{helper.name} ({helper.function})" if helper.function else helper.name
+            child = DeadChild(name, helper.process.pid, death, oom_kills=evidence.host.oom_kills)
+            yield Failure(None, None, child=child)
+
+
 def _gather(evidence: Evidence) -> Iterator[list[Failure]]:
     """Failures, grouped by the loader that they belong to. A log tells one story, so it is one group."""
     if evidence.logged:
@@ -134,6 +159,11 @@ def _gather(evidence: Evidence) -> Iterator[list[Failure]]:
         if loader.error:
             failures.append(Failure(loader, loader.error))
         yield failures
+    for crew in evidence.crews:
+        yield list(_helper_deaths(crew, evidence))
+    yield [
+        Failure(None, Error("", "\n".join(each.last_words)), child=each) for each in evidence.dead_children
+    ]
     error = evidence.error
     # What a launcher raises only repeats a rank's failure.
     if (
@@ -159,7 +189,9 @@ def root_failures(
         others = [finding for finding in findings if finding is not root]
         lines = [f"Also: {finding.title}" for finding in others if finding.code != root.code][:2]
         if not evidence.logged and (
-            alike := sum(finding.code == root.code and finding.worker is not None for finding in others)
+            alike := sum(
+                f.code == root.code and (f.worker is not None or bool(failures[0].death)) for f in others
+            )
         ):
             lines.append(f"The same happened {counted(alike, 'more time')}")
         stop = next((finding.stop for finding in findings if finding.stop), root.stop)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from nbguard.diagnoses.core.diagnosis import Trait, has
+from nbguard.diagnoses.core.whereabouts import has_left
 from nbguard.model.evidence import Evidence, Rank, Worker
 from nbguard.model.gpu import GpuState
 from nbguard.model.kernel import Verdict
@@ -30,8 +31,8 @@ def loader_statuses(evidence: Evidence, findings: tuple[Finding, ...]) -> tuple[
             loader.epoch,
             loader.batch,
             loader.total,
-            round(loader.rate, 2),
-            round(loader.wait_share, 3),
+            0 if has_left(loader, evidence) else round(loader.rate, 2),
+            0 if has_left(loader, evidence) else round(loader.wait_share, 3),
             loader.start_method,
             tuple(
                 WorkerStatus(

@@ -8,7 +8,8 @@ from dataclasses import replace
 from typing import Literal
 
 from nbguard.model.code import Frames, Thread
-from nbguard.model.evidence import Evidence, Loader, Process, Worker
+from nbguard.model.evidence import Evidence, Loader, Worker
+from nbguard.model.process import Process
 
 Kind = Literal["lock", "pipe", "child", "sleep", "socket", "disk", "person", "running", "unknown"]
 BLOCKING = ("lock", "pipe", "child")
@@ -62,7 +63,11 @@ def kind_of(thread: Thread) -> Kind:
         return "disk" if thread.state == "D" else "running"
     if "futex" in thread.wchan:
         return "sleep" if (_has_deadline(thread.frames) if thread.timed is None else thread.timed) else "lock"
-    on_a_pipe = top is not None and top.within("/multiprocessing/connection.py") and top.function != "accept"
+    on_a_pipe = (
+        top is not None
+        and top.within("/multiprocessing/connection.py", "/multiprocess/connection.py")
+        and top.function != "accept"
+    )
     if on_a_pipe and top is not None and top.function != "wait" and not top.function.endswith("_wait"):
         return "pipe"  # a duplex Pipe is a socket underneath, but only a relative writes to it
     if any(f.function == "_wait_for_updates" and f.within("/multiprocessing/pool.py") for f in thread.frames):
@@ -110,7 +115,7 @@ def _is_held(thread: Thread) -> bool:
     return kind_of(thread) in BLOCKING and not thread.exposed
 
 
-def _could_act(process: Process) -> bool:
+def could_act(process: Process) -> bool:
     if process.stopped:
         return False
     threads = [thread for thread in process.threads if thread.role != "service"]
@@ -137,7 +142,7 @@ def releasers(process: Process, neighbours: Iterable[Process] = ()) -> Iterator[
     if subject is not None and is_private(subject) and not relayed:
         return
     for other in (*process.children, *neighbours):
-        if _could_act(other):
+        if could_act(other):
             yield f"process {other.pid} ({other.name})" if other.name else f"process {other.pid}"
 
 

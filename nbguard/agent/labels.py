@@ -1,0 +1,48 @@
+"""A task's function and item in a few words, without running any of the user's code."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import types
+from typing import Any
+
+_LONGEST, _MOST_PARTS = 100, 3
+
+
+def name_of(function: Any) -> str:
+    while type(function) is functools.partial:
+        function = function.func
+    kind = type(function)
+    plain = kind in (types.FunctionType, types.BuiltinFunctionType, types.MethodType, type)
+    return str(getattr(function, "__name__", "")) if plain else kind.__name__
+
+
+def label(item: Any, room: int = _LONGEST) -> str:
+    kind = type(item)
+    if kind is int:
+        return repr(item) if item.bit_length() < 128 else "a very large number"
+    if kind is str:
+        if len(item) <= room:
+            return repr(item)
+        is_a_path = " " not in item[:8] and ("/" in item[-room:] or "\\" in item[-room:])
+        return repr("…" + item[-room:] if is_a_path else item[:room] + "…")
+    if kind in (float, bool, type(None)):
+        return repr(item)
+    if kind in (tuple, list, dict) and room == _LONGEST:
+        parts = itertools.islice(item.values() if kind is dict else item, _MOST_PARTS)
+        share = room // min(_MOST_PARTS, len(item) + 0.5) - 4
+        return (
+            f"({', '.join([label(part, int(share)) for part in parts] + ['…'] * (len(item) > _MOST_PARTS))})"
+        )
+    package = str(kind.__module__).partition(".")[0]
+    if package == "pathlib" or (package == "numpy" and kind.__name__ == "str_"):
+        return label(str(item), room)
+    if package == "numpy" and kind.__name__.startswith(("int", "uint", "float")):
+        return str(item)
+    return f"<{kind.__name__}>"
+
+
+def arguments_label(arguments: Any) -> str:
+    """Of one call."""
+    return label(arguments[0] if type(arguments) in (tuple, list) and len(arguments) == 1 else arguments)

@@ -1,0 +1,182 @@
+"""The commands that the user's code starts, how each ends, and which signals the cell itself has sent."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import signal
+import sys
+import traceback
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from nbguard.loader.patches import Patches, Places
+from nbguard.log import logger, optional
+from nbguard.model.code import Frame
+from nbguard.probes.sources import origin_of
+
+_PLACES: Places = {
+    "subprocess": (("Popen", "__init__", "start"), ("Popen", "wait", "check"), ("Popen", "poll", "check")),
+    "pexpect.pty_spawn": (("spawn", "_spawn", "start"), ("spawn", "isalive", "check")),
+    "os": (("", "system", "system"), ("", "kill", "kill"), *[("", "killpg", "kill")] * hasattr(os, "killpg")),
+}
+_KILLS = re.compile(r"(?:^|[\s;|&/])(?:p?kill|killall|taskkill|fuser|scancel)\s")
+_TIMES_OUT = re.compile(r"(?:^|[\s;|&/])timeout\s")
+# What a shell prints before it exits with 128 and the signal's number.
+_SHELLS_WORD = re.compile(
+    r"\b(Killed|Terminated|Segmentation fault|Aborted|Bus error|Illegal instruction|Floating)"
+)
+_MOST, _LONGEST = 256, 160
+
+
+def text_of(child: Any) -> str:
+    given = vars(child).get("args") or ""
+    words = list(map(os.fsdecode, [given] if isinstance(given, (str, bytes, os.PathLike)) else given))
+    if len(words) == 3 and words[1] == "-c" and words[0].endswith("sh"):
+        words = words[2:]
+    return _shortened(" ".join(words))
+
+
+def _shortened(command: str) -> str:
+    program, _, rest = " ".join(command.split()).partition(" ")
+    command = f"{os.path.basename(program)} {rest}".strip()
+    return command if len(command) <= _LONGEST else command[:_LONGEST] + "…"
+
+
+def output_of(child: Any) -> str:
+    """The end of what a `!command` has printed."""
+    seen = vars(child).get("before") or b""
+    return seen[-2000:].decode(errors="replace") if isinstance(seen, bytes) else str(seen)[-2000:]
+
+
+@dataclass
+class Command:
+    text: str
+    site: Frame
+    oom_kills_before: int | None
+    pid: int = 0
+    child: Callable[[], Any] = field(default=lambda: None)
+    exit_code: int | None = None  # a negative one is a signal
+    oom_kills: int | None = None
+    output: str = ""
+    may_be_killed: bool = False  # by its own time limit, or by another of the cell's commands
+
+
+class Commands:
+    def __init__(self, signalled: dict[int, int], oom_kills: Callable[[], int | None]) -> None:
+        self._signalled, self._oom_kills, self._pid = signalled, oom_kills, os.getpid()
+        self._running: dict[int, Command] = {}
+        self.failed: list[Command] = []  # by a signal, or with one of Windows' statuses
+        wrappers = {"start": self._wrap_start, "check": self._wrap_check}
+        wrappers |= {"system": self._wrap_system, "kill": self._wrap_kill}
+        self._patches = Patches(_PLACES, wrappers, lambda error: logger.debug("No tap: %r", error))
+
+    def install(self) -> None:
+        self._patches.install()
+
+    def remove(self) -> None:
+        self._pid = 0  # a wrapper that someone has wrapped in turn stays
+        self._patches.remove()
+
+    def sweep(self) -> None:
+        """For those in the background, which nobody waits for."""
+        for command in list(self._running.values()):
+            if (child := command.child()) is None:
+                self._running.pop(command.pid, None)
+            elif not self._check(child) and sys.platform == "linux":
+                with contextlib.suppress(ChildProcessError):
+                    if status := os.waitid(os.P_PID, command.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+                        self._end(command, status.si_status * (1 if status.si_code == os.CLD_EXITED else -1))
+
+    def _begin(self, text: str) -> Command | None:
+        """Only for the user's own. A library knows what its children's deaths mean, and some expect them."""
+        for other in list(self._running.values()) if _KILLS.search(text) else ():
+            other.may_be_killed = True
+        if _KILLS.search(text):
+            self._signalled[0] = signal.SIGTERM
+        for frame, line in traceback.walk_stack(sys._getframe(2)):
+            code, package = frame.f_code, str(frame.f_globals.get("__name__")).partition(".")[0]
+            if origin_of(code.co_filename) == "user":
+                site = Frame(code.co_filename, line or 0, code.co_name)
+                return Command(text, site, self._oom_kills(), may_be_killed=bool(_TIMES_OUT.search(text)))
+            if package not in ("subprocess", "os", "pexpect", "IPython", "ipykernel", "google", "nbguard"):
+                break
+        return None
+
+    def _check(self, child: Any) -> bool:
+        state = vars(child)
+        command = self._running.get(state.get("pid", 0))
+        code = -state["signalstatus"] if state.get("signalstatus") else state.get("exitstatus")
+        code = state.get("returncode", code)
+        if command and code is not None:
+            self._end(command, code, output_of(child))
+        return code is not None
+
+    def _end(self, command: Command, code: int, output: str = "") -> None:
+        if (command.pid and not self._running.pop(command.pid, None)) or 0 <= code <= 128:
+            return
+        now, before = self._oom_kills(), command.oom_kills_before
+        command.oom_kills = None if now is None or before is None else now - before
+        by_a_shell = _SHELLS_WORD.search(output[-400:]) or (code == 128 + 9 and command.oom_kills)
+        code = 128 - code if 128 < code < 160 and by_a_shell else code
+        if (code < 0 or code >= 0xC0000000) and len(self.failed) < _MOST:
+            command.exit_code, command.output = code, output
+            self.failed.append(command)
+
+    def _wrap_start(self, stock: Any) -> Any:
+        def start(child: Any, *args: Any, **kwargs: Any) -> None:
+            __tracebackhide__ = True
+            stock(child, *args, **kwargs)
+            with optional("Noting a command"):
+                if os.getpid() == self._pid and len(self._running) < _MOST:
+                    self._signalled.pop(child.pid, None)
+                    if command := self._begin(text_of(child)):
+                        command.pid, command.child = child.pid, weakref.ref(child)
+                        self._running[child.pid] = command
+
+        return start
+
+    def _wrap_check(self, stock: Any) -> Any:
+        def check(child: Any, *args: Any, **kwargs: Any) -> Any:
+            __tracebackhide__ = True
+            result = stock(child, *args, **kwargs)
+            if self._running:
+                with optional("Noting a command's end"):
+                    self._check(child)
+            return result
+
+        return check
+
+    def _wrap_system(self, stock: Any) -> Any:
+        def system(command: Any) -> int:
+            __tracebackhide__ = True
+            noted = None
+            with optional("Noting a command"):
+                noted = self._begin(_shortened(os.fsdecode(command))) if os.getpid() == self._pid else None
+            status: int = stock(command)
+            with optional("Noting a command's end"):
+                if noted:
+                    self._end(noted, status % 2**32 if os.name == "nt" else os.waitstatus_to_exitcode(status))
+            return status
+
+        return _in_os(system, stock)
+
+    def _wrap_kill(self, stock: Any) -> Any:
+        group = stock.__name__ == "killpg"
+
+        def kill(pid: Any, number: Any, /) -> None:
+            __tracebackhide__ = True
+            if number and isinstance(pid, int) and len(self._signalled) < 16 * _MOST:
+                self._signalled[0 if group else max(0, pid)] = number
+            stock(pid, number)
+
+        return _in_os(kill, stock)
+
+
+def _in_os(wrapper: Any, stock: Any) -> Any:
+    """So that it pickles as the function that it stands for."""
+    wrapper.__module__, wrapper.__name__, wrapper.__qualname__ = "os", stock.__name__, stock.__name__
+    return wrapper

@@ -1,0 +1,69 @@
+"""Ending the processes that a stopped cell was waiting for."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import traceback
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from nbguard.agent.facts import frames_from
+from nbguard.agent.objects import attributes, is_a, walk
+from nbguard.diagnoses.core.waits import LAUNCHERS
+from nbguard.probes.sources import origin_of
+from nbguard.record import reading
+
+_PROCESSES = (
+    ("subprocess", "Popen"),
+    ("multiprocessing", "Popen"),
+    ("pexpect", "spawn"),
+    ("asyncio", "Process"),
+)
+
+
+def awaited_processes(thread: int) -> set[int]:
+    """Those that a launcher holds, below the user's innermost line. Its frames are about to be left."""
+    top, pids = sys._current_frames().get(thread), set()
+    for frame, _ in traceback.walk_stack(top) if top else ():
+        if origin_of(frame.f_code.co_filename) == "user":
+            break
+        if frames_from(frame)[-1].within(*LAUNCHERS):
+            for node in walk(list(frame.f_locals.items()), limit=2000, leaf=_holds_none):
+                if any(is_a(node.value, *kind) for kind in _PROCESSES):
+                    pids.add(attributes(node.value).get("pid"))
+    return {pid for pid in pids if isinstance(pid, int)}
+
+
+def _holds_none(value: Any) -> bool:
+    """The shell, among much else, leads to the user's variables, and so to every job of theirs."""
+    package = str(type(value).__module__).partition(".")[0]
+    return package not in ("builtins", "multiprocessing", "torch") or is_a(
+        value, "torch", "Module", "Dataset"
+    )
+
+
+def end_children(records: Path, doomed: set[int], ended: set[int]) -> None:
+    """Kill each guarded child that is among `doomed` or descends from one, and first add it to `ended`."""
+    victims: list[psutil.Process] = []
+    for folder in reading.folders(records):
+        with contextlib.suppress(psutil.Error, OSError, ValueError):
+            owner = reading.Record(folder).owner
+            process = psutil.Process(owner.pid)
+            if owner.alive and doomed & {each.pid for each in (process, *process.parents())}:
+                ended.add(owner.pid)
+                victims += [*process.children(recursive=True), process]
+    for process in victims:
+        with contextlib.suppress(psutil.Error, OSError):
+            process.kill()
+
+
+def end_processes(pids: list[int], ended: set[int]) -> None:
+    """Those of them that still descend from this process."""
+    family = {child.pid: child for child in psutil.Process().children(recursive=True)} if pids else {}
+    for pid in family.keys() & pids:
+        ended.add(pid)
+        with contextlib.suppress(psutil.Error, OSError):
+            family[pid].kill()

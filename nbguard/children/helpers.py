@@ -1,0 +1,113 @@
+"""The pool workers and Processes that this process has started. They outlive the cell that made them."""
+
+from __future__ import annotations
+
+import array
+import collections
+import contextlib
+import os
+import sys
+import time
+import types
+import weakref
+from typing import Any
+
+import psutil
+
+from nbguard.loader.worker_handle import WorkerHandle
+from nbguard.model.children import CrewKind
+from nbguard.record import slot as word
+from nbguard.record.slot import Slot
+
+MOST_EQUIPPED, MOST_KNOWN, MOST_DEAD = 48, 256, 64
+
+
+def kind_of(process: Any) -> CrewKind:
+    target = vars(process).get("_target")
+    if type(target) is not types.FunctionType:
+        return "process"
+    if target.__name__ in ("worker", "clean_worker") and "multiprocess" in str(target.__module__):
+        return "pool"
+    return "executor" if target.__name__ == "_process_worker" else "process"
+
+
+class HelperHandle(WorkerHandle):
+    """It holds neither the Process nor its arguments, and leaves the reaping to their owner."""
+
+    def __init__(self, process: Any, kind: CrewKind, queue: Any, slot: Slot | None = None) -> None:
+        """The process has been started. `queue` is its pool's, for tasks."""
+        super().__init__(0, process._popen, slot)
+        self.name, self.kind, self.pid = str(process.name), kind, process._popen.pid
+        self.method: str = process._popen.method
+        self.package = (
+            "joblib" if "loky" in self.method else type(process._popen).__module__.partition(".")[0]
+        )
+        self.queue = weakref.ref(queue) if queue is not None else None
+        self.target = ""
+        self.ended_at = 0.0  # by time.monotonic
+
+    @property
+    def died(self) -> bool:
+        """A worker that leaves with a task has died, whatever its exit code."""
+        has_task = self.kind != "process" and self.phase == "loading"
+        unknown = self.exit_code is None and self.has_agent
+        return super().died and bool(self.exit_code or has_task or unknown)
+
+    def text(self, place: tuple[int, int]) -> str:
+        data = array.array("q", self.words).tobytes()[place[0] : sum(place)]
+        return data.rstrip(b"\0").decode(errors="ignore")
+
+    @property
+    def job(self) -> int | None:
+        return self.words[word.TASK] if self.phase == "loading" and self.words[word.TASK] >= 0 else None
+
+    def _check_life(self) -> None:
+        popen = self.process
+        if sys.platform == "win32":
+            popen.poll()
+        if popen.returncode is not None:
+            self.gone, self.exit_code = True, popen.returncode
+        elif sys.platform == "linux" and self.method != "forkserver":
+            with contextlib.suppress(ChildProcessError):  # its owner is about to fill in `returncode`
+                if status := os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+                    exited = status.si_code == os.CLD_EXITED
+                    self.gone, self.exit_code = True, status.si_status if exited else -status.si_status
+        elif sys.platform != "win32" and not _runs(self.pid):
+            self.ended_at = self.ended_at or time.monotonic()
+            self.gone = time.monotonic() - self.ended_at > 0.3  # for its owner to learn the exit code
+
+
+def _runs(pid: int) -> bool:
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+living: dict[int, HelperHandle] = {}  # by pid
+dead: collections.deque[HelperHandle] = collections.deque(maxlen=MOST_DEAD)
+have_worked: weakref.WeakSet[Any] = weakref.WeakSet()  # the queues of pools that have had a ready worker
+
+
+def sweep() -> None:
+    """Read each one's slot, and let go of those that have ended."""
+    for handle in list(living.values()):
+        handle.refresh()
+        queue = handle.queue and handle.queue()
+        if queue is not None and handle.phase not in ("starting", "init"):
+            have_worked.add(queue)
+        if handle.gone and living.pop(handle.pid, None) is handle:
+            handle.ended_at = handle.ended_at or time.monotonic()
+            handle.release()
+            if handle.died:
+                dead.append(handle)
+
+
+def _forget() -> None:
+    """A forked child has none of them. To free them would copy their pages."""
+    global living, dead, _inherited
+    _inherited, living, dead = (living, dead), {}, collections.deque(maxlen=MOST_DEAD)
+
+
+_inherited: object = None
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget)

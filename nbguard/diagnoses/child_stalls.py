@@ -1,0 +1,128 @@
+"""The cell waits for a pool, a Process or a command, and that is itself blocked."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from nbguard.diagnoses.core import crews, stuck, waits, wording
+from nbguard.diagnoses.helper_deaths import waiting_lines
+from nbguard.model.children import Crew, Helper, Script
+from nbguard.model.code import Thread, own_frame
+from nbguard.model.evidence import Evidence
+from nbguard.model.process import Process
+from nbguard.model.report import Finding, Fix
+from nbguard.model.units import duration
+
+_POOLS_OWN = ("/pool.py", "/futures/process.py", "/loky/", "/queues.py")
+_SPAWN = Fix('Or spawn them instead of forking, with multiprocessing.get_context("spawn")')
+_DRAIN = Fix("Take every item from the queue with get() first, and call join() only after that")
+
+
+def find(evidence: Evidence) -> Finding | None:
+    found = [_blocked_helper(crew, evidence) for crew in evidence.crews if crew.awaited]
+    found += [_blocked_script(evidence.script, evidence)] if evidence.script else []
+    return next(filter(None, found), None)
+
+
+def _serves_a_pool(thread: Thread) -> bool:
+    frames = thread.frames
+    return all(f.origin != "user" for f in frames) and any(f.within(*_POOLS_OWN) for f in frames)
+
+
+def _bystanders(evidence: Evidence, but: set[int]) -> list[Process]:
+    """Whatever else in the kernel's family might end the wait."""
+    kernel = evidence.kernel
+    threads = [t for t in kernel.threads if t.role == "other" and t.frames]
+    threads = [t for t in threads if not _serves_a_pool(t)]
+    others = [child for child in kernel.children if child.pid not in but]
+    return others + ([replace(kernel, threads=tuple(threads))] if threads else [])
+
+
+def _blocked_helper(crew: Crew, evidence: Evidence) -> Finding | None:
+    guarded = {rank.pid for rank in evidence.ranks}  # those tell of themselves
+    living = [each for each in crew.helpers if not each.death]
+    bystanders = _bystanders(evidence, {each.process.pid for each in living})
+
+    def is_blocked(helper: Helper) -> bool:
+        siblings = [each.process for each in living if each is not helper]
+        return waits.is_blocked(helper.process, [*siblings, *bystanders])
+
+    blocked = [each for each in living if each.process.pid not in guarded and is_blocked(each)]
+    # With none of them needed in particular, any that is at work may yet end the wait.
+    helper = next((each for each in blocked if each.awaited), None)
+    if helper is None and blocked and len(blocked) == len(living) and not _others_could_send(crew, evidence):
+        helper = blocked[0]
+    if helper is None:
+        return None
+    seconds = min(helper.process.still_for, crew.awaited_for)
+    return stuck.judged(
+        _stuck_helper(crew, helper, seconds), seconds, stuck.blocked_limit(evidence), evidence
+    )
+
+
+def _others_could_send(crew: Crew, evidence: Evidence) -> bool:
+    if crew.kind != "process":
+        return crew.size > len([each for each in crew.helpers if not each.death]) and not crew.only_job
+    return not waits.is_blocked(evidence.kernel)
+
+
+def _stuck_helper(crew: Crew, helper: Helper, seconds: float) -> Finding:
+    process, who = helper.process, crews.who(crew, helper)
+    frames = process.subject.frames if process.subject else ()
+    if any(frame.function == "_finalize_join" for frame in frames):
+        return Finding(
+            "worker-stuck",
+            "warning",
+            f"{who} cannot end until its queue is read, and the cell has waited {duration(seconds)} for it "
+            "to end",
+            (
+                f"{helper.name} (pid {process.pid}) has finished its work, and has filled the queue's pipe",
+                *waiting_lines(crew),
+            ),
+            (_DRAIN,),
+            "A process does not end while anything that it has put on a queue is still on its way.",
+        )
+    fork = stuck.fork_reason(process, helper.held_at_fork, first=True) if crew.start_method == "fork" else ""
+    lines = [*(wording.whereabouts(frames) or ["Its stack could not be read"]), *crews.task_lines(helper)]
+    lines += [f"{helper.name} (pid {process.pid}) is {waits.doing(process)}", *filter(None, [fork])]
+    own = own_frame(frames)
+    fixes = (
+        [stuck.before_forking(process), _SPAWN]
+        if fork
+        else [stuck.give_a_limit(own.place if own else "that task", True)]
+    )
+    if process.stopped:
+        fixes = [Fix(f"Let it continue: run `kill -CONT {process.pid}` in a terminal")]
+    return Finding(
+        "worker-stuck",
+        "warning",
+        f"{who} is stuck{crews.on_item(helper)}: the cell has waited {duration(seconds)} for it",
+        (*lines, *waiting_lines(crew)),
+        tuple(fixes),
+        "It is waiting, and nothing that could end its wait is running.",
+    )
+
+
+def _blocked_script(script: Script, evidence: Evidence) -> Finding | None:
+    """The cell polls for a command's output, so its own wait never looks like a block."""
+    pids = {process.pid for process in script.processes}
+    if evidence.ranks or waits.is_blocked(evidence.kernel) or not evidence.kernel.threads:
+        return None
+    if any(map(waits.could_act, [*script.processes, *_bystanders(evidence, pids)])):
+        return None
+    seconds = min(script.seconds, *(process.still_for for process in script.processes))
+    full, last = any(map(stuck.has_filled_its_pipe, script.processes)), script.processes[-1]
+    doing = waits.doing(replace(last, threads=tuple(replace(t, role="subject") for t in last.threads[:1])))
+    finding = Finding(
+        "cell-stuck",
+        "warning",
+        f"{script.command} has been blocked for {duration(seconds)}",
+        (*wording.whereabouts(script.frames)[:1], f"Process {last.pid} is {doing}"),
+        (
+            stuck.READ_THE_PIPE
+            if full
+            else Fix(f"If it is Python, see its line from a terminal, with `nbguard inspect {last.pid}`"),
+        ),
+        "The cell waits for this command, and nothing that could end the command's own wait is running.",
+    )
+    return stuck.judged(finding, seconds, stuck.blocked_limit(evidence), evidence)

@@ -1,0 +1,68 @@
+"""child-wants-input: a command is reading a keyboard that a notebook does not have."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+
+from nbguard.diagnoses.core import stuck, wording
+from nbguard.diagnoses.core.diagnosis import Diagnosis, Trait
+from nbguard.model.evidence import Evidence
+from nbguard.model.report import Finding, Fix
+from nbguard.model.units import duration
+
+_SECRET = re.compile(r"passw|passphrase|token|username|login|api.?key", re.IGNORECASE)
+_FLAGS = {
+    r"\bunzip\b": "unzip takes -o to replace files, or -n to keep them",
+    r"\b(apt|apt-get|conda|mamba|pip3? uninstall|7z|ffmpeg)\b": "this command takes -y",
+    r"\b(cp|mv|rm|gzip|gunzip)\b": "this command takes -f",
+}
+
+
+def _fixes(command: str, prompt: str) -> tuple[Fix, ...]:
+    if _SECRET.search(prompt):
+        return (
+            Fix("Log in once from a terminal, where you can type, and then run the cell again"),
+            Fix(
+                "Or ask for the secret with getpass.getpass() in a cell, and pass it in an environment "
+                "variable"
+            ),
+        )
+    flag = next((f": {hint}" for pattern, hint in _FLAGS.items() if re.search(pattern, command)), "")
+    return (
+        Fix(f"Answer in advance, with an option{flag}"),
+        Fix("Or pipe the answer in, by putting `echo y |` before the command"),
+    )
+
+
+def _watch(evidence: Evidence) -> Iterator[Finding]:
+    if (script := evidence.script) is None or not script.keyboard:
+        return
+    seconds = min(script.seconds, *(process.still_for for process in script.processes))
+    finding = Finding(
+        "child-wants-input",
+        "warning",
+        f"{script.command} has been waiting for an answer for {duration(seconds)}",
+        (
+            f"It asks: {script.prompt}"
+            if script.prompt
+            else f"Process {script.keyboard} is reading the keyboard",
+            *wording.whereabouts(script.frames)[:1],
+        ),
+        _fixes(script.command, script.prompt),
+        "A notebook shows what a command prints, but cannot type into it.",
+    )
+    if judged := stuck.judged(finding, seconds, stuck.blocked_limit(evidence), evidence):
+        yield judged
+
+
+CHILD_WANTS_INPUT = Diagnosis(
+    "child-wants-input",
+    rank=292,
+    section="Commands, locks and the network",
+    manual="""A command that the cell waits for is at a prompt, as when `!unzip` asks whether to replace a
+    file. The finding has the command and its question. Only Linux shows this; elsewhere the status line says
+    that the cell waits for the command.""",
+    watch=_watch,
+    traits=Trait.MAY_STOP | Trait.STALL | Trait.POLLS,
+)

@@ -1,0 +1,54 @@
+"""network-stalled: the cell waits on a connection, and no byte moves."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from nbguard.diagnoses.core import stuck, waits, wording
+from nbguard.diagnoses.core.diagnosis import Diagnosis, Trait
+from nbguard.model.evidence import Evidence
+from nbguard.model.report import Finding, Fix
+from nbguard.model.units import duration, size
+
+_AGAIN = Fix("Unless the server is known to be this slow, stop the cell and run it again")
+_A_LIMIT = Fix("Give the call a time limit, so that it fails and can be tried again: most take timeout=60")
+_REACH = Fix(
+    "Check that this machine may reach that address: a firewall, a proxy or a VPN can drop the attempt"
+)
+
+
+def _watch(evidence: Evidence) -> Iterator[Finding]:
+    if (wait := evidence.socket) is None:
+        return
+    length = duration(wait.seconds)
+    finding = Finding(
+        "network-stalled",
+        "warning",
+        f"{wait.peer} has not answered for {length}"
+        if wait.connecting
+        else f"Nothing has come from {wait.peer} for {length}",
+        (
+            *wording.whereabouts(wait.frames),
+            *([f"{size(wait.received)} had come over this connection"] if wait.received else []),
+        ),
+        (_REACH if wait.connecting else _AGAIN, _A_LIMIT),
+        "A connection whose other end has gone quiet raises no error, and can stay open for hours.",
+    )
+    if judged := stuck.judged(finding, wait.seconds, waits.BUSY_S, evidence):
+        yield judged
+    elif wait.seconds >= (evidence.glimpse or waits.BLOCKED_S):
+        yield replace(finding, severity="note")
+
+
+NETWORK_STALLED = Diagnosis(
+    "network-stalled",
+    rank=293,
+    section="Commands, locks and the network",
+    manual="""The cell, or a command that it runs, waits on a TCP connection where no byte moves: a note
+    after 10 s, and a warning after 60 s. The finding has the peer, your line and, on Linux, the bytes so
+    far. A server on this machine that is at work does not count. Downloads in native code, such as
+    `hf_xet`'s, are not seen.""",
+    watch=_watch,
+    traits=Trait.MAY_STOP | Trait.STALL | Trait.POLLS,
+)

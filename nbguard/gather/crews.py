@@ -1,0 +1,207 @@
+"""Evidence of the process pools and the Processes that the kernel has started."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from dataclasses import replace
+from typing import Any
+
+from nbguard.agent.facts import frames_from
+from nbguard.children import helpers
+from nbguard.children.awaited import Awaited, awaited_by
+from nbguard.children.helpers import HelperHandle
+from nbguard.children.pools import RunningPool, running_pools
+from nbguard.children.starting import Starter
+from nbguard.diagnoses.core import waits
+from nbguard.gather.observer import Moment, Observer, Poll
+from nbguard.gather.worker import WorkerReader
+from nbguard.loader import contents, shipping
+from nbguard.model.children import Crew, Helper
+from nbguard.model.evidence import Evidence, Part
+from nbguard.record import slot as word
+from nbguard.record.slot import Slot
+from nbguard.run.scene import Scene
+
+_LOOK_AFTER_S = 2.0  # on one item, before stacks are gathered
+_QUIET_S = 1.0
+_MOST_LIVING, _MOST_DEAD, _MOST_PARTS = 16, 6, 8  # in the evidence
+
+
+class CrewObserver(Observer):
+    name, in_every_cell = "pool observer", True
+
+    def __init__(self, scene: Scene) -> None:
+        super().__init__(scene)
+        self._starter = Starter(self._new_slot, lambda: not scene.options.observe)
+        self._readers: dict[HelperHandle, WorkerReader] = {}
+        self._earlier: set[HelperHandle] = set()
+        self._last_death: HelperHandle | None = None
+        self._since: dict[object, tuple[object, float]] = {}  # when each thing last changed
+        self._shipped: dict[Part, None] = {}
+        self._awaited = False
+
+    def _new_slot(self) -> Slot | None:
+        with contextlib.suppress(OSError):  # it is watched from outside
+            return self.scene.record.new_slot() if self.scene.record else None
+        return None
+
+    def open(self) -> None:
+        helpers.sweep()
+        self._earlier = set(helpers.dead)
+        self._last_death = helpers.dead[-1] if helpers.dead else None
+        self._starter.install()
+        for pool in self._pools() if not self.scene.context.plain else ():
+            if any(h.package == "multiprocessing" and h.method != "fork" for h in self._members(pool.queue)):
+                self._starter.ship_to(pool.queue)
+
+    def close(self) -> None:
+        self._starter.remove()
+        helpers.sweep()
+        self.saw_something = bool(set(helpers.dead) - self._earlier or self._starter.shipments)
+        if shipping.standing:
+            for end in set(shipping.standing) - {pool.queue._writer for pool in running_pools()}:
+                del shipping.standing[end]
+        shipping.update_hook()
+
+    def _pools(self) -> list[RunningPool]:
+        """A worker that started while nbguard was not looking is watched from outside."""
+        pools = running_pools()
+        for pool in pools:
+            for process in pool.processes[: helpers.MOST_KNOWN - len(helpers.living)]:
+                popen = process._popen
+                known = popen is None or popen.pid in helpers.living or popen.returncode is not None
+                if not (known or any(h.pid == popen.pid for h in list(helpers.dead))):
+                    helpers.living.setdefault(popen.pid, HelperHandle(process, pool.kind, pool.queue))
+        return pools
+
+    def _members(self, queue: Any) -> list[HelperHandle]:
+        everyone = [*list(helpers.dead), *list(helpers.living.values())]
+        return [
+            each for each in everyone if (each.queue() is queue is not None if each.queue else queue is None)
+        ]
+
+    def poll(self, poll: Poll) -> None:
+        helpers.sweep()
+        last, self._last_death = self._last_death, helpers.dead[-1] if helpers.dead else None
+        just_died = self._last_death is not None and time.monotonic() - self._last_death.ended_at < 1.5
+        poll.news |= last is not self._last_death or just_died
+        poll.wary |= self._awaited
+        self._readers = {h: r for h, r in self._readers.items() if not h.gone or h in helpers.dead}
+        for handle in list(helpers.living.values()):
+            self._reader(handle).poll(poll.now)
+
+    def _reader(self, handle: HelperHandle) -> WorkerReader:
+        if handle not in self._readers:
+            self._readers[handle] = WorkerReader(handle, self.scene.sources)
+        return self._readers[handle]
+
+    def _unchanged_for(self, what: object, state: object, now: float) -> float:
+        if len(self._since) > 1024:
+            self._since.clear()
+        if what not in self._since or self._since[what][0] != state:
+            self._since[what] = state, now
+        return now - self._since[what][1]
+
+    def observe(self, evidence: Evidence, moment: Moment) -> Evidence:
+        pools = self._pools()
+        helpers.sweep()
+        awaited = (
+            awaited_by(self.scene.thread)
+            if (helpers.living or helpers.dead) and not moment.final
+            else Awaited()
+        )
+        crews = [self._pool_crew(pool, awaited, moment) for pool in pools]
+        running = [pool.queue for pool in pools]
+        ended = [
+            h for h in list(helpers.dead) if h.queue and not any(h.queue() is queue for queue in running)
+        ]
+        for kind in ("pool", "executor"):
+            crews.append(self._crew([h for h in ended if h.kind == kind], [], Crew(kind), moment))
+        crews.append(self._processes(awaited, moment))
+        for shipment in self._starter.shipments:
+            news, shipment.news = shipment.news, {}
+            if len(self._shipped) < _MOST_PARTS:
+                self._shipped |= dict.fromkeys(contents.shipped_parts(list(news.values())))
+        self._awaited = any(crew.awaited for crew in crews)
+        crews = [crew for crew in crews if crew.awaited or any(not h.earlier for h in crew.helpers)]
+        return replace(evidence, crews=tuple(crews), shipped=tuple(self._shipped))
+
+    def _pool_crew(self, pool: RunningPool, awaited: Awaited, moment: Moment) -> Crew:
+        members = self._members(pool.queue)
+        living = [each for each in members if not each.gone]
+        jobs = pool.awaited_jobs(awaited)
+        if jobs is None and pool.jobs and any(each.package == awaited.package for each in members):
+            jobs = list(pool.jobs)
+        if not pool.jobs:
+            moment.idle |= {each.pid for each in living} | {thread.native_id or 0 for thread in pool.threads}
+        crew = Crew(pool.kind, size=pool.size)
+        if pool.queue not in helpers.have_worked:
+            crew = replace(crew, failed_starts=sum(each.gone for each in members))
+        if jobs is None:
+            return self._crew(members, [], crew, moment)
+        # Of an iterator's tasks, the loop may never ask for any but the next.
+        result = awaited.result
+        piecemeal = result is not None and hasattr(result, "_index")
+        place = result._index if type(result).__name__ == "IMapIterator" else None
+        needed = [h for h in members if h.job in jobs and (not piecemeal or h.words[word.POSITION] == place)]
+        crew = replace(crew, only_job=not piecemeal and set(pool.jobs) <= set(jobs))
+        crew = self._crew(members, needed, self._with_wait(crew, id(pool.queue), awaited, moment), moment)
+        progress = [(each.pid, each.phase, each.words[word.SENT]) for each in living]
+        busy = [
+            each
+            for each in crew.helpers
+            if not each.death and not (each.phase == "unknown" and waits.is_blocked(each.process))
+        ]
+        resting = pool.at_rest and not busy and len(living) >= pool.size
+        unchanged = self._unchanged_for(("quiet", id(pool.queue)), (progress, resting), moment.now)
+        return replace(
+            crew,
+            quiet=resting
+            and unchanged >= _QUIET_S * (3 if crew.helpers[-1:] and not crew.helpers[-1].death else 1),
+        )
+
+    def _processes(self, awaited: Awaited, moment: Moment) -> Crew:
+        members = self._members(None)
+        needed = [each for each in members if each.pid == awaited.process]
+        crew = Crew("process", for_a_message=awaited.message)
+        if needed or (awaited.message and members):
+            crew = self._with_wait(crew, awaited.process, awaited, moment)
+        return self._crew(needed if needed and not awaited.message else members, needed, crew, moment)
+
+    def _with_wait(self, crew: Crew, key: int, awaited: Awaited, moment: Moment) -> Crew:
+        scene = self.scene
+        frames = scene.sources.frames(frames_from(scene.top_frame()))
+        at = [frame for frame in frames if frame.origin == "user"], scene.tap.delivered
+        seconds = self._unchanged_for(("awaited", key), at, moment.now)
+        return replace(crew, awaited=frames, awaited_for=seconds, endless=awaited.endless)
+
+    def _crew(
+        self, members: list[HelperHandle], needed: list[HelperHandle], crew: Crew, moment: Moment
+    ) -> Crew:
+        members = sorted(members, key=lambda each: (each not in needed, each in self._earlier))
+        dead = [each for each in members if each.gone][:_MOST_DEAD]
+        busy = [each for each in members if not each.gone and each.phase != "idle" and crew.awaited]
+        found = [self._helper(each, each in needed, moment) for each in (*dead, *busy[:_MOST_LIVING])]
+        lost = any(each.death for each in found)
+        moment.cell_matters |= bool(crew.awaited) and (lost or any(each.process.threads for each in found))
+        return replace(crew, helpers=tuple(found), start_method=members[0].method if members else "")
+
+    def _helper(self, handle: HelperHandle, needed: bool, moment: Moment) -> Helper:
+        scene, deadline = self.scene, self.scene.options.timeout or waits.BUSY_S
+        seconds = self._unchanged_for(handle.pid, handle.words[word.SENT], moment.now)
+        look = not handle.gone and seconds >= min(_LOOK_AFTER_S, deadline / 4)
+        worker = self._reader(handle).observe(moment.now, [], True, look, urgent=False)
+        has_task = handle.job is not None and handle.kind != "process"
+        return Helper(
+            handle.name,
+            worker.process,
+            handle.phase,
+            handle.text(word.FUNCTION) if has_task else handle.target,
+            handle.text(word.ITEM) if has_task else "",
+            handle.held_locks,
+            worker.death,
+            handle.pid in scene.ended_by_us or scene.has_signalled(handle.pid, handle.exit_code),
+            needed,
+            handle in self._earlier,
+        )

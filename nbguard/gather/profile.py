@@ -1,0 +1,46 @@
+"""Where a slow loader's time goes. Stacks are sampled only while it is slow."""
+
+from __future__ import annotations
+
+import collections
+import sys
+
+from nbguard.agent.facts import frames_from
+from nbguard.gather.worker import WorkerReader
+from nbguard.model.code import Frame, Frames, own_frame
+from nbguard.model.evidence import HotLine
+from nbguard.probes.sources import Sources
+
+_TICKS = 12  # for each word that it is still slow
+_ENOUGH, _MOST_WORKERS, _MOST_LINES, _LEAST_SHARE = 4, 4, 3, 0.1
+
+
+class Profile:
+    def __init__(self, sources: Sources) -> None:
+        self._sources, self._ticks_left = sources, 0
+        self._counts: collections.Counter[Frame] = collections.Counter()
+
+    def go_on(self) -> None:
+        self._ticks_left = _TICKS
+
+    def sample(self, workers: list[WorkerReader], loading_thread: int) -> None:
+        if not self._ticks_left:
+            return
+        self._ticks_left -= 1
+        for reader in workers[:_MOST_WORKERS]:
+            self._count(reader.sample())
+        if loading_thread:
+            self._count(frames_from(sys._current_frames().get(loading_thread)))
+
+    def _count(self, frames: Frames) -> None:
+        fetching = [
+            at for at, frame in enumerate(frames) if frame.within("/torch/utils/data/_utils/fetch.py")
+        ]
+        inside = self._sources.frames(frames[fetching[0] :]) if fetching else ()
+        if line := own_frame(inside) or (inside and inside[-1]):
+            self._counts[line] += 1
+
+    def lines(self) -> tuple[HotLine, ...]:
+        total = self._counts.total()
+        common = self._counts.most_common(_MOST_LINES) if total >= _ENOUGH else []
+        return tuple(HotLine(frame, round(n / total, 2)) for frame, n in common if n / total >= _LEAST_SHARE)

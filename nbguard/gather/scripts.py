@@ -1,0 +1,92 @@
+"""Evidence of the commands that the cell runs: the one that it waits for, and those that died."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import replace
+
+from nbguard.agent.facts import frames_from
+from nbguard.children import commands
+from nbguard.children.awaited import awaited_by
+from nbguard.gather.observer import Moment, Observer, Poll
+from nbguard.logs.last_words import fault_in, last_words
+from nbguard.model.children import DeadChild, Script
+from nbguard.model.evidence import Evidence
+from nbguard.model.exits import signal_name
+from nbguard.model.process import Death
+from nbguard.probes import threads
+from nbguard.probes.memory import memory_probe
+from nbguard.probes.processes import ProcessProbe
+from nbguard.run.scene import Scene
+
+_USUAL = ("SIGINT", "SIGPIPE", "SIGHUP", "SIGALRM", "STATUS_CONTROL_C_EXIT")  # ways for a command to end
+_MOST_DEAD = 8
+
+
+class ScriptObserver(Observer):
+    name, in_every_cell = "command observer", True
+
+    def __init__(self, scene: Scene) -> None:
+        super().__init__(scene)
+        self._commands = commands.Commands(
+            scene.signalled, lambda: memory_probe(scene.context.system_root).oom_kills()
+        )
+        self._probe: ProcessProbe | None = None
+        self._since, self._failures = 0.0, 0
+
+    def open(self) -> None:
+        if not self.scene.context.plain:
+            self._commands.install()
+
+    def close(self) -> None:
+        self._commands.remove()
+        self._commands.sweep()
+        self.saw_something = bool(self._commands.failed)
+
+    def poll(self, poll: Poll) -> None:
+        self._commands.sweep()
+        before, self._failures = self._failures, len(self._commands.failed)
+        poll.news |= before != self._failures
+        poll.wary |= self._probe is not None
+
+    def observe(self, evidence: Evidence, moment: Moment) -> Evidence:
+        dead = [child for each in list(self._commands.failed) if (child := self._dead(each))]
+        script = None if moment.final else self._awaited(moment)
+        self._probe = self._probe if script else None
+        return replace(evidence, script=script, dead_children=tuple(dead[:_MOST_DEAD]))
+
+    def _dead(self, command: commands.Command) -> DeadChild | None:
+        scene, code, name = self.scene, command.exit_code, signal_name(command.exit_code)
+        on_purpose = command.may_be_killed and name in ("SIGKILL", "SIGTERM", "SIGQUIT")
+        if (
+            name in _USUAL
+            or on_purpose
+            or scene.has_signalled(command.pid, code)
+            or command.pid in scene.ended_by_us
+        ):
+            return None
+        frames = scene.sources.frames(fault[1]) if (fault := fault_in(command.output)) else ()
+        words, site = last_words(command.output)[-3:], scene.sources.frame(command.site)
+        return DeadChild(command.text, command.pid, Death(code, name, frames), site, words, command.oom_kills)
+
+    def _awaited(self, moment: Moment) -> Script | None:
+        scene, now = self.scene, moment.now
+        if (child := awaited_by(scene.thread).command) is None or not child.pid:
+            return None
+        if self._probe is None or self._probe.pid != child.pid:
+            self._probe, self._since = ProcessProbe(child.pid, now), now
+        processes = (self._probe.with_threads(now, os.getpid()), *self._probe.children(now, os.getpid()))
+        at_a_prompt = (
+            p.pid for p in processes for thread in p.threads if threads.reads_a_terminal(p.pid, thread)
+        )
+        keyboard = next(at_a_prompt, 0)
+        moment.cell_matters |= all(process.still_for for process in processes)
+        return Script(
+            commands.text_of(child),
+            processes,
+            scene.sources.frames(frames_from(scene.top_frame())),
+            keyboard,
+            "".join(last_words(commands.output_of(child))[-1:]) if keyboard else "",
+            now - self._since,
+            own_terminal=hasattr(child, "ptyproc"),
+        )

@@ -1,0 +1,122 @@
+"""Evidence of a wait on the network: the cell's own, or that of a command that it runs."""
+
+from __future__ import annotations
+
+import os
+import socket
+import sys
+import threading
+from dataclasses import replace
+from types import FrameType
+
+from nbguard.agent.facts import frames_from
+from nbguard.agent.frames import FrameTimer
+from nbguard.agent.objects import attributes
+from nbguard.children.awaited import beneath, working_threads
+from nbguard.diagnoses.core import waits
+from nbguard.gather.observer import Moment, Observer, Poll
+from nbguard.model.children import Script
+from nbguard.model.code import Frames, Thread
+from nbguard.model.evidence import Evidence
+from nbguard.model.waits import SocketWait
+from nbguard.probes import sockets, threads
+from nbguard.probes.processes import ProcessProbe
+from nbguard.probes.sockets import Connection
+from nbguard.run.scene import Scene
+
+_READS = ("readinto", "read", "recv", "recv_into", "do_handshake", "create_connection", "connect")
+_WRITES = ("send", "sendall", "write")  # one such call may last long while its bytes move
+_NETWORKING = ("socket", "ssl", "http", "urllib3", "httpcore")
+_LOOK_AFTER_S = 2.0
+
+
+def _in_a_library(frame: FrameType) -> Connection | None:
+    calls = _READS + _WRITES * (sys.platform == "linux")
+    if frame.f_code.co_name not in calls or not str(frame.f_globals.get("__name__")).startswith(_NETWORKING):
+        return None
+    variables = frame.f_locals  # of one short call
+    values = [*variables.values(), *attributes(variables.get("self")).values()]
+    link = next((value for value in values if issubclass(type(value), socket.socket)), None)
+    return link and sockets.of_socket(link, variables.get("sa"))
+
+
+def _in_a_system_call(ident: int) -> Connection | None:
+    native = next((each.native_id or 0 for each in threading.enumerate() if each.ident == ident), 0)
+    wchan = threads.with_wait(os.getpid(), Thread("", native_id=native)).wchan
+    if waits.kind_of(Thread("", wchan=wchan)) != "socket" or "poll" in wchan or "select" in wchan:
+        return None
+    return next(map(sockets.of_descriptor, threads.call_arguments(os.getpid(), native)), None)
+
+
+class SocketObserver(Observer):
+    name, in_every_cell = "network observer", True
+
+    def __init__(self, scene: Scene) -> None:
+        super().__init__(scene)
+        self._stalled: dict[int, tuple[Connection, float, FrameTimer]] = {}  # by thread, with since when
+        self._frames: Frames = ()
+        self._peer: tuple[Connection, ProcessProbe | None] | None = None
+        self._delivered = 0
+
+    def poll(self, poll: Poll) -> None:
+        before, self._delivered, earlier, self._stalled = (
+            self._delivered,
+            self.scene.tap.delivered,
+            self._stalled,
+            {},
+        )
+        # A loader's wait is timed against its own usual one.
+        if before != self._delivered or any(track.waiter for track in self.scene.tap.tracks):
+            return
+        for ident in working_threads(self.scene.thread):
+            frame = next(iter(beneath(ident)), None)
+            connection = (frame and _in_a_library(frame)) or _in_a_system_call(ident)
+            if not connection:
+                self._stalled = {}
+                return
+            last, since, timer = earlier.get(ident, (None, 0.0, FrameTimer()))
+            since = since if connection == last else poll.now
+            if frame and connection.received is None:  # each read is then a call of its own
+                since = max(since, poll.now - timer.age(frame, poll.now))
+            self._stalled[ident], self._frames = (
+                (connection, since, timer),
+                frames_from(sys._current_frames().get(ident)),
+            )
+            poll.wary |= poll.now > since
+
+    def observe(self, evidence: Evidence, moment: Moment) -> Evidence:
+        place = evidence.place
+        if moment.final or (place and (place.rank is not None or place.collective)):
+            return evidence
+        if evidence.script and not evidence.ranks:
+            return replace(evidence, socket=self._of_a_script(evidence.script, evidence, moment.now))
+        if not self._stalled:
+            return evidence
+        connection = list(self._stalled.values())[-1][0]
+        seconds = moment.now - max(since for _, since, _ in self._stalled.values())
+        return replace(evidence, socket=self._wait(connection, seconds, self._frames, evidence, moment.now))
+
+    def _of_a_script(self, script: Script, evidence: Evidence, now: float) -> SocketWait | None:
+        seconds = min(process.still_for for process in script.processes)
+        for process in script.processes if seconds >= _LOOK_AFTER_S and not script.keyboard else ():
+            main = next((thread for thread in process.threads if thread.native_id == process.pid), None)
+            if main and waits.kind_of(main) == "socket":
+                for connection in sockets.outgoing(process.pid, unless_serving=True)[:1]:
+                    return self._wait(connection, seconds, script.frames, evidence, now)
+        return None
+
+    def _wait(
+        self, connection: Connection, seconds: float, frames: Frames, evidence: Evidence, now: float
+    ) -> SocketWait | None:
+        """A server on this machine that is at work is something that moves."""
+        if seconds < min(_LOOK_AFTER_S, (evidence.timeout or _LOOK_AFTER_S) / 4):
+            return None
+        if self._peer is None or self._peer[0] != connection:
+            pid = sockets.local_peer(connection)
+            self._peer = connection, ProcessProbe(pid, now - seconds) if pid else None
+        if probe := self._peer[1]:
+            own = probe.pid == os.getpid()
+            family = [evidence.kernel] if own else [probe.observe(now), *probe.children(now, probe.pid)]
+            seconds = min(seconds, *(process.still_for for process in family))
+        frames = self.scene.sources.frames(frames)
+        return SocketWait(connection.peer, seconds, frames, connection.received, connection.connecting)

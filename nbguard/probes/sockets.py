@@ -1,0 +1,88 @@
+"""A TCP connection's peer, and whether its bytes move."""
+
+from __future__ import annotations
+
+import contextlib
+import ipaddress
+import socket
+import struct
+import sys
+from typing import Any, NamedTuple
+
+import psutil
+
+_TCP_INFO = struct.Struct("=B119xQQ")  # Linux's: the state, the bytes acknowledged, and those received
+_SYN_SENT = 2
+
+
+class Connection(NamedTuple):
+    local: tuple[str, int]
+    remote: tuple[str, int]
+    name: str = ""  # of the host, where that is known
+    sent: int | None = None
+    received: int | None = None
+    connecting: bool = False
+
+    @property
+    def peer(self) -> str:
+        host, port = self.remote
+        address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+        return f"{self.name} ({address})" if self.name and self.name != host else address
+
+
+def of_socket(link: socket.socket, wanted: Any = None) -> Connection | None:
+    """`wanted` is the address that it may still be connecting to."""
+    with contextlib.suppress(OSError, struct.error):
+        if link.family not in (socket.AF_INET, socket.AF_INET6) or link.type != socket.SOCK_STREAM:
+            return None
+        state, sent, received = 0, None, None
+        if sys.platform == "linux":
+            state, sent, received = _TCP_INFO.unpack(
+                link.getsockopt(socket.SOL_TCP, socket.TCP_INFO, _TCP_INFO.size)
+            )
+        connecting = type(wanted) is tuple and state in (0, _SYN_SENT)
+        remote, name = wanted if connecting else link.getpeername(), getattr(link, "server_hostname", "")
+        local = ("", 0) if connecting else link.getsockname()[:2]
+        return Connection(local, remote[:2], name or "", sent, received, connecting)
+    return None
+
+
+def of_descriptor(descriptor: int) -> Connection | None:
+    """One of this process's."""
+    if socket.getdefaulttimeout() is None:  # else wrapping it would make it non-blocking
+        with contextlib.suppress(OSError, OverflowError, ValueError):
+            link = socket.socket(fileno=descriptor)
+            try:
+                return of_socket(link)
+            finally:
+                link.detach()
+    return None
+
+
+def _connections(process: psutil.Process) -> list[Any]:
+    return list(getattr(process, "net_connections" if psutil.version_info >= (6,) else "connections")("tcp"))
+
+
+def outgoing(pid: int, unless_serving: bool) -> list[Connection]:
+    """Those that another process has made, as opposed to accepted."""
+    with contextlib.suppress(psutil.Error, OSError):
+        found = _connections(psutil.Process(pid))
+        ports = {each.laddr.port for each in found if each.status == psutil.CONN_LISTEN}
+        return [
+            Connection(tuple(each.laddr), tuple(each.raddr), connecting=each.status == psutil.CONN_SYN_SENT)
+            for each in found
+            if each.status in (psutil.CONN_ESTABLISHED, psutil.CONN_SYN_SENT)
+            if each.laddr.port not in ports and not (ports and unless_serving)
+        ]
+    return []
+
+
+def local_peer(connection: Connection) -> int:
+    """The pid at the other end, if that is on this machine and in sight."""
+    host = connection.remote[0]
+    with contextlib.suppress(psutil.Error, OSError, ValueError):
+        if host == connection.local[0] or ipaddress.ip_address(host).is_loopback:
+            ends = connection.remote[1], connection.local[1]
+            found = (each for each in psutil.net_connections("tcp") if each.laddr and each.raddr)
+            return next((each.pid or 0 for each in found if (*each.laddr[1:], *each.raddr[1:]) == ends), 0)
+    return 0

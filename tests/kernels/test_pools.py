@@ -1,0 +1,300 @@
+"""Pools and Processes: a worker that dies, cannot load its task, or is blocked."""
+
+import pytest
+
+pytestmark = pytest.mark.linux
+
+TASKS = """
+    from concurrent.futures import ProcessPoolExecutor, as_completed
+    from pathlib import Path
+    fork, spawn = multiprocessing.get_context("fork"), multiprocessing.get_context("spawn")
+    names = [f"scan_{i}" for i in range(40)]
+    def decode(name, scale=1):
+        if str(name) == "scan_13":
+            ctypes.string_at(0)
+        return len(str(name))
+    def killed(name):
+        return os.kill(os.getpid(), signal.SIGKILL) if name == "scan_13" else name
+    def leaves(name):
+        return sys.exit(0) if name == "scan_13" else name
+    cache_lock = threading.Lock()
+    def tokenize(text):
+        with cache_lock:
+            return text
+"""
+
+
+@pytest.fixture(autouse=True)
+def tasks(kernel):
+    kernel.ok(TASKS)
+    yield
+    kernel.ok("[(child.kill(), child.join()) for child in multiprocessing.active_children()];")
+
+
+@pytest.mark.parametrize(
+    ("call", "item"),
+    [
+        ("pool.map(decode, names)", "'scan_13'"),
+        ("pool.starmap(decode, [(name, 2) for name in names])", "('scan_13', 2)"),
+        ("list(pool.imap(decode, map(Path, names)))", "'scan_13'"),
+        ("list(pool.imap_unordered(decode, names, 4))", "'scan_13'"),
+        ("[job.get() for job in [pool.apply_async(decode, (name,)) for name in names]]", "'scan_13'"),
+        ("pool.map_async(decode, names); pool.close(); pool.join()", "'scan_13'"),
+    ],
+)
+def test_a_crash_ends_the_wait_and_names_the_item(kernel, call, item):
+    cell = kernel.run(f"%%guarded_train\nwith fork.Pool(2) as pool:\n    {call}")
+
+    assert (cell.alarms, cell.error.partition(":")[0]) == ({"worker-crashed"}, "TrainingStopped")
+    assert cell.finding["title"] == f"A pool's worker crashed with SIGSEGV on {item}"
+    assert "in decode: ctypes.string_at(0)" in cell.text
+    assert "num_workers" not in cell.text
+
+
+@pytest.mark.parametrize(
+    ("function", "code", "title"),
+    [
+        ("killed", "worker-killed", "was killed by SIGKILL on 'scan_13'"),
+        ("leaves", "worker-crashed", "exited by itself on 'scan_13'"),
+    ],
+)
+def test_a_pool_from_a_cell_with_no_guard(kernel, function, code, title):
+    kernel.ok("pool = fork.Pool(2)")
+
+    cell = kernel.run(f"%%guarded_train\npool.map({function}, names)")
+
+    assert (cell.alarms, cell.report["state"]) == ({code}, "stopped")
+    assert title in cell.finding["title"]
+    assert kernel.quiet("%%guarded_train\npool.map(len, names)[0]").result == "6"
+    kernel.ok("pool.terminate()")
+
+
+def test_an_executor_keeps_its_error_and_gains_the_cause(kernel):
+    cell = kernel.run(
+        "%%guarded_train\nwith ProcessPoolExecutor(2, fork) as pool:\n    list(pool.map(decode, names, chunksize=4))"
+    )
+
+    assert (cell.alarms, cell.error.partition(":")[0]) == ({"worker-crashed"}, "BrokenProcessPool")
+    assert cell.finding["title"] == "A pool's worker crashed with SIGSEGV on 'scan_13'"
+    assert "Also" not in cell.text
+
+
+def test_joblib(kernel):
+    cell = kernel.run(
+        "%%guarded_train\nimport joblib\njoblib.Parallel(2)(joblib.delayed(decode)(name) for name in names)"
+    )
+
+    assert (cell.alarms, cell.error.partition(":")[0]) == ({"worker-crashed"}, "TerminatedWorkerError")
+    assert "It was running decode on 'scan_13'" in cell.finding["evidence"]
+
+
+def test_a_worker_that_is_killed_while_it_holds_the_queue(kernel):
+    cell = kernel.run("""
+        %%guarded_train
+        pool = fork.Pool(1)
+        pool.map(len, names)
+        time.sleep(0.2), os.kill(pool._pool[0].pid, signal.SIGKILL)
+        pool.map(len, names)
+    """)
+
+    assert (cell.alarms, cell.report["state"]) == ({"worker-killed"}, "stopped")
+    assert "The cell itself sent that signal" in cell.finding["evidence"]
+    kernel.ok("pool._inqueue._rlock.release(); pool.terminate()")
+
+
+def test_a_pool_that_was_forked_before_its_function(kernel):
+    kernel.ok("pool = fork.Pool(2)")
+    kernel.ok("def late(x): return x")
+
+    cell = kernel.run("%%guarded_train\npool.map(late, range(8))")
+
+    assert (cell.alarms, cell.report["state"]) == ({"cell-definition"}, "stopped")
+    assert cell.finding["title"].endswith("late, because the pool was made before it was defined")
+    kernel.quiet(
+        "%%guarded_train\npool.terminate()\nwith fork.Pool(2) as pool:\n    pool.map(late, range(8))"
+    )
+
+
+def test_an_initializer_that_always_fails(kernel):
+    cell = kernel.run(
+        "%%guarded_train\nwith fork.Pool(2, lambda: open('absent.bin')) as pool:\n    pool.map(len, names)"
+    )
+
+    assert cell.report["state"] == "stopped"
+    assert cell.finding["title"] == "A pool's worker failed in its initializer, with FileNotFoundError"
+
+
+@pytest.mark.parametrize(
+    ("work", "title"),
+    [("decode('scan_13')", "crashed with SIGSEGV"), ("1 / 0", "failed with ZeroDivisionError")],
+)
+def test_a_process_that_dies_before_it_answers(kernel, work, title):
+    cell = kernel.run(f"""
+        %%guarded_train
+        answers = fork.Queue()
+        fork.Process(target=lambda: answers.put({work}), name="Reader").start()
+        answers.get()
+    """)
+
+    assert (cell.alarms, cell.report["state"]) == ({"worker-crashed"}, "stopped")
+    assert cell.finding["title"] == f"Reader {title}"
+
+
+def test_waits_that_a_death_does_not_make_endless(kernel):
+    cell = kernel.run("""
+        %%guarded_train
+        with fork.Pool(2) as pool:
+            lost = pool.apply_async(killed, ("scan_13",))
+            pool.apply(time.sleep, (2,))
+            lost.wait(1.5)
+        answers = fork.Queue()
+        fork.Process(target=lambda: 1 / 0).start()
+        fork.Process(target=lambda: (time.sleep(2.5), answers.put(7))).start()
+        answers.get()
+    """)
+
+    assert (cell.result, cell.alarms) == ("7", {"worker-killed"})
+
+
+def test_a_worker_that_was_forked_with_a_lock_held(kernel, impatient):
+    kernel.ok("import joblib; joblib.Parallel(2)(joblib.delayed(abs)(n) for n in range(4))")
+
+    cell = kernel.start("""
+        %%guarded_train
+        with cache_lock:
+            pool = fork.Pool(2)
+        with pool:
+            pool.map(tokenize, names)
+    """).wait_for_alarm()
+    finding = cell.finding
+    kernel.ask("stop"), cell.wait()
+
+    assert (cell.alarms, finding["severity"]) == ({"worker-stuck"}, "warning")
+    assert finding["evidence"][0].endswith("in tokenize: with cache_lock:")
+    assert "cache_lock was already locked when this worker was forked" in " ".join(finding["evidence"])
+
+
+def test_an_idle_pool_does_not_hide_a_blocked_cell(kernel):
+    kernel.ok(
+        "import joblib; joblib.Parallel(2)(joblib.delayed(abs)(n) for n in range(4)); idle = fork.Pool(1)"
+    )
+
+    cell = kernel.run("%%guarded_train --timeout 2\nfork.Queue().get()")
+
+    assert (cell.alarms, cell.report["state"]) == ({"cell-stuck"}, "stopped")
+    kernel.ok("idle.terminate()")
+
+
+def test_the_timeout_gets_out_of_an_executors_block(kernel):
+    cell = kernel.run("""
+        %%guarded_train --timeout 2
+        def never(name):
+            queue.Queue().get()
+        with ProcessPoolExecutor(2, fork) as pool:
+            list(as_completed([pool.submit(never, name) for name in names]))
+    """)
+
+    assert (cell.alarms, cell.report["state"]) == ({"worker-stuck"}, "stopped")
+    assert "in never: queue.Queue().get()" in cell.text
+
+
+def test_a_join_before_the_queue_is_drained(kernel):
+    cell = kernel.run("""
+        %%guarded_train --timeout 2
+        answers = fork.Queue()
+        child = fork.Process(target=lambda: answers.put(bytes(10**6)))
+        child.start(), child.join()
+    """)
+
+    assert (cell.alarms, cell.report["state"]) == ({"worker-stuck"}, "stopped")
+    assert "cannot end until its queue is read" in cell.finding["title"]
+    assert kernel.ok("len(answers.get()), child.join()").result == "(1000000, None)"
+
+
+def test_healthy_pools_stay_silent_under_a_timeout(kernel):
+    cell = kernel.quiet("""
+        %%guarded_train --timeout 1
+        shared = fork.Lock()
+        def take_turns(seconds):
+            with shared:
+                time.sleep(seconds)
+        with fork.Pool(2, maxtasksperchild=1) as pool:
+            pool.map(take_turns, [2.5, 0, 0, 0], 1)
+            pool.apply_async(time.sleep, (99,))  # leaving the block ends it
+            try:
+                pool.map(int, ["x"])
+            except ValueError:
+                pass
+        child = fork.Process(target=time.sleep, args=(99,))
+        child.start(), child.terminate(), child.join()
+        child = fork.Process(target=sys.exit, args=(3,))
+        child.start(), child.join()
+        with fork.Pool(2) as pool:
+            same = pool.map(abs, range(-5000, 0)) == list(range(5000, 0, -1))
+        same, child.exitcode
+    """)
+
+    assert (cell.result, cell.findings) == ("(True, 3)", [])
+
+
+def test_an_interrupt_is_no_death(kernel):
+    cell = kernel.start(
+        "%%guarded_train\nwith fork.Pool(2) as pool:\n    pool.map(len, names); print(flush=True)\n    pool.map(time.sleep, [99] * 2)"
+    )
+    cell.wait(lambda cell: cell.stdout)
+    kernel.manager.interrupt_kernel()
+
+    assert (cell.wait().report["state"], cell.alarms) == ("interrupted", set())
+
+
+@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+def test_what_a_cell_defines_works_as_if_forked(start_kernel, method):
+    kernel = start_kernel(
+        prelude="import concurrent.futures, dataclasses, multiprocessing, multiprocessing.reduction"
+    )
+    kernel.ok(f"""
+        context, scale, state, model = multiprocessing.get_context("{method}"), 2, {{}}, None
+        @dataclasses.dataclass
+        class Row:
+            value: int
+        def load():
+            global model
+            model, state["bias"] = 100, 10
+        def work(row):
+            return Row(row.value * scale + model + state["bias"])
+        def double(n):
+            return n * scale
+        earlier = context.Pool(1)
+    """)
+
+    cell = kernel.quiet("""
+        %%guarded_train
+        with context.Pool(1, load) as pool:
+            first = pool.map(work, [Row(1), Row(2)])
+            scale = 3
+            second = pool.apply(work, (Row(1),))
+        with concurrent.futures.ProcessPoolExecutor(1, context) as executor:
+            third = list(executor.map(lambda n: double(n) + 1, [1]))
+        answers = context.Queue()
+        context.Process(target=lambda out: out.put(Row(scale)), args=(answers,)).start()
+        print(first == [Row(112), Row(114)], second, third, answers.get() == Row(3), earlier.map(double, [2]))
+        earlier.terminate()
+    """)
+
+    assert cell.stdout == "True Row(value=113) [4] True [6]\n"
+    assert (cell.finding["code"], cell.finding["severity"]) == ("cell-definition", "note")
+    assert kernel.ok("'reducer_override' in vars(multiprocessing.reduction.ForkingPickler)").result == "False"
+
+
+def test_a_spawned_pool_that_is_only_observed(start_kernel):
+    kernel = start_kernel(prelude="import multiprocessing\ndef clean_row(row): return row")
+
+    cell = kernel.start(
+        "%%guarded_train --observe\nmultiprocessing.get_context('spawn').Pool(1).map(clean_row, [1])"
+    )
+    cell.wait_for_alarm()
+
+    assert (cell.status, cell.finding["code"], cell.finding["severity"]) == (None, "cell-definition", "error")
+    assert (
+        cell.finding["title"] == "The workers cannot load clean_row, because it is defined in a notebook cell"
+    )
