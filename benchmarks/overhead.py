@@ -18,16 +18,18 @@ def compare(kernel: Kernel, name: str, call: str, turns: int, unit: str, ratio: 
     show(name, [b / a if ratio else b - a for a, b in found], "x" if ratio else f"{unit} more")
 
 
-def empty_cells(kernel: Kernel, name: str) -> None:
+def empty_cells(kernel: Kernel, name: str, setting: str = "auto") -> None:
     def round_trip(source: str) -> float:
         began = time.perf_counter()
         cell = kernel.ok(source)
         assert len(cell.messages) == 3, "it has output"
         return 1e3 * (time.perf_counter() - began)
 
-    kernel.ok("config = nbguard.notebook.extension.current().config")
+    kernel.ok("config = nbguard.notebook.extension.current().config; config.record_every_cell = False")
     # Each of the two sets how the other will run.
-    found = [(round_trip("config.auto = True"), round_trip("config.auto = False")) for _ in range(300)]
+    found = [
+        (round_trip(f"config.{setting} = True"), round_trip(f"config.{setting} = False")) for _ in range(300)
+    ]
     name += f" (unguarded {statistics.median(plain for plain, _ in found):.3g} ms)"
     show(name, [guarded - plain for plain, guarded in found], "ms more")
 
@@ -37,6 +39,7 @@ def run(folder: Path) -> None:
         kernel.ok(SETUP)
         kernel.ok(GUARD + "cnn(2)")
         empty_cells(kernel, "an empty cell under auto")
+        empty_cells(kernel, "an empty cell, recorded only", "record_every_cell")
         compare(kernel, "empty loop, a batch", "empty()", 100, "µs")
         compare(kernel, "  at ten times the batches", "empty(200000)", 12, "µs")
         compare(kernel, "a sample, in a worker", "in_worker()", 20, "µs")

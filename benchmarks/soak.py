@@ -28,7 +28,25 @@ CELLS = (
     "t = threading.Thread(target=cnn, args=(1,)); t.start(); t.join()",
     "with multiprocessing.Pool(2) as pool: pool.map(sum, [range(3 * 10**7)] * 2)",
     "!sleep 11",
+    "with multiprocessing.Pool(2, maxtasksperchild=1) as pool: pool.map(time.sleep, [0, 12, 0, 0], 1)",
+    "with ProcessPoolExecutor(1, multiprocessing.get_context('spawn')) as pool: list(pool.map(lambda n: n, range(9)))",
+    "q = multiprocessing.Queue(); p = multiprocessing.Process(target=lambda: q.put(sum(range(10**8)))); p.start(); q.get(); p.join(); q.close()",
+    "with helper(HOLDS) as job:\n    job.stdout.readline(); FileBaton('lock').wait()",
+    "with helper(SERVES) as job: urlopen(f'http://127.0.0.1:{int(job.stdout.readline())}').read()",
+    "job = subprocess.Popen(['sleep', '99']); job.kill(); job.wait(); subprocess.run('yes | head -1', shell=True, capture_output=True)",
 )
+HELPERS = r"""
+from concurrent.futures import ProcessPoolExecutor
+from torch.utils.file_baton import FileBaton
+from urllib.request import urlopen
+os.environ["no_proxy"] = "127.0.0.1"
+helper = lambda source: subprocess.Popen([sys.executable, "-c", source], stdout=subprocess.PIPE)
+HOLDS = "import os, time; os.open('lock', os.O_CREAT); print(flush=True); time.sleep(12); os.remove('lock')"
+SERVES = r'''import socket, time
+listener = socket.create_server(("127.0.0.1", 0)); print(listener.getsockname()[1], flush=True)
+client = listener.accept()[0]; client.recv(4096); client.sendall(b"HTTP/1.0 200 OK\r\n\r\n")
+for _ in range(6): time.sleep(2), client.sendall(b"x")'''
+"""
 USAGE = "gc.collect(); me = psutil.Process(); me.memory_info().rss / 2**20, me.num_threads(), me.num_fds()"
 # From the second third of the rounds to the last. torch's own heap moves by a few MiB.
 MOST_GROWTH = {"MiB": 8, "threads": 1, "descriptors": 3}
@@ -39,7 +57,7 @@ def notebook(folder: Path, seed: int) -> list[str]:
     dice, troubles, rounds = random.Random(seed), [], []
     (folder := folder / str(seed)).mkdir()
     with contextlib.closing(Kernel(folder)) as kernel:
-        kernel.ok(SETUP + "\n%nbguard auto")
+        kernel.ok(SETUP + HELPERS + "\n%nbguard auto")
         began = time.monotonic()
         while time.monotonic() - began < MINUTES * 60:
             for source in dice.sample(CELLS, len(CELLS)):

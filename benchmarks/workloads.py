@@ -48,6 +48,19 @@ def starting(method, epochs):
         batches = iter(loader)
         next(batches), next(batches), spans.append(time.perf_counter() - began), list(batches)
     return 1e3 * statistics.median(spans)
+def trivial(n): return n + 1
+def mapping(chunk=None, repeats=5):
+    "From making the pool to leaving it."
+    spans = []
+    for _ in range(repeats):
+        began = time.perf_counter()
+        with multiprocessing.Pool(2) as pool: pool.map(trivial, range(100_000), chunk)
+        spans.append(time.perf_counter() - began)
+    return 1e3 * statistics.median(spans)
+def mapping_only():
+    with multiprocessing.Pool(2) as pool:
+        spans = [-time.perf_counter() + (pool.map(trivial, range(100_000)) and time.perf_counter()) for _ in range(9)]
+    return 1e3 * statistics.median(spans)
 """
 
 
@@ -70,6 +83,7 @@ def in_turns(ways: dict[str, Callable[[], Any]], turns: int) -> dict[str, list[A
 
 
 def pairs(kernel: Kernel, call: str, turns: int) -> list[tuple[Any, Any]]:
-    """Unguarded and guarded."""
+    """With no guard and no record, and guarded."""
+    kernel.ok("%config NbGuard.record_every_cell = False")
     ways = {"plain": lambda: value(kernel, call), "guarded": lambda: value(kernel, GUARD + call)}
     return list(zip(*in_turns(ways, turns).values(), strict=True))

@@ -1,3 +1,4 @@
+import os
 import sys
 
 import pytest
@@ -5,6 +6,9 @@ import pytest
 pytest.register_assert_rewrite("tests.kernel")
 
 from tests.kernel import Kernel  # noqa: E402
+
+# Else each of a thousand kernels and workers would compile what it imports.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 
 def pytest_runtest_setup(item):

@@ -24,7 +24,7 @@ class Awaited:
     result: Any = None  # of a Pool's job
     queue: Any = None  # of the Pool that it is terminating
     process: int = 0  # the pid of the Process that it joins
-    message: bool = False  # from any process, through multiprocessing's queues, pipes or events
+    channel: Any = None  # one of multiprocessing's queues, pipes or events
     package: str = ""  # a library that polls its pool
     command: Any = None  # a Popen, or pexpect's like of it
     endless: bool = True
@@ -60,11 +60,11 @@ def awaited_by(thread: int) -> Awaited:
             case "multiprocessing.process", "join":
                 found.process = getattr(_self(frame, found)._popen, "pid", 0)
             case "multiprocessing.queues" | "multiprocessing.connection", "get" | "join" | "recv":
-                found.message = _self(frame, found) is not None
+                found.channel = _self(frame, found)
             case "multiprocessing.synchronize", "wait":
-                found.message = _self(frame, found) is not None
+                found.channel = _self(frame, found)
             case "datasets.utils.py_utils", "iflatmap_unordered":
-                found.package, found.message, found.endless = "multiprocess", False, False
+                found.package, found.channel, found.endless = "multiprocess", None, False
             case "joblib.parallel", "_retrieve" | "retrieve":
                 found.package, found.endless = "joblib", False
             case "subprocess", "wait" | "communicate":

@@ -86,7 +86,7 @@ class Commands:
         for command in list(self._running.values()):
             if (child := command.child()) is None:
                 self._running.pop(command.pid, None)
-            elif not self._check(child) and sys.platform == "linux":
+            elif not self._check(child) and not hasattr(child, "ptyproc") and sys.platform == "linux":
                 with contextlib.suppress(ChildProcessError):
                     if status := os.waitid(os.P_PID, command.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
                         self._end(command, status.si_status * (1 if status.si_code == os.CLD_EXITED else -1))
@@ -111,7 +111,8 @@ class Commands:
         command = self._running.get(state.get("pid", 0))
         code = -state["signalstatus"] if state.get("signalstatus") else state.get("exitstatus")
         code = state.get("returncode", code)
-        if command and code is not None:
+        all_read = "after" not in state or getattr(state["after"], "__name__", "") == "EOF"  # pexpect's
+        if command and code is not None and all_read:
             self._end(command, code, output_of(child))
         return code is not None
 

@@ -44,6 +44,7 @@ class HelperHandle(WorkerHandle):
         )
         self.queue = weakref.ref(queue) if queue is not None else None
         self.target = ""
+        self.channels: weakref.WeakSet[Any] = weakref.WeakSet()  # the queues and pipes that it could know of
         self.ended_at = 0.0  # by time.monotonic
 
     @property
@@ -93,7 +94,7 @@ def sweep() -> None:
     for handle in list(living.values()):
         handle.refresh()
         queue = handle.queue and handle.queue()
-        if queue is not None and handle.phase not in ("starting", "init"):
+        if queue is not None and (handle.unequipped or handle.phase in ("idle", "loading", "done")):
             have_worked.add(queue)
         if handle.gone and living.pop(handle.pid, None) is handle:
             handle.ended_at = handle.ended_at or time.monotonic()

@@ -107,6 +107,9 @@ class Starter:
         target = "" if pooled else name_of(vars(process).get("_target") or type(process))
         held = _held_locks() if method == "fork" else ()
 
+        known = [*process._args, *process._kwargs.values(), *shipped.main_namespace().values()] * (not pooled)
+        channels = [each for each in known if str(type(each).__module__).startswith("multiprocess")]
+
         def enrol() -> None:
             if process._popen is None:  # it failed to start
                 return slot.remove() if slot else None
@@ -114,6 +117,7 @@ class Starter:
                 handle = HelperHandle(process, kind, queue, slot)
                 handle.target, handle.held_locks = target, held
                 helpers.living[handle.pid] = handle
+                handle.channels.update(channels)
             return None
 
         undo.callback(enrol)

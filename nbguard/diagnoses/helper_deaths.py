@@ -29,6 +29,7 @@ def explain(failure: Failure, crew: Crew, helper: Helper, evidence: Evidence) ->
     death, who = helper.death or Death(None), crews.who(crew, helper)
     frames = death.error.frames if death.error else death.frames
     interrupted, then = crews.by_an_interrupt(helper) and not evidence.glimpse, _CONSEQUENCES[crew.kind]
+    then *= crew.kind != "process" or failure.hopeless
     lines = [f"{helper.name} (pid {helper.process.pid}) ended with {deaths.manner(death)}"] * bool(
         helper.process.pid
     )

@@ -33,7 +33,7 @@ def _is_idle_kernel(holder: Process) -> bool:
     main = next((thread for thread in holder.threads if thread.native_id == holder.pid), None)
     return (
         main is not None
-        and bool(re.search("ep_?poll", main.wchan))
+        and bool(re.search("epoll|ep_poll", main.wchan))
         and not any(map(waits.could_act, holder.children))
     )
 

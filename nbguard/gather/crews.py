@@ -39,7 +39,7 @@ class CrewObserver(Observer):
         self._last_death: HelperHandle | None = None
         self._since: dict[object, tuple[object, float]] = {}  # when each thing last changed
         self._shipped: dict[Part, None] = {}
-        self._awaited = False
+        self._awaited = self._missed = False  # missed: one died while the cell waited for a message
 
     def _new_slot(self) -> Slot | None:
         with contextlib.suppress(OSError):  # it is watched from outside
@@ -162,12 +162,15 @@ class CrewObserver(Observer):
         )
 
     def _processes(self, awaited: Awaited, moment: Moment) -> Crew:
-        members = self._members(None)
+        channel = awaited.channel
+        members = [h for h in self._members(None) if h not in self._earlier or channel in h.channels]
         needed = [each for each in members if each.pid == awaited.process]
-        crew = Crew("process", for_a_message=awaited.message)
-        if needed or (awaited.message and members):
+        crew = Crew("process", for_a_message=channel is not None)
+        if needed or (crew.for_a_message and members):
             crew = self._with_wait(crew, awaited.process, awaited, moment)
-        return self._crew(needed if needed and not awaited.message else members, needed, crew, moment)
+        self._missed |= crew.for_a_message and any(each.gone for each in members)
+        crew = replace(crew, for_a_message=crew.for_a_message or (self._missed and not crew.awaited))
+        return self._crew(needed or members, needed, crew, moment)
 
     def _with_wait(self, crew: Crew, key: int, awaited: Awaited, moment: Moment) -> Crew:
         scene = self.scene

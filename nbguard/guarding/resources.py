@@ -36,7 +36,7 @@ class Resources:
         """
         self._within, self._lean = within, lean
         self._stderr, self._notebook, self._kernel_id = stderr, notebook, kernel_id
-        self._pid = os.getpid()
+        self._pid, self._system_root = os.getpid(), Path("/")
         self.record: FlightRecord | None = None
         self.relay: StderrRelay | None = None
         self.watchdog = Watchdog()
@@ -46,8 +46,9 @@ class Resources:
         return Owner.this_process(self._notebook, self._kernel_id, str(system_root))
 
     def open(self, system_root: Path) -> None:
-        """Does nothing while the record that it made is there."""
-        if self.record and self.record.exists:
+        """Does nothing while the record that it made is there, and names the same `system_root`."""
+        former, self._system_root = self._system_root, system_root
+        if self.record and self.record.exists and former == system_root:
             return
         if self._within:
             self.record = FlightRecord(self._within, self.owner(), small=self._lean)

@@ -12,6 +12,7 @@ from typing import Literal
 import psutil
 
 from nbguard.model.waits import LockWait
+from nbguard.probes import proc
 from nbguard.probes.processes import ProcessProbe
 from nbguard.probes.sharing import descriptors, lock_holders
 
@@ -97,6 +98,8 @@ class LockProbe:
         words = psutil.Process(pid).cmdline()
         role: Literal["", "a-kernel"] = "a-kernel" if "kernel_launcher" in " ".join(words) else ""
         name = " ".join(os.path.basename(word) for word in words[:2] if "\n" not in word)
-        holder = self._holder.with_threads(now, pid)
+        # Even an idle kernel writes a few bytes, to answer Jupyter.
+        written = int(proc.read(pid, "io").split()[3]) >> 14 if role and sys.platform == "linux" else None
+        holder = self._holder.with_threads(now, pid, written)
         holder = replace(holder, name=name, children=self._holder.children(now, pid))
         return replace(wait, holder=holder, holder_is="this-kernel" if pid == self._kernel else role)

@@ -128,9 +128,12 @@ class ProcessProbe:
                         found += self._observe_child(child, now, root)
         return tuple(found)
 
-    def with_threads(self, now: float, root: int) -> Process:
-        """For a process whose Python stacks are not known."""
-        process, found = self.observe(now), all_threads(self.pid, (), root, most=16)
+    def with_threads(self, now: float, root: int, marker: object = None) -> Process:
+        """For a process whose Python stacks are not known. A `marker` stands in for its I/O."""
+        process, found = (
+            self.observe(now, marker, io=marker is None),
+            all_threads(self.pid, (), root, most=16),
+        )
         return replace(process, threads=found, expects_signal=may_have_alarm(self.pid))
 
     def _observe_child(self, child: psutil.Process, now: float, root: int) -> list[Process]:

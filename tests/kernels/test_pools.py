@@ -28,7 +28,9 @@ TASKS = """
 def tasks(kernel):
     kernel.ok(TASKS)
     yield
-    kernel.ok("[(child.kill(), child.join()) for child in multiprocessing.active_children()];")
+    kernel.ok(
+        "[(child.kill(), child.join()) for child in multiprocessing.active_children() if 'Loky' not in child.name];"
+    )
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ import sys
 import psutil
 import pytest
 
+from nbguard.record.reading import Record
 from tests.cgroups import Cgroup
 from tests.kernel import eventually
 
@@ -36,6 +37,7 @@ def kernel(start_kernel):
     [
         ("ctypes.string_at(0)", "kernel-crashed", "in step: def step(): ctypes.string_at(0)"),
         ("say('free(): invalid pointer'); libc.abort()", "kernel-crashed", "Last words: free(): invalid"),
+        ("signal.raise_signal(signal.SIGILL)", "kernel-crashed", "(AVX, AVX2 or AVX-512)"),
         ("say('MKL FATAL ERROR'); libc._exit(2)", "kernel-crashed", "exit code 2"),
         (f"say({OPENMP!r}); libc.abort()", "duplicate-openmp", "can give wrong results"),
         (f"say({CUDNN!r}); libc.abort()", "cuda-library-missing", "libcudnn_cnn_infer.so.8"),
@@ -54,6 +56,36 @@ def test_a_death_is_told_once(kernel, act, code, words):
     assert words in told.text
     assert not kernel.ok("%reload_ext nbguard").cards
     assert kernel.command("report")["findings"] == told.findings
+
+
+def test_a_crash_in_a_cell_with_no_guard(kernel):
+    kernel.ok("def show(image): say('qt.qpa.xcb: could not connect to display'); libc.abort()")
+    assert kernel.run("show(None)").status == "died"
+
+    told = kernel.restart(now=True)
+
+    assert "in show: def show(image)" in told.text
+    assert "plt.imshow in place of cv2.imshow" in told.text
+
+
+@pytest.mark.parametrize("magic", ["%%guarded_train", "pass"])
+def test_a_kill_leaves_the_last_line_and_the_memory(kernel, magic):
+    kernel.ok("def expand():\n    rows = bytearray(b'x' * 2**28)\n    print(flush=True); time.sleep(99)")
+    kernel.start(f"{magic}\nexpand()").wait(lambda cell: cell.stdout)
+    eventually(lambda: (seen := Record(kernel.records[0]).last_seen(0)) and seen.frames[-1].line == 3)
+    psutil.Process(kernel.pid).kill()
+    eventually(lambda: not kernel.manager.is_alive())
+
+    told = kernel.restart(now=True)
+
+    assert re.search(r"Last seen, .* line 3, in expand", told.text)
+    assert float(re.search(r"then held ([\d.]+) MiB", told.text)[1]) > 256
+
+
+def test_the_record_of_every_cell_can_be_turned_off(start_kernel):
+    kernel = start_kernel("--NbGuard.record_every_cell=False", prelude="pass")
+
+    assert (kernel.records, psutil.Process(kernel.pid).children()) == ([], [])
 
 
 def die_unwitnessed(kernel):

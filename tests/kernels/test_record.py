@@ -47,7 +47,7 @@ def test_deleting_it_in_mid_run_costs_only_the_record(start_kernel):
 
 
 def test_a_disk_that_takes_nothing_costs_only_the_record(start_kernel):
-    kernel = start_kernel()
+    kernel = start_kernel("--NbGuard.record_every_cell=False")
     kernel.ok("import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))")
 
     cell = kernel.ok(EPOCH)

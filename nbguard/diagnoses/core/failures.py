@@ -135,7 +135,10 @@ def _deaths(loader: Loader, evidence: Evidence) -> Iterator[Failure]:
 def _helper_deaths(crew: Crew, evidence: Evidence) -> Iterator[Failure]:
     for helper, hopeless in crews.losses(crew, evidence):
         death = helper.death or Death(None)
-        if crew.kind != "process" or hopeless or (death.error and helper.phase == "starting"):
+        missed = (
+            hopeless or (crew.for_a_message and death.signal) or (death.error and helper.phase == "starting")
+        )
+        if crew.kind != "process" or missed:
             spare = not (hopeless or crews.had_work(crew, helper) or evidence.error)
             yield Failure(
                 None, death.error, "warning" if spare else "error", hopeless, crew=crew, helper=helper

@@ -66,7 +66,7 @@ def fork_reason(process: Process, held_at_fork: tuple[str, ...], first: bool) ->
         )
     pool = any(frame.within("/concurrent/futures/") for frame in subject.frames)
     if first and (pool or (top.origin != "user" and not top.within("/threading.py"))):
-        return "It blocked at its first piece of work, so fork is the likely cause: fork copies locks but not threads"
+        return "It blocked on its first work, so fork is the likely cause: fork copies locks but not threads"
     return ""
 
 

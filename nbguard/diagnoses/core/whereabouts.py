@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+
 from nbguard.diagnoses.core import waits
 from nbguard.model.code import Frames, own_frame
 from nbguard.model.evidence import Evidence, Loader
@@ -57,7 +59,10 @@ def _library_call(frames: Frames) -> str:
     own = own_frame(frames)
     below = frames[max(at for at, frame in enumerate(frames) if frame is own) + 1 :] if own else ()
     below = tuple(frame for frame in below if not frame.within("/nbguard/"))
-    return f", inside {below[0].function} ({below[0].label})" if below else ""
+    if not below:
+        return ""
+    package = re.search(r"-packages[/\\](\w+)", below[0].file)
+    return f", inside {below[0].function} ({package[1] if package else below[0].label})"
 
 
 def sentence(evidence: Evidence) -> str:
@@ -67,12 +72,13 @@ def sentence(evidence: Evidence) -> str:
         return ""
     doing = _activity(where, evidence)
     doing, length = doing[0].upper() + doing[1:], duration(where.seconds)
+    there = own.quoted + _library_call(frames)
     if where.loop:
         lines = (
             f"{where.loop[0]} to {where.loop[-1]}" if len(where.loop) > 1 else f"around line {where.loop[0]}"
         )
-        return f"{doing}, in the same few lines ({lines}) for {length}. Now at {own.quoted}{_library_call(frames)}"
-    return f"{doing}{f' for {length}' * (where.seconds >= 2)} at {own.quoted}{_library_call(frames)}"
+        return f"{doing}, in the same few lines ({lines}) for {length}. Now at {there}"
+    return f"{doing}{f' for {length}' * (where.seconds >= 2)} at {there}"
 
 
 def status_words(evidence: Evidence) -> str:

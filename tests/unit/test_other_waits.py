@@ -1,0 +1,78 @@
+"""The real thresholds of the waits outside a loader."""
+
+import pytest
+
+from nbguard.diagnoses.core.engine import diagnose
+from nbguard.model.children import Crew, Helper, Script
+from nbguard.model.code import Frame, Thread
+from nbguard.model.evidence import Evidence
+from nbguard.model.process import Death, Process
+from nbguard.model.waits import LockWait, SocketWait
+
+AT = (Frame("cell", 1, "<module>", "wait()", "user"),)
+
+
+def blocked(seconds):
+    thread = Thread("", AT, "subject", wchan="futex_wait", timed=False, private=True)
+    return Process(7, still_for=seconds, threads=(thread,))
+
+
+def pool(seconds):
+    helper = Helper("Worker-1", blocked(seconds), "loading", awaited=True)
+    return {"crews": (Crew("pool", "fork", (helper,), AT, seconds, size=1),)}
+
+
+WAITS = {
+    "worker-stuck": pool,
+    "stale-lock": lambda seconds: {"lock": LockWait("/cache/lock", seconds)},
+    "child-wants-input": lambda s: {"script": Script("unzip a.zip", (blocked(s),), AT, 7, "replace?", s)},
+    "network-stalled": lambda seconds: {"socket": SocketWait("10.0.0.1:80", seconds)},
+}
+
+
+def seen(**evidence):
+    return [(finding.code, finding.severity, finding.stop) for finding in diagnose(Evidence(**evidence))]
+
+
+@pytest.mark.parametrize("code", WAITS)
+def test_each_wait_over_time(code):
+    wait, patient = WAITS[code], code == "network-stalled"
+
+    assert seen(**wait(9.9)) == []
+    assert seen(**wait(10)) == seen(**wait(59.9)) == [(code, "note" if patient else "warning", "")]
+    assert seen(**wait(60)) == seen(**wait(10**5)) == [(code, "warning", "")]
+    assert seen(**wait(5), timeout=5) == [(code, "error", "timeout")]
+
+
+@pytest.mark.parametrize(("age", "severity"), [(600, "note"), (7200, "warning")])
+def test_another_machine_may_hold_a_lock_on_a_shared_disk(age, severity):
+    lock = LockWait("/nfs/lock", 99, shared_disk=True, age=age)
+
+    assert seen(lock=lock) == [("stale-lock", severity, "")]
+
+
+@pytest.mark.parametrize(
+    ("path", "command"),
+    [("/a b/$(lock)", "`rm '/a b/$(lock)'`"), (r"C:\Users\a b\lock", r'`del "C:\Users\a b\lock"`')],
+)
+def test_the_command_that_clears_a_lock(path, command):
+    (finding,) = diagnose(Evidence(lock=LockWait(path, 10)))
+
+    assert command in finding.fixes[0].summary
+
+
+@pytest.mark.parametrize(
+    ("kind", "endless", "its_task", "stop"),
+    [
+        ("pool", True, True, "cannot-finish"),
+        ("pool", False, True, ""),
+        ("pool", True, False, ""),
+        ("executor", True, True, ""),
+    ],
+)
+def test_only_a_wait_with_no_hope_is_ended(kind, endless, its_task, stop):
+    dead = Helper("Worker-1", Process(7), "loading", death=Death(-11, "SIGSEGV"), awaited=its_task)
+
+    assert seen(crews=(Crew(kind, "fork", (dead,), AT, endless=endless),)) == [
+        ("worker-crashed", "error", stop)
+    ]
