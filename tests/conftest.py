@@ -61,3 +61,18 @@ def kernel(_shared, request):
     yield kernels[0]
     if request.session.testsfailed != failures:
         kernels.pop().close()
+
+
+@pytest.fixture(scope="module")
+def browser():
+    from playwright.sync_api import expect, sync_playwright
+
+    from tests.lab import CHROMIUM_FLAGS, find_chromium
+
+    expect.set_options(timeout=60_000)
+    if not find_chromium():
+        (pytest.fail if os.getenv("CI") else pytest.skip)("no Chromium on PATH or in NBGUARD_CHROMIUM")
+    with sync_playwright() as playwright:
+        launched = playwright.chromium.launch(executable_path=find_chromium(), args=CHROMIUM_FLAGS)
+        yield launched
+        launched.close()

@@ -41,13 +41,13 @@ class Rows(Dataset):
 class Cell:
     """One execution. Its attributes fill in as `wait` reads the kernel's messages."""
 
-    def __init__(self, kernel, source):
+    def __init__(self, kernel, source, **options):
         self.kernel = kernel
         self.messages, self.cards, self.replies = [], [], True
         self.stdout = self.stderr = self.error = ""
         self.traceback = self.result = self.status = None
         self.id = kernel.client.execute(
-            textwrap.dedent(source).strip("\n"), allow_stdin=True, stop_on_error=False
+            textwrap.dedent(source).strip("\n"), allow_stdin=True, stop_on_error=False, **options
         )
 
     @property

@@ -27,6 +27,7 @@ class Awaited:
     channel: Any = None  # one of multiprocessing's queues, pipes or events
     package: str = ""  # a library that polls its pool
     command: Any = None  # a Popen, or pexpect's like of it
+    has_keyboard: bool = False  # Colab shows a box that types into that command
     endless: bool = True
 
     def includes(self, future: Any) -> bool:
@@ -71,6 +72,8 @@ def awaited_by(thread: int) -> Awaited:
                 found.command = _self(frame, found)
             case "IPython.utils._process_posix", "system":
                 found.command = frame.f_locals.get("child")
+            case "google.colab._system_commands", "_monitor_process":
+                found.command, found.has_keyboard = frame.f_locals.get("p"), True
             case "IPython.utils._process_common", "process_handler":
                 found.command = frame.f_locals.get("p")
     return found

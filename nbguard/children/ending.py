@@ -13,6 +13,7 @@ import psutil
 from nbguard.agent.facts import frames_from
 from nbguard.agent.objects import attributes, is_a, walk
 from nbguard.diagnoses.core.waits import LAUNCHERS
+from nbguard.probes.processes import family
 from nbguard.probes.sources import origin_of
 from nbguard.record import reading
 
@@ -48,11 +49,12 @@ def _holds_none(value: Any) -> bool:
 def end_children(records: Path, doomed: set[int], ended: set[int]) -> None:
     """Kill each guarded child that is among `doomed` or descends from one, and first add it to `ended`."""
     victims: list[psutil.Process] = []
+    doomed = family(*doomed)
     for folder in reading.folders(records):
         with contextlib.suppress(psutil.Error, OSError, ValueError):
             owner = reading.Record(folder).owner
             process = psutil.Process(owner.pid)
-            if owner.alive and doomed & {each.pid for each in (process, *process.parents())}:
+            if owner.alive and owner.pid in doomed:
                 ended.add(owner.pid)
                 victims += [*process.children(recursive=True), process]
     for process in victims:
@@ -62,8 +64,8 @@ def end_children(records: Path, doomed: set[int], ended: set[int]) -> None:
 
 def end_processes(pids: list[int], ended: set[int]) -> None:
     """Those of them that still descend from this process."""
-    family = {child.pid: child for child in psutil.Process().children(recursive=True)} if pids else {}
-    for pid in family.keys() & pids:
+    own = {child.pid: child for child in psutil.Process().children(recursive=True)} if pids else {}
+    for pid in own.keys() & pids:
         ended.add(pid)
         with contextlib.suppress(psutil.Error, OSError):
-            family[pid].kill()
+            own[pid].kill()

@@ -36,7 +36,7 @@ def _fixes(command: str, prompt: str) -> tuple[Fix, ...]:
 
 
 def _watch(evidence: Evidence) -> Iterator[Finding]:
-    if (script := evidence.script) is None or not script.keyboard:
+    if (script := evidence.script) is None or not script.keyboard or script.can_be_answered:
         return
     seconds = min(script.seconds, *(process.still_for for process in script.processes))
     finding = Finding(

@@ -21,6 +21,7 @@ from nbguard.model import codec
 from nbguard.model.evidence import Evidence
 from nbguard.model.gpu import Gpu, GpuState, GpuUser
 from nbguard.probes.nvml import unknowns
+from nbguard.probes.processes import family
 from nbguard.record import layout
 from nbguard.run.scene import Scene
 
@@ -54,6 +55,7 @@ class GpuObserver(Observer):
 
     def __init__(self, scene: Scene) -> None:
         super().__init__(scene)
+        self._users, self._family = set[int](), set[int]()  # the second is read again when the first changes
         self._notes = scene.record.gpu if scene.record else None
         self._began = self._read_at = time.time()
         self._ours: set[tuple[int, str]] = set()  # once used, a device stays: a lost one lists no process
@@ -95,7 +97,11 @@ class GpuObserver(Observer):
             time.sleep(0.02)
 
     def _narrow(self, gpus: list[Gpu]) -> tuple[Gpu, ...]:
-        gpus = [replace(gpu, users=tuple(map(_identified, gpu.users))) for gpu in gpus]
+        if (pids := {user.pid for gpu in gpus for user in gpu.users}) != self._users:
+            self._users, self._family = pids, family(os.getpid())
+        gpus = [
+            replace(gpu, users=tuple(_identified(user, self._family) for user in gpu.users)) for gpu in gpus
+        ]
         self._ours |= {(gpu.index, gpu.uuid) for gpu in gpus if any(user.ours for user in gpu.users)}
         chosen = [gpu for gpu in gpus if (gpu.index, gpu.uuid) in self._ours]
         if not chosen and cuda_in_use():
@@ -113,11 +119,10 @@ class GpuObserver(Observer):
             )
 
 
-def _identified(user: GpuUser) -> GpuUser:
+def _identified(user: GpuUser, ours: set[int]) -> GpuUser:
     with contextlib.suppress(psutil.Error, OSError, ValueError, OverflowError):
         process = psutil.Process(user.pid)
-        ours = os.getpid() in [user.pid, *(parent.pid for parent in process.parents())]
-        user = replace(user, ours=ours)
+        user = replace(user, ours=user.pid in ours)
         user = replace(
             user, name="a Jupyter kernel" if "ipykernel_launcher" in process.cmdline() else process.name()
         )

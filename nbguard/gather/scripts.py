@@ -71,7 +71,8 @@ class ScriptObserver(Observer):
 
     def _awaited(self, moment: Moment) -> Script | None:
         scene, now = self.scene, moment.now
-        if (child := awaited_by(scene.thread).command) is None or not child.pid:
+        awaited = awaited_by(scene.thread)
+        if (child := awaited.command) is None or not child.pid:
             return None
         if self._probe is None or self._probe.pid != child.pid:
             self._probe, self._since = ProcessProbe(child.pid, now), now
@@ -88,5 +89,6 @@ class ScriptObserver(Observer):
             keyboard,
             "".join(last_words(commands.output_of(child))[-1:]) if keyboard else "",
             now - self._since,
-            own_terminal=hasattr(child, "ptyproc"),
+            awaited.has_keyboard,
+            own_terminal=awaited.has_keyboard or hasattr(child, "ptyproc"),
         )

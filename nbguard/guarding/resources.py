@@ -7,6 +7,7 @@ import contextlib
 import os
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 from nbguard.companion.kernel_stderr import KernelStderr
@@ -24,31 +25,32 @@ class Resources:
     def __init__(
         self,
         stderr: KernelStderr | None = None,
-        notebook: str = "",
-        kernel_id: str = "",
+        owner: Callable[[str], Owner] = lambda root: Owner.this_process(system_root=root),
+        name: Callable[[], str] = str,
         within: Path | None = None,
         lean: bool = False,
     ) -> None:
         """With no `stderr`, it is in plain sight already, and is left alone.
 
+        `owner` is given the system's root. VS Code tells a kernel its notebook's `name` only after a while.
         `within` is a folder of another process's record, and that process tidies up. A `lean` record
         there has no companion.
         """
         self._within, self._lean = within, lean
-        self._stderr, self._notebook, self._kernel_id = stderr, notebook, kernel_id
-        self._pid, self._system_root = os.getpid(), Path("/")
+        self._stderr, self._owner, self._name = stderr, owner, name
+        self._pid, self._made_for = os.getpid(), (Path("/"), "")
         self.record: FlightRecord | None = None
         self.relay: StderrRelay | None = None
         self.watchdog = Watchdog()
         self.trouble = ""
 
     def owner(self, system_root: Path = Path("/")) -> Owner:
-        return Owner.this_process(self._notebook, self._kernel_id, str(system_root))
+        return self._owner(str(system_root))
 
     def open(self, system_root: Path) -> None:
-        """Does nothing while the record that it made is there, and names the same `system_root`."""
-        former, self._system_root = self._system_root, system_root
-        if self.record and self.record.exists and former == system_root:
+        """Does nothing while the record that it made is there, and has the right owner."""
+        former, self._made_for = self._made_for, (system_root, self._name())
+        if self.record and self.record.exists and former == self._made_for:
             return
         if self._within:
             self.record = FlightRecord(self._within, self.owner(), small=self._lean)

@@ -55,6 +55,7 @@ class Script:
     keyboard: int = 0  # the pid of the one that reads a terminal
     prompt: str = ""
     seconds: float = 0  # of this wait
+    can_be_answered: bool = False  # from the notebook
     own_terminal: bool = False  # as with `!`, where nothing can reach it once the cell has ended
 
 

@@ -2,25 +2,50 @@
 
 from __future__ import annotations
 
+import linecache
 import sys
 from typing import Any
 
 from nbguard.companion.kernel_stderr import KernelStderr
 
 
-def cell_label(shell: Any, file: str) -> str:
-    """Such as "Cell In[3]", or nothing for a file that is no cell."""
-    return " ".join(shell.compile.format_code_name(file) or ())
+class CellFiles:
+    """The file that IPython has made of each cell, and that cell's number."""
+
+    def __init__(self, shell: Any) -> None:
+        self._shell, self._read = shell, 1
+        self._own = not hasattr(shell.compile, "_filename_map")  # IPython 7 keeps no such list
+        self._numbers: dict[str, int] = {} if self._own else shell.compile._filename_map
+
+    @property
+    def numbers(self) -> dict[str, int]:
+        """Oldest first."""
+        history = self._shell.history_manager.input_hist_raw if self._own else ()
+        start, self._read = self._read, len(history)
+        for number, source in enumerate(history[start:], start):
+            # The history has dropped the newlines that a cell ended with.
+            files = (self._file(source + "\n" * count, number) for count in range(4))
+            if file := next(filter(linecache.cache.__contains__, files), None):
+                self._numbers[file] = number
+        return self._numbers
+
+    def _file(self, source: str, number: int) -> str:
+        return str(self._shell.compile.get_code_name(source, source, number))
+
+    def running(self, source: str) -> tuple[str, int]:
+        """Of the cell that has begun, or is about to."""
+        file, history = self._file(source, self._shell.execution_count), self._shell.history_manager
+        stored = history.input_hist_raw if history else [""]
+        number = len(stored) - (stored[-1] == source.rstrip("\n") and file in linecache.cache)
+        if self._own:
+            self.numbers.setdefault(file, number)
+        return file, self._numbers.get(file, number)
 
 
-def cell_file(shell: Any, source: str) -> str:
-    """Of the cell that is about to run."""
-    return str(shell.compile.get_code_name(source, source, shell.execution_count))
-
-
-def cell_files(shell: Any) -> dict[str, Any]:
-    """Its keys are the files of the cells so far, oldest first."""
-    return getattr(shell.compile, "_filename_map", {})
+def is_the_users(shell: Any) -> bool:
+    """VS Code and Colab send requests of their own, whose output nobody sees."""
+    content = (getattr(shell, "parent_header", None) or {}).get("content", {})
+    return bool(content and content.get("store_history", True) and not content.get("silent"))
 
 
 def takes_input(shell: Any) -> bool:
@@ -43,8 +68,12 @@ def stderr_of(shell: Any) -> KernelStderr:
 def accordion(title: str, child: Any) -> Any:
     import ipywidgets
 
-    return ipywidgets.Accordion([child], titles=[title])
+    folded = ipywidgets.Accordion([child])
+    folded.set_title(0, title)
+    folded.selected_index = None  # ipywidgets 7 opens the first
+    return folded
 
 
 def bundle_of(widget: Any) -> dict[str, Any]:
-    return dict(widget._repr_mimebundle_())
+    view = {"version_major": 2, "version_minor": 0, "model_id": widget.model_id}
+    return {"application/vnd.jupyter.widget-view+json": view}

@@ -14,7 +14,6 @@ from IPython.core.error import UsageError
 
 from nbguard.notebook import compat, flags, identity, transform
 from nbguard.notebook.config import NbGuard, in_kernel
-from nbguard.record.owner import Owner
 from nbguard.record.place import may_hold_news
 from nbguard.run import current as process
 from nbguard.run.interrupts import uninterrupted
@@ -116,7 +115,8 @@ class Extension:
             self._begin(self._auto_flags, always=False)
         elif self._is_outermost() and self.config.record_every_cell and in_kernel(self.shell):
             source = self.cell_source
-            self.session.record(None if transform.split(source.splitlines(keepends=True)) else source)
+            if compat.is_the_users(self.shell) and not transform.split(source.splitlines(keepends=True)):
+                self.session.record(source)
 
     def _is_outermost(self) -> bool:
         return len(self._running) == 1 and threading.current_thread() is threading.main_thread()
@@ -200,12 +200,10 @@ class Extension:
             raise UsageError(f"{line.strip()[:60]!r} is not a command.\n{_USAGE}" if command else _USAGE)
 
     def tell_of_last_kernel(self) -> None:
-        """Loaded at start-up, there is no cell to tell yet, so it waits for the first."""
-        if not self._told and in_kernel(self.shell) and getattr(self.shell, "parent_header", None):
+        """Loaded at start-up or by the front end, it waits for the user's first cell."""
+        if not self._told and in_kernel(self.shell) and compat.is_the_users(self.shell):
             self._told = True
-            if may_hold_news(
-                Owner.this_process(identity.notebook_of(self.shell), identity.kernel_id_of(self.shell))
-            ):
+            if may_hold_news(identity.owner_of(self.shell)):
                 from nbguard.notebook.reports import tell_of_last_kernel
 
                 tell_of_last_kernel(self.session)

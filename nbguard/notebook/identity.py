@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from nbguard.notebook import compat
+from nbguard.record.owner import Owner
 
 if TYPE_CHECKING:
     from nbguard.record.flight import Cell
@@ -20,6 +21,11 @@ _DEFINES = re.compile(r"\b(def|lambda|for)\b")
 
 def notebook_of(shell: Any) -> str:
     return str(os.getenv("JPY_SESSION_NAME") or shell.user_ns.get("__vsc_ipynb_file__") or "")
+
+
+def owner_of(shell: Any, system_root: str = "/") -> Owner:
+    """The folder is the one that the kernel began in, since a notebook may `%cd` before it loads nbguard."""
+    return Owner.this_process(notebook_of(shell), kernel_id_of(shell), system_root, shell.starting_dir)
 
 
 def kernel_id_of(shell: Any) -> str:
@@ -41,19 +47,21 @@ def request_of(shell: Any) -> str:
 
 class Cells:
     def __init__(self, shell: Any) -> None:
-        self._shell = shell
+        self._files = compat.CellFiles(shell)
         self._sorted = 0  # how many of IPython's cells have been looked at
         self._with_code: list[str] = []  # the files of those that left some behind
 
     def label(self, file: str) -> str:
-        return compat.cell_label(self._shell, file)
+        """Such as "Cell In[3]", or nothing for a file that is no cell."""
+        number = self._files.numbers.get(file)
+        return "" if number is None else f"Cell In[{number}]"
 
     def unsaved(self, source: str, saved: Callable[[str], bool]) -> Iterator[Cell]:
         """The cell that is about to run, and then those that a stack could point into, newest first."""
         from nbguard.record.flight import Cell  # not before a guard needs it
 
-        current, files = compat.cell_file(self._shell, source), compat.cell_files(self._shell)
-        yield Cell(current, self.label(current) or "The running cell", source)
+        (current, number), files = self._files.running(source), self._files.numbers
+        yield Cell(current, f"Cell In[{number}]", source)
         new = list(itertools.islice(reversed(files), max(0, len(files) - self._sorted)))
         self._sorted = len(files)
         self._with_code += [file for file in reversed(new) if _DEFINES.search(_text(file))]

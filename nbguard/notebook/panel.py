@@ -51,9 +51,8 @@ def make_panel(shell: Any, report: Report) -> Any:
     ][:1]
     offers += [("Insert a cell that saves the model", fix) for fix in fixes if fix.action == "save"]
     if offers:
-        rows.append(
-            widgets.HBox([widgets.HTML(html.insert_button(label, fix.cell)) for label, fix in offers])
-        )
+        buttons = [html.insert_button(label, fix.cell, hint=fix is offers[0][1]) for label, fix in offers]
+        rows.append(widgets.HBox(list(map(widgets.HTML, buttons))))
     text = widgets.Textarea(markdown.render(report), rows=12, layout={"width": "98%"})
     rows.append(compat.accordion("Report to paste in a forum (home paths and tokens removed)", text))
     return widgets.VBox(rows, layout={"max_width": "900px"})

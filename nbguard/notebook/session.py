@@ -33,7 +33,9 @@ class Session:
         self.resources = Resources()
         if self.in_kernel:
             self.resources = Resources(
-                stderr or compat.stderr_of(shell), identity.notebook_of(shell), identity.kernel_id_of(shell)
+                stderr or compat.stderr_of(shell),
+                functools.partial(identity.owner_of, shell),
+                lambda: identity.notebook_of(shell),
             )
         follow_forks()
         self._cells = identity.Cells(shell)

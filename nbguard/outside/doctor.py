@@ -22,7 +22,7 @@ from nbguard.model import codec
 from nbguard.model.check import Check
 from nbguard.model.gpu import GpuState
 from nbguard.model.units import size
-from nbguard.outside import servers
+from nbguard.outside import front_end, servers
 from nbguard.probes import host, pyspy
 from nbguard.probes.memory import MemoryProbe
 from nbguard.record import flight
@@ -38,7 +38,21 @@ _INSTALL = (
 
 
 def examine() -> list[Check]:
-    return [_versions(), _start_method(), *_limits(), *_gpus(), _record(), _stacks(), _server(), _lab()]
+    front = front_end.find()
+    where = Check("front end", "note" if front.lacks else "ok", ": ".join(filter(None, front)))
+    checks = [_versions(), where, _stack(), _start_method(), *_limits(), *_gpus(), _record(), _stacks()]
+    if front.lacks:
+        return checks + [
+            Check(name, "note", f"not used in {front.name}") for name in ("server extension", "Lab extension")
+        ]
+    return [*checks, _server(), _lab()]
+
+
+def _stack() -> Check:
+    found = {
+        name: front_end.version_of(name) for name in ("IPython", "ipykernel", "ipywidgets", "jupyter_server")
+    }
+    return Check("stack", "ok", ", ".join(f"{name} {version or 'absent'}" for name, version in found.items()))
 
 
 def _versions() -> Check:
@@ -113,7 +127,12 @@ def _record() -> Check:
 
 def _stacks() -> Check:
     if pyspy.program() is None:
-        return Check("inspect", "problem", "py-spy is missing", "pip install py-spy")
+        return Check(
+            "inspect",
+            "note",
+            "py-spy is missing, so a kernel that has not loaded nbguard cannot be read",
+            "pip install py-spy",
+        )
     restricted = sys.platform == "darwin"
     with contextlib.suppress(OSError):
         restricted = Path("/proc/sys/kernel/yama/ptrace_scope").read_text().strip() != "0"

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import sys
+import time
 from collections.abc import Callable, Collection
 from dataclasses import replace
 
@@ -26,6 +28,7 @@ _HELPERS = (
     "nbguard.companion.main",
 )
 _MOST_CHILDREN = 64
+_POLLING_THREADS = 5  # of a frozen kernel, where they cannot be told apart
 
 
 def figures(pid: int) -> tuple[float, int, bool]:
@@ -61,6 +64,7 @@ class ProcessProbe:
         self._cpu_percent = 0.0
         self._rss, self._stopped, self._name = 0, False, ""
         self._children: dict[int, ProcessProbe | None] = {}
+        self._parents: dict[int, int] = {}
         self._process: psutil.Process | None = None
 
     def note(self, now: float, marker: object) -> None:
@@ -93,10 +97,9 @@ class ProcessProbe:
 
     def _seek_activity(self, now: float, interval: float, io: bool) -> None:
         process = self._process = self._process or psutil.Process(self.pid)
-        try:
-            cpu = {t.id: t.user_time + t.system_time for t in process.threads() if not self._ignores(t.id)}
-        except psutil.AccessDenied:  # macOS
-            cpu = {0: self._total or 0.0}
+        cpu, polling = self._cpu_by_thread(process), POLLING_SHARE
+        if 0 in cpu:
+            polling *= _POLLING_THREADS
         moved = self._io
         if io:
             with contextlib.suppress(AttributeError, psutil.AccessDenied, OSError, ValueError):
@@ -104,7 +107,7 @@ class ProcessProbe:
         if self._cpu is not None:
             used = {thread: max(0.0, seconds - self._cpu.get(thread, 0)) for thread, seconds in cpu.items()}
             self._cpu_percent, self._compared_at = round(100 * sum(used.values()) / interval, 1), now
-            used, idle = (used, POLLING_SHARE) if self._gil_held else ({0: sum(used.values())}, _IDLE_SHARE)
+            used, idle = (used, polling) if self._gil_held else ({0: sum(used.values())}, _IDLE_SHARE)
             self._bursts = {
                 key: max(0.0, self._bursts.get(key, 0) + seconds - idle * interval)
                 for key, seconds in used.items()
@@ -112,6 +115,15 @@ class ProcessProbe:
             if max(self._bursts.values(), default=0) > _BURST_S or moved != self._io:
                 self._active_at, self._bursts = now, {}
         self._cpu, self._io = cpu, moved
+
+    def _cpu_by_thread(self, process: psutil.Process) -> dict[int, float]:
+        """macOS shows only a process's own threads, and numbers them from 1. The total then stands at 0."""
+        with contextlib.suppress(psutil.AccessDenied):
+            found = process.threads()
+            if [thread.id for thread in found] != list(range(1, len(found) + 1)):
+                return {t.id: t.user_time + t.system_time for t in found if not self._ignores(t.id)}
+        own = self.pid == os.getpid()  # then this is the watchdog, whose work is not the cell's
+        return {0: time.process_time() - time.thread_time() if own else self._total or 0.0}
 
     def children(self, now: float, root: int, but: Collection[int] = ()) -> tuple[Process, ...]:
         """Its descendants, less `but` and theirs, and less Python's, torch's and our own helpers.
@@ -122,11 +134,22 @@ class ProcessProbe:
         with contextlib.suppress(psutil.Error, OSError):
             descendants = psutil.Process(self.pid).children(recursive=True)
             self._children = {p.pid: self._children[p.pid] for p in descendants if p.pid in self._children}
+            self._parents = {p.pid: self._parents[p.pid] for p in descendants if p.pid in self._parents}
             for child in descendants:
                 with contextlib.suppress(psutil.Error, OSError):
-                    if child.pid not in but and child.ppid() not in but and len(found) < _MOST_CHILDREN:
+                    if (
+                        child.pid not in but
+                        and self._parent_of(child) not in but
+                        and len(found) < _MOST_CHILDREN
+                    ):
                         found += self._observe_child(child, now, root)
         return tuple(found)
+
+    def _parent_of(self, child: psutil.Process) -> int:
+        """On Windows, each such question takes a snapshot of every process."""
+        if child.pid not in self._parents:
+            self._parents[child.pid] = child.ppid()
+        return self._parents[child.pid]
 
     def with_threads(self, now: float, root: int, marker: object = None) -> Process:
         """For a process whose Python stacks are not known. A `marker` stands in for its I/O."""
@@ -137,14 +160,23 @@ class ProcessProbe:
         return replace(process, threads=found, expects_signal=may_have_alarm(self.pid))
 
     def _observe_child(self, child: psutil.Process, now: float, root: int) -> list[Process]:
-        if child.status() == psutil.STATUS_ZOMBIE:
+        if sys.platform != "win32" and child.status() == psutil.STATUS_ZOMBIE:
             return []
         if child.pid not in self._children:
             words = child.cmdline()
             # A forkserver's children keep its command line, but only the server is our own child.
-            helper = child.ppid() == self.pid and any(name in " ".join(words) for name in _HELPERS)
+            helper = self._parent_of(child) == self.pid and any(name in " ".join(words) for name in _HELPERS)
             probe = self._children[child.pid] = None if helper else ProcessProbe(child.pid, now)
             if probe:
                 probe._name = words[0].replace("\\", "/").rpartition("/")[2] if words else ""
         probe = self._children[child.pid]
         return [probe.with_threads(now, root)] if probe else []
+
+
+def family(*roots: int) -> set[int]:
+    """Those processes and their descendants. On Windows, `parents()` would take a snapshot for each step."""
+    found = set(roots)
+    for root in roots:
+        with contextlib.suppress(psutil.Error, OSError):
+            found.update(child.pid for child in psutil.Process(root).children(recursive=True))
+    return found

@@ -13,6 +13,7 @@ from typing import Any
 
 from nbguard.model.code import Frame, Thread
 
+HOW_TO_GET = "Install it with `pip install py-spy`, or where that has no wheel, `cargo install py-spy`."
 _DEADLINE_S = 5
 _PATHS = ("lock_filename", "build_directory")
 
@@ -42,7 +43,7 @@ def dump_with_numbers(pid: int, locals_too: bool = True) -> list[tuple[Thread, d
     The paths that lead to a lock file are among them too, by their bare names.
     """
     if (path := program()) is None:
-        raise Unavailable("py-spy is not installed. Install it with: pip install py-spy")
+        raise Unavailable(f"Reading a process that has not loaded nbguard needs py-spy. {HOW_TO_GET}")
     command = [path, "dump", "--json", "--nonblocking", "--pid", str(pid), *["--locals"] * locals_too]
     try:
         done = subprocess.run(

@@ -83,6 +83,9 @@ def local_peer(connection: Connection) -> int:
     with contextlib.suppress(psutil.Error, OSError, ValueError):
         if host == connection.local[0] or ipaddress.ip_address(host).is_loopback:
             ends = connection.remote[1], connection.local[1]
-            found = (each for each in psutil.net_connections("tcp") if each.laddr and each.raddr)
-            return next((each.pid or 0 for each in found if (*each.laddr[1:], *each.raddr[1:]) == ends), 0)
+            # macOS lets only root list every connection, so each process is asked for its own.
+            for process in psutil.process_iter():
+                with contextlib.suppress(psutil.Error, OSError):
+                    if any((*each.laddr[1:], *each.raddr[1:]) == ends for each in _connections(process)):
+                        return process.pid
     return 0

@@ -28,6 +28,8 @@ _LONGEST_LINE = 240
 
 @functools.lru_cache(maxsize=2048)
 def origin_of(file: str) -> Origin:
+    if "/google/colab/" in file:  # its shell and kernel
+        return "runtime"
     if packages := _INSTALLED.findall(file):
         return "runtime" if packages[-1] in _RUNTIME else "library"
     if file.startswith(("<frozen", "<string>")) or _ANOTHER_PYTHON.search(file):

@@ -28,6 +28,7 @@ _SERVICE_FILES = (
     "/torch/utils/data/_utils/pin_memory.py",
     "/tqdm/_monitor.py",
     "/debugpy/",
+    "/google/colab/",
     "/nbguard/agent/stacks.py",
 )
 

@@ -23,15 +23,13 @@ class Owner:
     host: str = ""
     notebook: str = ""
     kernel_id: str = ""  # Jupyter's, which lasts through restarts; empty outside a kernel
-    folder: str = ""  # the working directory
+    folder: str = ""  # the working directory that it began with
     system_root: str = "/"
 
     @classmethod
-    def this_process(cls, notebook: str = "", kernel_id: str = "", system_root: str = "/") -> Owner:
-        try:
-            folder = os.getcwd()
-        except OSError:
-            folder = ""
+    def this_process(
+        cls, notebook: str = "", kernel_id: str = "", system_root: str = "/", folder: str = ""
+    ) -> Owner:
         started = _start_of(psutil.Process())
         return cls(os.getpid(), started, socket.gethostname(), notebook, kernel_id, folder, system_root)
 

@@ -29,10 +29,10 @@ def render(report: Report) -> str:
     return _template("card.html.j2").render(report=report, status=status)
 
 
-def insert_button(label: str, source: str) -> str:
+def insert_button(label: str, source: str, hint: bool) -> str:
     """A button that has JupyterLab insert a cell. The kernel can do that only in reply to a cell."""
     commands = {
         "commands": ["notebook:insert-cell-below", "notebook:replace-selection"],
         "args": {"text": source},
     }
-    return _template("insert.html.j2").render(label=label, commands=json.dumps(commands))
+    return _template("insert.html.j2").render(label=label, hint=hint, commands=json.dumps(commands))

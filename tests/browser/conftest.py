@@ -1,21 +1,6 @@
-import os
-
 import pytest
-from playwright.sync_api import expect, sync_playwright
 
-from tests.lab import CHROMIUM_FLAGS, Server, Tab, find_chromium
-
-expect.set_options(timeout=60_000)
-
-
-@pytest.fixture(scope="package")
-def browser():
-    if not find_chromium():
-        (pytest.fail if os.getenv("CI") else pytest.skip)("no Chromium on PATH or in NBGUARD_CHROMIUM")
-    with sync_playwright() as playwright:
-        launched = playwright.chromium.launch(executable_path=find_chromium(), args=CHROMIUM_FLAGS)
-        yield launched
-        launched.close()
+from tests.lab import Server, Tab
 
 
 @pytest.fixture(scope="package")

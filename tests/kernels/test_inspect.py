@@ -29,7 +29,11 @@ def bare(tmp_path_factory):
 def inspect(start_kernel, bare):
     def run(source, load=False):
         lasting = load or "pthread_mutex" in source or "spawn" in source  # so the shared one would be spoilt
-        kernel = start_kernel(load=load, **{"prelude": NO_TORCH} if load else {}) if lasting else bare
+        kernel = (
+            start_kernel(load=load, **{"prelude": NO_TORCH} if load and "torch" not in source else {})
+            if lasting
+            else bare
+        )
         cell = kernel.start(f"print('begun', flush=True)\n{source}").wait(lambda cell: cell.stdout)
         if "spawn" in source:
             eventually(lambda: any(c.status() == "zombie" for c in psutil.Process(kernel.pid).children()))

@@ -37,7 +37,11 @@ def kernel(start_kernel):
     [
         ("ctypes.string_at(0)", "kernel-crashed", "in step: def step(): ctypes.string_at(0)"),
         ("say('free(): invalid pointer'); libc.abort()", "kernel-crashed", "Last words: free(): invalid"),
-        ("signal.raise_signal(signal.SIGILL)", "kernel-crashed", "(AVX, AVX2 or AVX-512)"),
+        (
+            "signal.raise_signal(signal.SIGILL)",
+            "kernel-crashed",
+            "Cell In[4], line 1, in step: def step(): signal",
+        ),
         ("say('MKL FATAL ERROR'); libc._exit(2)", "kernel-crashed", "exit code 2"),
         (f"say({OPENMP!r}); libc.abort()", "duplicate-openmp", "can give wrong results"),
         (f"say({CUDNN!r}); libc.abort()", "cuda-library-missing", "libcudnn_cnn_infer.so.8"),

@@ -116,6 +116,5 @@ def likely_cause(death: Death, last_words: tuple[str, ...] = ()) -> Cause:
     """Of a fault: by its last words where those are well known, and else by its signal."""
     known = next((cause for phrases, cause in _BY_WORDS if says("\n".join(last_words), phrases)), None)
     own = own_frame(death.frames)
-    library = "the library that is called there" if own else "the libraries that were in use"
-    library = f"the library at {own.place}" if own and death.signal == "SIGILL" else library
+    library = "the library that is called on that line" if own else "the libraries that were in use"
     return known or _by_signal(death.signal, library, own.place if own else "that step")

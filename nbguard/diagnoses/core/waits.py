@@ -23,6 +23,7 @@ LAUNCHERS = (
     "/subprocess.py",
     "/IPython/utils/_process_",
     "/IPython/core/magics/script.py",
+    "/google/colab/_system_commands.py",
 )
 _BY_WCHAN: tuple[tuple[str, Kind], ...] = (
     ("nanosleep|sigtimedwait|pause", "sleep"),

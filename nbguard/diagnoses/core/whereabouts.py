@@ -36,6 +36,8 @@ def _activity(where: Whereabouts, evidence: Evidence) -> str:
         )
         whom = counted(len(busy), "process", "processes") if crew.kind == "process" else "a pool"
         return f"waiting for {whom}" + (f" (at {there.place})" if there else "")
+    if evidence.script and evidence.script.keyboard and evidence.script.can_be_answered:
+        return "waiting for you to type an answer, in the box under the command's output,"
     if evidence.script:
         share = sum(process.cpu_percent for process in evidence.script.processes)
         return (

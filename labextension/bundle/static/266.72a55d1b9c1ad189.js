@@ -85,6 +85,10 @@
 .nbg-quiet {
   color: var(--jp-ui-font-color2);
 }
+.nbg-where {
+  overflow-wrap: anywhere;
+  white-space: pre-line;
+}
 .nbg-headline {
   font-size: var(--jp-ui-font-size3);
   font-weight: 600;
