@@ -47,7 +47,7 @@ class Cell:
         self.stdout = self.stderr = self.error = ""
         self.traceback = self.result = self.status = None
         self.id = kernel.client.execute(
-            textwrap.dedent(source).strip("\n"), allow_stdin=True, stop_on_error=False, **options
+            textwrap.dedent(source).strip("\n"), **{"allow_stdin": True, "stop_on_error": False} | options
         )
 
     @property

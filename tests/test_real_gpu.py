@@ -91,3 +91,25 @@ def test_cuda_in_a_forked_worker(kernel):
     """)
 
     assert cell.finding["code"] == "cuda-in-worker"
+
+
+@pytest.mark.parametrize("scaled", [False, True])
+def test_a_nan_is_found_with_no_wait_for_the_gpu(kernel, scaled):
+    cell = kernel.ok(f"""
+        %%guarded_train
+        model, x = nn.Linear(4, 1).cuda(), torch.randn(900, 4)
+        x[613, 2] = torch.nan
+        scaler = torch.amp.GradScaler(enabled={scaled})
+        for batch in DataLoader(x, 16):
+            loss = model(batch.cuda()).mean()
+            torch.cuda.set_sync_debug_mode("error")
+            scaler.scale(loss).backward()
+            torch.cuda.set_sync_debug_mode("default")
+    """)
+
+    assert (cell.finding["code"], cell.finding["samples"], cell.report["notices"]) == (
+        "loss-not-finite",
+        [613],
+        [],
+    )
+    assert "step 39" in cell.finding["title"]

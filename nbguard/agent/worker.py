@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from nbguard.agent.facts import describe
+from nbguard.agent.failing import note_on_wrappers
 from nbguard.agent.fetching import watch_fetcher, watch_tasks
 from nbguard.agent.handles import HandleWatch, handle_kind
 from nbguard.agent.inheritance import Inheritance
@@ -72,6 +73,7 @@ class Agent:
                     self._handles = HandleWatch(inherited)
         with self.probe("sample"):
             self._watch_fetchers(loop)
+            note_on_wrappers(lambda: self.slot.words[word.POSITION])
         init_fn = arguments["init_fn"]
 
         def init(worker_id: int) -> None:

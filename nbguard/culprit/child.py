@@ -62,7 +62,7 @@ def _receive(pipe: IO[bytes], results: queue.Queue[object]) -> None:
     results.put("reading the samples again crashed the process that did it")
 
 
-def _pose_as_worker(source: Source) -> None:
+def pose_as_worker(source: Source) -> None:
     import torch
     from torch.utils.data._utils import worker
 
@@ -82,7 +82,7 @@ def _serve(job: Job, source: Source, descriptor: int) -> None:
         os.dup2(silence.fileno(), standard)
     with open(descriptor, "wb") as pipe:
         try:
-            _pose_as_worker(source)
+            pose_as_worker(source)
             for result in job():
                 pipe.write(pickle.dumps(result))
                 pipe.flush()

@@ -28,6 +28,12 @@ def explain(failure: Failure, evidence: Evidence) -> Finding | None:
     method = wording.loading_method(loader)
     if lost.error and "requires_grad" in lost.error.message:
         fix = Fix(f"Call .detach() on the tensors that {method} or your collate_fn returns")
+    elif lost.error and "could not unlink" in lost.error.message:
+        fix = Fix(
+            "Something else deletes files in /dev/shm. On a server, systemd does so when you log out: "
+            "have its "
+            "administrator set RemoveIPC=no, or run `loginctl enable-linger`"
+        )
     else:
         fix = Fix(
             f"Return only tensors, arrays and plain values from {method} and your collate_fn. Leave out "
@@ -50,7 +56,7 @@ BATCH_LOST = Diagnosis(
     manual="""A worker loaded a batch and could not send it, most often because it holds a lock, an open
     file, a generator or a tensor that requires a gradient. The worker drops it, and the loop waits for ever.
     Return only tensors, arrays and plain values. It is a warning until the loop reaches that batch.""",
-    phrases=UNPICKLABLE,
+    phrases=(*UNPICKLABLE, "obj = _ForkingPickler.dumps(obj)", "could not unlink the shared memory file"),
     infer=explain,
     traits=Trait.RECOVERABLE,
 )

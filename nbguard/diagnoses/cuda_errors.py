@@ -54,6 +54,18 @@ def _fault(failure: Failure, evidence: Evidence) -> Finding | None:
         return failure.finding("device-assert", title, why, [*words, *_searched(evidence), *lines], fixes)
     sticky, status = says(text, STICKY), _STATUS.search(text)
     what = sticky or (status[0] if status else lines[0].rpartition("error: ")[2])
+    if error.progress and error.progress[1] - error.progress[0] <= 1:
+        lines.append(
+            f"The log had reached batch {error.progress[0]:,} of {error.progress[1]:,}, so it came on an "
+            "epoch's last"
+        )
+        fixes.insert(
+            0,
+            Fix(
+                "The last batch is smaller than the rest. Give the DataLoader drop_last=True: if the "
+                "error goes, that was it"
+            ),
+        )
     if "timed out" in what:
         fixes.insert(
             0, Fix("Use smaller batches: a GPU that drives a screen ends any kernel that runs for 2 s")

@@ -1,6 +1,8 @@
-"""disk-full: a write failed for lack of space or quota."""
+"""disk-full: a write failed for lack of space or quota, or soon will."""
 
 from __future__ import annotations
+
+from collections.abc import Iterator
 
 from nbguard.diagnoses.core import wording
 from nbguard.diagnoses.core.diagnosis import Diagnosis
@@ -8,10 +10,16 @@ from nbguard.diagnoses.core.error_patterns import says
 from nbguard.diagnoses.core.failures import Failure
 from nbguard.model.evidence import Evidence
 from nbguard.model.report import Finding, Fix
+from nbguard.model.training import Disk
+from nbguard.model.units import size
 
 _NO_ROOM = ("No space left on device", "[Errno 28]", "Disk quota exceeded", "[WinError 112]")
 # torch.save drops the system's reason, and says only that its file came out short.
 _CUT_SHORT = ("PytorchStreamWriter failed writing file", "] . unexpected pos")
+_NEXT_TO_NOTHING = 2**20
+_SAFELY = Fix(
+    "In future, save under another name first, and then call os.replace, so that a good file is never lost"
+)
 _FREE = "import shutil\n\nprint(f\"{shutil.disk_usage('.').free / 2**30:.1f} GiB free in this folder\")"
 
 
@@ -22,15 +30,56 @@ def _explain(failure: Failure, evidence: Evidence) -> Finding | None:
         return None
     if any(frame.within("/multiprocessing/synchronize.py") for frame in error.frames):
         return None
-    certain = says(failure.text, _NO_ROOM)
+    disk = evidence.disk if not (evidence.ending or (evidence.disk and evidence.disk.next_needs)) else None
+    certain = says(failure.text, _NO_ROOM) or (disk and disk.free < _NEXT_TO_NOTHING)
+    why = "" if certain else "The usual cause is a full disk, or a quota that is used up. "
+    why += "The file that was being written is incomplete"
+    why += "." if disk else ", and may have replaced an earlier one of that name."
+    why += " Your model is still in memory, so nothing is lost while this kernel runs." * bool(
+        evidence.cell and not evidence.ending
+    )
     return failure.finding(
         "disk-full",
         "The disk is full, or your quota is used up" if certain else "torch.save could not finish its file",
-        ("" if certain else "The usual cause is a full disk, or a quota that is used up. ")
-        + "The file that was being written is incomplete, and may have replaced an earlier one of that name.",
-        [wording.headline(error), *wording.whereabouts(error.frames)[:1]],
-        [Fix("Delete old checkpoints and caches, or save to another disk, and then save again", _FREE)],
+        why,
+        [*(_facts(disk) if disk else ()), wording.headline(error), *wording.whereabouts(error.frames)[:1]],
+        [
+            Fix("Delete old checkpoints and caches, or save to another disk, and then save again", _FREE),
+            *([_SAFELY] if disk and disk.replaced else []),
+        ],
     )
+
+
+def _facts(disk: Disk) -> list[str]:
+    lines = [f"It was writing {disk.path}", f"That disk has {size(disk.free)} left, of {size(disk.total)}"]
+    if disk.replaced:
+        lines.append(
+            f"The failed write has destroyed the earlier checkpoint of that name ({size(disk.replaced)})"
+        )
+    if disk.written_in_all:
+        files = ", ".join(f"{path} ({size(amount)})" for path, amount in disk.written)
+        lines.append(
+            f"During this cell, {size(disk.written_in_all)} was written near there. The largest: {files}"
+        )
+    return lines
+
+
+def _watch(evidence: Evidence) -> Iterator[Finding]:
+    if (disk := evidence.disk) and disk.free < disk.next_needs:
+        yield Finding(
+            "disk-full",
+            "warning",
+            "The next checkpoint will not fit on the disk",
+            (f"{disk.path} takes {size(disk.next_needs)}, and {size(disk.free)} is left",),
+            (
+                Fix(
+                    "Delete older checkpoints now, from the file browser or a terminal. The training need "
+                    "not stop"
+                ),
+            ),
+            "Each checkpoint so far has gone into a new file.",
+            forecast=True,
+        )
 
 
 DISK_FULL = Diagnosis(
@@ -38,7 +87,10 @@ DISK_FULL = Diagnosis(
     rank=55,
     section="Host",
     manual="""A write failed for lack of space or quota. `torch.save` says only "unexpected pos" or "failed
-    writing file", and the finding then gives a full disk as the usual cause.""",
+    writing file". The finding has the path, the space left, what this cell has written near there, and
+    whether an earlier checkpoint was destroyed. It is a warning when the next file of a series from
+    `torch.save` will not fit.""",
     phrases=(*_NO_ROOM, *_CUT_SHORT),
     explain=_explain,
+    watch=_watch,
 )

@@ -25,6 +25,8 @@ PHRASES = (
         "CUBLAS_STATUS_ALLOC_FAILED",
         "CUDNN_STATUS_ALLOC_FAILED",
         "DEVICE_ALLOCATION_FAILED",
+        "NVML_SUCCESS == r INTERNAL ASSERT FAILED",  # on MIG
+        "Triton Error [CUDA]: out of memory",
     ),
 )
 _WHY = "This is the GPU's own memory. The kernel needs no restart, and its variables are intact."
@@ -75,6 +77,8 @@ def explain(failure: Failure, evidence: Evidence) -> Finding | None:
     fixes += (
         [_NUMBERS, *smaller] if any(each.graph for each in evidence.gpu.holders) else [*smaller, _NUMBERS]
     )
+    if "MPS backend" in failure.text:
+        fixes.append(Fix("Close other programs: Apple's GPU shares its memory with them"))
     if evidence.cell and not evidence.ending:
         summary = "Free GPU memory before you try again: IPython keeps the failed step's tensors, for %debug"
         fixes.append(Fix(summary, "%nbguard free", action="free-gpu"))
@@ -82,7 +86,10 @@ def explain(failure: Failure, evidence: Evidence) -> Finding | None:
         "gpu-out-of-memory",
         "The GPU ran out of memory" + (f" when torch asked for {wanted[1]} more" if wanted else ""),
         _WHY.partition(" The kernel")[0] if evidence.ending or failure.logged else _WHY,
-        [*_who_holds(evidence), wording.headline(failure.error).partition(" If reserved")[0]],
+        [
+            *_who_holds(evidence),
+            wording.headline(failure.error).partition(" If reserved")[0].partition(" Use PYTORCH_MPS")[0],
+        ],
         fixes,
     )
 

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from nbguard.diagnoses.core import crews, trends, wording
+from nbguard.diagnoses.core import crews, growth, trends, wording
 from nbguard.diagnoses.core.diagnosis import Diagnosis, Trait
 from nbguard.diagnoses.core.error_patterns import says
 from nbguard.diagnoses.core.failures import Failure
@@ -124,14 +124,15 @@ def _commit(evidence: Evidence, loader: Loader | None) -> Advice:
 
 def _memory(evidence: Evidence, loader: Loader | None) -> Advice:
     gauge, holders = evidence.host.gauge("memory"), evidence.host.holders
-    lines = _holder_lines(holders)
+    lines = [line for grower in evidence.growers for line in growth.lines(grower)] or _holder_lines(holders)
     if gauge:
         peak = max([gauge.used, *(reading.used for reading in gauge.history)])
         lines.append(f"The most seen in use is {size(peak)}, of {size(gauge.limit)} for {gauge.scope}")
     return (
         "This is the computer's main memory (RAM), not the GPU's.",
         lines,
-        [
+        list(dict.fromkeys(map(growth.fix, evidence.growers)))
+        or [
             Fix(
                 "Keep numbers from each step, with loss.item(), not tensors, and load samples when asked for"
                 if loader
@@ -156,6 +157,8 @@ class _Limit:
 
     def _titled(self, title: str, evidence: Evidence) -> str:
         holders = evidence.host.holders
+        if evidence.growers and self.resource == "memory":
+            return f"{title}, because {evidence.growers[0].path} keeps growing"
         if holders and self.resource != "memory":
             return f"{title.partition(',')[0]}, because {holders[0].path} keeps the loader's batches"
         return title
@@ -180,8 +183,9 @@ class _Limit:
 
     def watch(self, evidence: Evidence) -> Iterator[Finding]:
         loader = evidence.loaders[0] if evidence.loaders else None
+        early = self.resource == "memory" and any(map(growth.is_unbounded, evidence.growers))
         for gauge in evidence.host.gauges:
-            if gauge.resource == self.resource and (forecast := trends.forecast(gauge, loader)):
+            if gauge.resource == self.resource and (forecast := trends.forecast(gauge, loader, early)):
                 why, lines, fixes = self.advise(evidence, loader)
                 title, trend = trends.forecast_lines(self.noun, gauge, forecast)
                 title = self._titled(title, evidence)
@@ -296,7 +300,8 @@ OUT_OF_MEMORY = Diagnosis(
     rank=50,
     section="Host",
     manual="""Main memory ran out, against the cgroup's limit or the machine's. A kill counts only if the
-    system's own counter of such kills rose.""",
+    system's own counter of such kills rose. The warning names the variable that grows and the line that adds
+    to it. For a list, a sum of losses or a metric that is never reset, it comes a minute ahead.""",
     phrases=("MemoryError", "DefaultCPUAllocator:", "[Errno 12]", *_NATIVE, *_BY_THE_SYSTEM),
     explain=_explain_memory,
     infer=_died_of_a_limit,

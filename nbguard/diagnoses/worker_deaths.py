@@ -30,6 +30,8 @@ def explain(failure: Failure, evidence: Evidence) -> Finding | None:
         )
     if from_outside(death) or worker.phase == "interrupted":
         return _killed(failure, loader, worker, death, evidence)
+    if failure.logged and not (death.signal or death.error):
+        return _unexplained(failure, worker, death)
     frames = death.error.frames if death.error else death.frames
     own = own_frame(frames)
     lines = [f"{wording.who(worker.id)} (pid {worker.process.pid}) ended with {manner(death)}"]
@@ -57,7 +59,6 @@ def explain(failure: Failure, evidence: Evidence) -> Finding | None:
     doing = {"starting": " as it started", "init": " in worker_init_fn", "collating": " in collate_fn"}
     on = f" on sample {worker.samples[0]}" if len(worker.samples) == 1 else doing.get(worker.phase, "")
     verb = f"crashed with {death.signal}" if death.signal else "exited by itself"
-    verb = "died" if failure.logged and not death.signal else verb
     return failure.finding(
         "worker-crashed",
         f"{wording.who(worker.id)} {verb}{on}",
@@ -65,6 +66,28 @@ def explain(failure: Failure, evidence: Evidence) -> Finding | None:
         "torch could pass on, so the loop cannot get its batches.",
         lines,
         fixes,
+    )
+
+
+def _unexplained(failure: Failure, worker: Worker, death: Death) -> Finding:
+    code = "" if death.exit_code is None else f" with exit code {death.exit_code}"
+    return failure.finding(
+        "worker-crashed",
+        "A worker died, and the log does not show why",
+        "The likely causes, in order: on Windows or macOS, a dataset class that is defined in a cell, or "
+        "a script "
+        "with no main guard; too little memory or shared memory; a crash in native code on one sample.",
+        [f"DataLoader worker (pid {worker.process.pid}) exited unexpectedly{code}"],
+        [
+            Fix(
+                "To tell them apart, run it with num_workers=0. If the whole process then crashes, it is "
+                "a sample. "
+                "If that works, try num_workers=1: failing at once means a cell's class or the main "
+                "guard, and "
+                "failing later means memory"
+            ),
+            Fix("Or run it in a guarded cell, which shows the worker's own error", "%%guarded_train"),
+        ],
     )
 
 

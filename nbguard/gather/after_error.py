@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from dataclasses import replace
 
-from nbguard.culprit import last_batch, search
+from nbguard.culprit import last_batch, raised, search
 from nbguard.culprit.argument import INDEXING
 from nbguard.diagnoses.bad_values import kinds_in
 from nbguard.diagnoses.core.error_patterns import CUDA, says
@@ -40,6 +40,17 @@ class GpuErrorObserver(Observer):
                 gpu, holders=holders, kept_by_traceback=gpu_memory.kept_by(error, variables(namespace))
             )
         return replace(evidence, gpu=gpu)
+
+
+class BadSampleObserver(Observer):
+    name = "search for a sample that raised"
+
+    def on_error(self, evidence: Evidence, error: Exception) -> Evidence:
+        failed = [track for track in self.scene.tap.tracks if track.error]
+        if not failed or says(evidence.error.full_text if evidence.error else "", CUDA):
+            return evidence
+        track = max(failed, key=lambda track: track.last_seen)
+        return replace(evidence, bad_sample=raised.find(error, track, interrupts.is_owed))
 
 
 class CulpritObserver(Observer):

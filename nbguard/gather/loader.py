@@ -11,10 +11,11 @@ from nbguard.agent.facts import frames_from
 from nbguard.diagnoses.core import waits
 from nbguard.gather.profile import Profile
 from nbguard.gather.worker import WorkerReader
-from nbguard.loader import naming
+from nbguard.loader import naming, trainers
 from nbguard.loader.naming import Naming
 from nbguard.loader.pool import Pool, Tasks, sample_in_hand
 from nbguard.loader.track import Track
+from nbguard.log import optional
 from nbguard.logs.tracebacks import unwrap
 from nbguard.model.code import Error, own_frame
 from nbguard.model.evidence import Emptiness, Loader, Wait, Worker
@@ -38,6 +39,7 @@ class LoaderReader:
         self._since = self._usual = self._replaced_for = 0.0
         self._wait: Wait | None = None
         self._replacements = 0
+        self._trainers_epoch: int | None = None
         self._last_workers: tuple[Worker, ...] = ()
         self._progress: collections.deque[tuple[float, int]] = collections.deque()
         self._looked_inside: object = None
@@ -92,6 +94,9 @@ class LoaderReader:
         active = track.active + ongoing
         handles = tuple(dict.fromkeys([*track.past_handles, *(h for m in members for h in m.handles)]))
         empty = self._emptiness(final)
+        with optional("Reading the Trainer's epoch"):
+            epoch = trainers.epoch_of(track.trainer())
+            self._trainers_epoch = self._trainers_epoch if epoch is None else epoch
         names = self._find_names(
             failed
             or bool(empty)
@@ -131,6 +136,7 @@ class LoaderReader:
             sends_cuda=any(member.sends_cuda for member in members),
             cuda_lines=self.scene.sources.frames(track.cuda_lines),
             empty=empty,
+            trainers_epoch=self._trainers_epoch,
             hot_lines=self.profile.lines(),
         )
 

@@ -16,7 +16,13 @@ from nbguard.actions.action import Action, Findings
 from nbguard.agent.facts import describe, frames_from
 from nbguard.diagnoses.core import waits
 from nbguard.diagnoses.core.engine import diagnose
-from nbguard.diagnoses.core.status import gpu_note, loader_statuses, rank_statuses
+from nbguard.diagnoses.core.status import (
+    exception_words,
+    gpu_note,
+    loader_statuses,
+    memory_figures,
+    rank_statuses,
+)
 from nbguard.diagnoses.core.whereabouts import status_words
 from nbguard.gather.observer import Moment, Observer, Poll
 from nbguard.guarding.history import History
@@ -85,11 +91,13 @@ class Assessor:
             evidence.elapsed,
             loader_statuses(evidence, findings),
             noise=evidence.noise,
-            environment=_environment(),
+            environment=environment(),
             ranks=rank_statuses(evidence),
             gpus=evidence.gpu.devices,
             gpu_note=gpu_note(evidence.gpu),
             where=scene.faults.attempt("status line", "where", lambda: status_words(evidence), ""),
+            error=exception_words(evidence.error) if evidence.error else "",
+            memory=memory_figures(evidence, findings),
             rank=evidence.place.rank if evidence.place else None,
         )
 
@@ -109,6 +117,6 @@ class Assessor:
         )
 
 
-def _environment() -> str:
+def environment() -> str:
     torch = getattr(sys.modules.get("torch"), "__version__", "not imported")
     return f"nbguard {nbguard.__version__}, Python {platform.python_version()}, torch {torch}, {sys.platform}"

@@ -73,6 +73,11 @@ class Tap:
     def tracks(self) -> list[Track]:
         return self._tracks.all
 
+    @property
+    def latest(self) -> Track:
+        """The one that gave the last batch, unless an epoch has begun since."""
+        return self._latest
+
     def install(self) -> None:
         self._patches.install()
 

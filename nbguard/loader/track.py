@@ -10,7 +10,7 @@ from typing import Any
 
 from nbguard.agent.facts import describe
 from nbguard.agent.objects import attributes
-from nbguard.loader import contents, recent
+from nbguard.loader import contents, recent, trainers
 from nbguard.loader.pool import Pool
 from nbguard.loader.recent import Recent
 from nbguard.loader.shipping import in_a_notebook
@@ -34,6 +34,7 @@ class Track:
     stack: Frames
     loader: Any = _nothing
     iterator: Any = _nothing
+    trainer: Any = _nothing
     pool: Pool | None = None
     dataset: str = ""
     iterable: bool = False
@@ -140,6 +141,8 @@ class Track:
         now = time.perf_counter()
         self._began, self.last_seen = now - self.active, now
         self.describe(loader, loader.dataset)
+        with optional("Finding the Trainer"):
+            self.trainer = trainers.on_this_stack()
 
     def count_batches(self, iterator: Any) -> None:
         with optional("Counting an epoch's batches"):

@@ -115,14 +115,15 @@ def find_holders(candidates: Iterable[Variable], files: Iterable[str]) -> tuple[
         ]
     holders = sorted(holders, key=lambda holder: -holder.tensors)[:3]
     return tuple(
-        Holder(h.path, h.tensors, h.item, h.function, _line_adding_to(h.path, files)) for h in holders
+        Holder(h.path, h.tensors, h.item, h.function, line_adding_to(h.path, files)) for h in holders
     )
 
 
-def _line_adding_to(path: str, files: Iterable[str]) -> Frame | None:
+def line_adding_to(path: str, files: Iterable[str]) -> Frame | None:
     name = re.escape(re.findall(r"[A-Za-z_]\w*", path)[-1])
     adds = re.compile(
-        rf"\b{name}['\"]?\]?(\[.*\])?(\.(append|extend|add|insert)\(|\s*\+=)|\b{name}\[.*\]\s*=[^=]"
+        rf"\b{name}['\"]?\]?(\[.*\])?(\.(append|extend|add|insert|update)\(|\s*\+=)|\b{name}\[.*\]\s*=[^=]"
+        rf"|\b{name}\s*=[^=].*\b{name}\b"
     )
     for file in files:
         for number, line in enumerate(linecache.getlines(file), 1):

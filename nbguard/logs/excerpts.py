@@ -13,11 +13,13 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
+from nbguard.logs import prose
 from nbguard.logs.tracebacks import unstyled
 from nbguard.model.code import Error, Frame
 
 _OVERLAP, _BEFORE, _AFTER = 16_000, 12_000, 1500  # characters
 _EACH, _TRIES = 3, 8  # for one phrase: errors kept in all, and places tried in each piece
+_IN_A_FRAME = ("obj = _ForkingPickler.dumps(obj)",)  # the error that such a phrase leads to is further down
 _ALIKE = 6  # letters
 _LOOSE = " \t\r\n'\"`\0"
 _SQUASH = bytes(range(256)).lower(), _LOOSE.encode()
@@ -68,7 +70,7 @@ def errors_in(pieces: Iterable[str], wanted: Wanted) -> list[Error]:
     text = ""
     for text, start, end in _windows(pieces):
         for phrase, at in _places(text, wanted, lambda phrase: len(found[phrase]) < _EACH, start, end):
-            if len(found[phrase]) < _EACH and (error := _read(text, at, wanted)):
+            if len(found[phrase]) < _EACH and (error := _read(text, at, phrase, wanted)):
                 found[phrase].setdefault(error.text, error)
     errors = {error.text: error for each in found.values() for error in each.values()}
     killed = _KILLED.search("\n".join(map(str.strip, _lines(text[-400:]))))
@@ -126,12 +128,15 @@ def _begins_anew(line: str) -> bool:
     return bool(_RAISED.match(line.strip()) or _NEW_THOUGHT.match(line.strip()))
 
 
-def _read(text: str, at: int, wanted: Wanted) -> Error | None:
+def _read(text: str, at: int, phrase: str, wanted: Wanted) -> Error | None:
     """The error whose message holds that offset, with the frames of the traceback above it."""
     begin = max(text.rfind(end, max(0, at - 600), at) + 1 or max(0, at - 600) for end in "\n\r")
     above, lines = _lines(text[max(0, begin - _BEFORE) : begin])[:-1], _lines(text[begin : at + _AFTER])
     if _SOURCE.match(lines[0].strip()):
         return None
+    if phrase in _IN_A_FRAME:
+        end = next((number for number, line in enumerate(lines) if _RAISED.match(line.strip())), 0)
+        above, lines = above + lines[:end], lines[end:]
     width = _terminal_width([*above[-20:], *lines[:6]])
     for _ in range(2):  # the match may be in the second or third line of a wrapped message
         started = _begins_anew(lines[0])
@@ -140,11 +145,13 @@ def _read(text: str, at: int, wanted: Wanted) -> Error | None:
             and not started
             and (len(above[-1]) == width or _RAISED.match(above[-1].strip()))
             and "Caught " not in above[-1]
+            and not above[-1].rstrip().endswith("failed.")
         ):
             lines.insert(0, above.pop())
-    message = _joined(lines, width, wanted)
+    message = prose.without_prose(_joined(lines, width, wanted), phrase)
     raised = _RAISED.match(message)
     error = Error(raised[1], message[raised.end() :]) if raised else Error("", message)
+    error = replace(error, progress=prose.progress_in(above))
     return _with_frames(error, above, width) if raised else error
 
 
@@ -153,7 +160,11 @@ def _joined(lines: list[str], width: int, wanted: Wanted) -> str:
     for before, line in itertools.pairwise(lines[:5]):
         if not line.strip() and not message.rstrip().endswith(":"):
             break
-        if _begins_anew(line) or before.rstrip().endswith("failed."):
+        if (
+            _begins_anew(line)
+            or (len(before) != width and prose.SENTENCE.match(line.strip()))
+            or before.rstrip().endswith("failed.")
+        ):
             break
         message += line if len(before) == width else " " + line
     message, squashed = " ".join(message.split()), _squashed(message)

@@ -27,6 +27,7 @@ _SIGNALS = {
 }
 _ASSERT = re.compile(r"\] ?Assertion ?[`'\"]?.*")
 _WORKER_FAULT = re.compile(r"Unexpected segmentation fault encountered in worker")
+_SENDING = ("_feed", "reduce_tensor")  # a paste may lack the first
 _UNKNOWN = -1  # a worker's number
 
 
@@ -52,10 +53,10 @@ def evidence_of(errors: list[Error]) -> Evidence:
     workers = [worker for error in errors if (worker := _death(error))]
     # "exited unexpectedly" only repeats a death that another line tells more of.
     workers = [worker for worker in workers if worker.death != Death(None)] or workers[:1]
-    lost = [LostBatch(None, None, error=error) for error in errors if _in(error, "_feed")]
+    lost = [LostBatch(None, None, error=error) for error in errors if _in(error, *_SENDING)]
     asserts = [match[0][1:].strip()[:300] for error in errors if (match := _ASSERT.search(error.message))]
     rest = [_as_sent(error) for error in errors if not _WORKER_FAULT.search(error.message)]
-    rest = [error for error in rest if not _in(error, "_feed")] or [Error("", "")]
+    rest = [error for error in rest if not _in(error, *_SENDING)] or [Error("", "")]
     loader = Loader(
         0, "YourDataset", num_workers=1, start_method="spawn", workers=tuple(workers), lost=tuple(lost)
     )
@@ -66,6 +67,7 @@ def evidence_of(errors: list[Error]) -> Evidence:
 
 def _as_sent(error: Error) -> Error:
     """Pickling for a new worker, where a paste has lost the frame that the rule goes by."""
-    if "pickl" in error.text.lower() and _in(error, "_Popen", "_get_iterator"):
+    starting = _in(error, "_Popen", "_get_iterator") or any(f.within("/popen_") for f in error.frames)
+    if "pickl" in error.text.lower() and starting:
         return replace(error, frames=(*error.frames, Frame("/multiprocessing/reduction.py", 0, "dump")))
     return error

@@ -61,6 +61,7 @@ class Error:
     frames: Frames = ()
     worker: int | None = None  # set when torch passed it on from that worker
     cause: Error | None = None
+    progress: tuple[int, ...] = ()  # in a log: the last count of batches above it, and their total
 
     @property
     def text(self) -> str:

@@ -17,6 +17,8 @@ from nbguard.model.gpu import GpuState
 from nbguard.model.process import Death, Process
 from nbguard.model.ranks import Place
 from nbguard.model.report import Report
+from nbguard.model.samples import BadSample
+from nbguard.model.training import BadLoss, Disk, Grower
 from nbguard.model.waits import LastSeen, LockWait, SocketWait, Whereabouts
 
 Resource = Literal["descriptors", "shm", "memory", "gpu"]
@@ -122,6 +124,7 @@ class Loader:
     cuda_lines: Frames = ()
     empty: Emptiness | None = None
     hot_lines: tuple[HotLine, ...] = ()
+    trainers_epoch: int | None = None  # as Lightning or Hugging Face counts it
 
 
 @dataclass(frozen=True)
@@ -247,3 +250,7 @@ class Evidence:
     shipped: tuple[Part, ...] = ()  # to those, by value
     script: Script | None = None
     dead_children: tuple[DeadChild, ...] = ()
+    bad_sample: BadSample | None = None
+    bad_loss: BadLoss | None = None
+    disk: Disk | None = None
+    growers: tuple[Grower, ...] = ()

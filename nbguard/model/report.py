@@ -95,6 +95,8 @@ class Report:
     gpu_note: str = ""  # why there are none, or why their figures are old
     rank: int | None = None  # of the guarded process itself, if it is one of several
     where: str = ""  # the line that the cell is at, once it has been silent for a while
+    error: str = ""  # the exception that ended the cell
+    memory: tuple[int, ...] = ()  # bytes in use and their limit, once that matters
 
     @property
     def alarms(self) -> tuple[Finding, ...]:

@@ -21,7 +21,7 @@ from nbguard.run.interrupts import uninterrupted
 if TYPE_CHECKING:
     from nbguard.notebook.session import Session
 
-_USAGE = f"Usage: %nbguard auto {flags.SYNOPSIS} | off | report | doctor | free"
+_USAGE = f"Usage: %nbguard auto {flags.SYNOPSIS} | off | scan NAME | report | doctor | free"
 _extension: Extension | None = None
 
 
@@ -135,6 +135,8 @@ class Extension:
             # An interrupted `await` cell has no result.
             error = KeyboardInterrupt() if result is None else result.error_in_exec
             # torch's SIGCHLD handler can raise while IPython takes in the first error, which files it here.
+            if isinstance(error, Exception) and self._owner is None and not isinstance(error, UsageError):
+                self.session.note_failure(error)
             self._end_if_owner(result.error_before_exec if error is None else error)
         finally:
             self._running.pop()
@@ -169,10 +171,11 @@ class Extension:
         self.shell.run_cell(f"%%guarded_train {line}\n{cell}").raise_error()
 
     def nbguard(self, line: str) -> None:
-        """Guard every cell, show the last report, check the set-up, or free GPU memory after an error.
+        """Guard every cell, try every sample, show the last report, check the set-up, or free GPU memory.
 
         %nbguard auto [--timeout SECONDS] [--recover] [--workers N] [--observe]
         %nbguard off
+        %nbguard scan NAME [--workers N] [--timeout SECONDS]
         %nbguard report
         %nbguard doctor
         %nbguard free
@@ -187,6 +190,10 @@ class Extension:
             from nbguard.notebook.reports import show_last
 
             show_last(self.session)
+        elif command == "scan":
+            from nbguard.notebook.scanning import scan
+
+            scan(self.shell, rest)
         elif command == "free" and not rest:
             from nbguard.notebook.freeing import free_gpu_memory
 

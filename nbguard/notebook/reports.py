@@ -5,6 +5,11 @@ from __future__ import annotations
 import uuid
 from typing import TYPE_CHECKING, Any
 
+from nbguard.diagnoses.core.engine import diagnose
+from nbguard.diagnoses.core.status import exception_words
+from nbguard.guarding.assessment import environment
+from nbguard.model.evidence import Evidence
+from nbguard.model.report import Report
 from nbguard.outside.postmortem import untold_death
 from nbguard.views import markdown
 from nbguard.views.bundle import bundle
@@ -18,6 +23,9 @@ def _publish(shell: Any, data: dict[str, Any]) -> None:
 
 
 def show_last(session: Session) -> None:
+    if error := session.failure:
+        session.failure, findings = None, diagnose(Evidence(error=error))
+        session.last = Report(findings, "failed", environment=environment(), error=exception_words(error))
     if session.last is None:
         print("nbguard has no report yet. Put %%guarded_train at the top of a cell, and run it.")
         return

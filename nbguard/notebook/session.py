@@ -9,14 +9,18 @@ import threading
 from pathlib import Path
 from typing import Any
 
+from nbguard.agent.facts import describe
 from nbguard.companion.kernel_stderr import KernelStderr
 from nbguard.guarding.child_guard import Quiet, follow_forks
 from nbguard.guarding.guard import Guard
 from nbguard.guarding.resources import Resources
+from nbguard.logs.tracebacks import unwrap
+from nbguard.model.code import Error
 from nbguard.model.report import Report
 from nbguard.notebook import compat, identity, transform
 from nbguard.notebook.card import Card
 from nbguard.notebook.config import NbGuard, in_kernel
+from nbguard.probes.sources import Sources
 from nbguard.run import current
 from nbguard.run.cell_context import CellContext
 from nbguard.run.interrupts import Interrupts, uninterrupted
@@ -29,11 +33,12 @@ class Session:
         self.shell = shell
         self.config = config or NbGuard(parent=shell)
         self.last: Report | None = None
+        self.failure: Error | None = None  # of a later cell, which had no guard
         self.in_kernel = in_kernel(shell)
-        self.resources = Resources()
+        self.resources, self._stderr = Resources(), stderr or compat.stderr_of(shell)
         if self.in_kernel:
             self.resources = Resources(
-                stderr or compat.stderr_of(shell),
+                self._stderr,
                 functools.partial(identity.owner_of, shell),
                 lambda: identity.notebook_of(shell),
             )
@@ -86,7 +91,7 @@ class Session:
         """Start a guard. Where one is running already, give it these options instead."""
         guard: Guard | None = current.guard
         if guard is None:
-            self._surface = Card(self.shell, always) if self.in_kernel else Console(always)
+            self._surface = Card(self.shell, always, self._stderr) if self.in_kernel else Console(always)
             self._interrupts = Interrupts()
             self._interrupts.take()
             self._stop_recording()
@@ -119,11 +124,16 @@ class Session:
             return
         self._undo.close()
         report = guard.finish(error)
-        if surface.shown:
-            self.last = report
+        if surface.shown or (report.error and not (self.last and self.last.alarms)):
+            self.last, self.failure = report, None
         # nbclient and papermill take no input, and nothing will be there to answer a button.
         if report.alarms and self.in_kernel and compat.takes_input(self.shell):
             self.show_panel(report)
+
+    def note_failure(self, error: Exception) -> None:
+        """Of a cell with no guard. A slip of the fingers must not replace a report that names a cause."""
+        if not (self.last and self.last.alarms):
+            self.failure = Sources(self._cells.label).error(unwrap(describe(error)))
 
     def show_panel(self, report: Report) -> None:
         with contextlib.suppress(ImportError, OSError):  # the card has all that the panel has, bar buttons

@@ -31,8 +31,13 @@ def render(report: Report) -> str:
             if fix.action != "save":
                 blocks.append(f"**Suggested:** {_prose(fix.summary)}")
                 blocks += [fenced(printable(redact(fix.code)), "python")] if fix.code else []
-    if not report.findings:
-        blocks.append("No known cause fits." if report.where else "nbguard found nothing wrong.")
+    if report.error:
+        known = any(finding.severity == "error" for finding in report.findings)
+        blocks.append("The cell ended with this error" + (":" if known else ", which has no known cause:"))
+        blocks.append(fenced(printable(redact(report.error))))
+    elif not report.findings:
+        well = report.state in ("finished", "running") and not report.where
+        blocks.append("nbguard found nothing wrong." if well else "There is no known cause.")
     loaders = [
         f"{loader.dataset}: {len(loader.workers)} workers {loader.start_method}".strip()
         for loader in report.loaders

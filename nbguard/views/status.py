@@ -27,6 +27,8 @@ def figures(report: Report) -> list[str]:
         " ".join([f"GPU {gpu.index}", ", ".join(gpu_figures(gpu))]).strip()
         for gpu in report.gpus[:_MOST_GPUS]
     ]
+    if report.memory:
+        parts.append(f"memory {' of '.join(map(size, report.memory))}")
     if report.noise:
         parts.append(f"{counted(report.noise, 'harmless message')} hidden")
     return parts
@@ -45,6 +47,8 @@ def _progress(loader: LoaderStatus) -> list[str]:
 def further_lines(report: Report) -> list[str]:
     """Under the figures: where the cell is, and each rank."""
     lines = [report.where] if report.where else []
+    if report.error and not any(finding.severity == "error" for finding in report.findings):
+        lines.append(f"There is no known cause for {report.error.splitlines()[0]}")
     for rank in report.ranks[:_MOST_RANKS]:
         parts = [
             f"{rank.name}: {rank.doing}",

@@ -175,3 +175,17 @@ def test_unloading_leaves_the_kernel_as_it_was(start_kernel):
     assert not psutil.Process(kernel.pid).children()
     assert not kernel.records
     assert "not found" in kernel.run("%%guarded_train\n1").stderr
+
+
+@pytest.mark.parametrize("first", ["%%guarded_train", "pass"])
+def test_the_report_of_a_failed_cell_has_its_exception(kernel, first):
+    kernel.quiet("%%guarded_train\npass")
+    kernel.run(f"{first}\n{{}}['lr']")
+
+    said = kernel.ok("%nbguard report").stdout
+
+    assert ("KeyError: 'lr'" in said, "no known cause" in said, "nothing wrong" in said) == (
+        True,
+        True,
+        False,
+    )

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from nbguard.diagnoses.core import wording
 from nbguard.diagnoses.core.diagnosis import Trait, has
 from nbguard.diagnoses.core.whereabouts import has_left
+from nbguard.model.code import Error
 from nbguard.model.evidence import Evidence, Rank, Worker
 from nbguard.model.gpu import GpuState
 from nbguard.model.kernel import Verdict
@@ -11,6 +13,7 @@ from nbguard.model.report import Finding, Health, LoaderStatus, RankStatus, Repo
 from nbguard.model.units import duration
 
 _MOST_LOADERS = 6
+_TIGHT = 0.75  # of the memory
 
 
 def _health(worker: Worker, stuck: bool) -> Health:
@@ -28,7 +31,7 @@ def loader_statuses(evidence: Evidence, findings: tuple[Finding, ...]) -> tuple[
             loader.key,
             loader.name,
             loader.dataset,
-            loader.epoch,
+            loader.epoch if loader.trainers_epoch is None else loader.trainers_epoch,
             loader.batch,
             loader.total,
             0 if has_left(loader, evidence) else round(loader.rate, 2),
@@ -63,6 +66,15 @@ def verdict(report: Report) -> Verdict:
     if codes:
         return "at-risk"
     return "slow" if any(has(finding, Trait.SLOW) for finding in report.findings) else "training"
+
+
+def exception_words(error: Error) -> str:
+    return "\n".join([wording.headline(error), *wording.whereabouts(error.frames)[:1]])
+
+
+def memory_figures(evidence: Evidence, findings: tuple[Finding, ...]) -> tuple[int, ...]:
+    gauge, at_issue = evidence.host.gauge("memory"), any(each.code == "out-of-memory" for each in findings)
+    return (gauge.used, gauge.limit) if gauge and (at_issue or gauge.used >= _TIGHT * gauge.limit) else ()
 
 
 def gpu_note(gpu: GpuState) -> str:

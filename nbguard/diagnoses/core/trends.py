@@ -10,6 +10,7 @@ from nbguard.model.units import counted, duration, size
 
 _FEWEST_BATCHES, _FEWEST_READINGS = 20, 5
 _LATELY_S, _LATELY_BATCHES = 5.0, 8
+_TIME_TO_ACT_S, _EARLY_SHARE = 60.0, 0.3
 _PARTS = 4  # of the recent history; each must show growth
 # The share of the limit that must be in use: when this epoch is enough to reach the limit, and
 # when growth has merely gone on from one epoch to the next, or with no end in sight.
@@ -33,7 +34,8 @@ def _has_levelled_off(gauge: Gauge, per_second: float, pace: float) -> bool:
     return peak - then.used < per_second * (gauge.at - then.at) / 10
 
 
-def forecast(gauge: Gauge, loader: Loader | None) -> Forecast | None:
+def forecast(gauge: Gauge, loader: Loader | None, early: bool = False) -> Forecast | None:
+    """`early` is for growth that is known to be no cache's, where the time that is left counts too."""
     history = gauge.history
     if loader is None or not gauge.ours or len(history) < _FEWEST_READINGS:
         return None
@@ -60,6 +62,11 @@ def forecast(gauge: Gauge, loader: Loader | None) -> Forecast | None:
     else:
         # It kept growing after the first epoch, so it is no cache, and one more epoch is too much.
         due = share >= open_ended and loader.epoch > 1 and batches_left < 2 * loader.total - loader.batch
+    goes_on = loader.total is None or loader.epoch > 2 or batches_left < loader.total - loader.batch
+    soon = batches_left * pace < _TIME_TO_ACT_S and share >= _EARLY_SHARE
+    due = due or (
+        early and goes_on and (soon or share >= this_epoch) and batches_left * pace < 10 * _TIME_TO_ACT_S
+    )
     return Forecast(per_batch, int(batches_left), batches_left * pace) if due else None
 
 

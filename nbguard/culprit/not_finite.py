@@ -1,0 +1,34 @@
+"""In the disposable child: which samples of a batch hold a NaN or an infinity."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from nbguard.agent import shapes
+from nbguard.culprit import records
+from nbguard.loader.recent import Source
+from nbguard.model.training import Spoiler
+
+
+def search(
+    source: Source, suspects: list[tuple[int, ...]], passed: list[tuple[int, ...]]
+) -> Iterator[Spoiler]:
+    """`passed` are batches whose loss was finite, so a part that is not finite there is masked."""
+    reader = records.Reader(source.dataset)
+
+    def holders(batch: tuple[int, ...]) -> dict[tuple[str, str], list[int]]:
+        found: dict[tuple[str, str], list[int]] = {}
+        for index in batch:
+            for path, form, value in shapes.parts(reader.load(index)):
+                if name := shapes.not_finite(form, value):
+                    found.setdefault((path, name), []).append(index)
+        return found
+
+    masked: set[tuple[str, str]] | None = None
+    for batch in suspects:
+        for (path, name), samples in holders(batch).items():
+            masked = {key for each in passed for key in holders(each)} if masked is None else masked
+            is_a_mask = name == "-inf" and len(samples) * 2 > len(batch) > 1
+            if (path, name) not in masked and not is_a_mask:
+                yield Spoiler(tuple(samples), path, name, reader.files[samples[0]])
+                return

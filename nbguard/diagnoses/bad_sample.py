@@ -1,0 +1,117 @@
+"""bad-sample: the dataset or the collate function raised, and that ended the cell."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from nbguard.diagnoses.core import wording
+from nbguard.diagnoses.core.diagnosis import Diagnosis
+from nbguard.diagnoses.core.failures import Failure
+from nbguard.model.code import Error, own_frame
+from nbguard.model.evidence import Evidence, Loader
+from nbguard.model.report import Finding, Fix
+from nbguard.model.samples import BadSample
+
+Story = tuple[str, str, list[str], list[Fix]]  # title, explanation, evidence, fixes
+
+
+def _scan(loader: Loader) -> list[Fix]:
+    name = loader.name or loader.data
+    return (
+        [Fix("Find every such sample at once", f"%nbguard scan {name}")]
+        if name and not loader.iterable
+        else []
+    )
+
+
+def _blamed(bad: BadSample, loader: Loader) -> Story:
+    first, loads = bad.samples[0], bad.stage == "load"
+    lines = [f"It is {wording.sample_of(loader, first)}" + f", which is {bad.inner}" * bool(bad.inner)]
+    lines += [f"Its file is {bad.file}"] * bool(bad.file) + [f"Its {bad.differs}"] * bool(bad.differs)
+    lines += [f"Samples {', '.join(map(str, bad.samples[1:16]))} of that batch are odd too"] * (
+        len(bad.samples) > 1
+    )
+    lines += [f"{bad.tried - bad.alike} of {bad.tried} other samples load well"] * bool(bad.tried)
+    lines += ["It did not fail when it was read again, so the fault comes and goes"] * (bad.repeats is False)
+    mend = "Mend or replace it" if loads else "Make it like the others as it is loaded"
+    if "has shape [1, " in bad.differs or "has shape [4, " in bad.differs:
+        mend += ': for an image, with .convert("RGB")'
+    leave = Fix("Or train without it, by giving the loader a Subset", wording.without_sample(loader, first))
+    title = (
+        f"Sample {first} could not be loaded"
+        if loads
+        else f"Sample {first} does not fit in a batch with the others"
+    )
+    why = (
+        "The error came of this one sample's data."
+        if loads
+        else "A batch is made by stacking samples, so all must have the same form."
+    )
+    return title + f": {bad.file}" * bool(bad.file), why, lines, [Fix(mend), *_scan(loader), leave]
+
+
+def _nobodys(bad: BadSample, loader: Loader, error: Error) -> Story:
+    own = own_frame(error.frames)
+    there = own.place if own else wording.loading_method(loader)
+    if bad.stage == "collate" and bad.varies:
+        fix = Fix("Resize every sample to one shape, or give the loader a collate_fn that pads them")
+        return (
+            f"The samples differ in {bad.varies}, so they cannot be stacked",
+            "No one sample is to blame.",
+            [],
+            [fix],
+        )
+    if bad.stage == "collate":
+        lines = wording.sample_lines(loader, bad.batch) if len(bad.batch) > 1 else []
+        return (
+            "The collate function raised, and no one sample is to blame",
+            "",
+            lines,
+            [Fix(f"Mend {own.place if own else 'the collate_fn'}")],
+        )
+    lines = [f"It was reading {bad.file}"] * bool(bad.file)
+    if bad.alike:
+        lines.append(f"{bad.alike} of {bad.tried} other samples fail in the same way")
+        why = "So the code or the path is at fault, and no one sample."
+        return (
+            "Many samples fail to load in the same way",
+            why,
+            lines,
+            [Fix(f"Check {there}, and the folder that it reads"), *_scan(loader)],
+        )
+    lines += wording.sample_lines(loader, bad.batch)
+    return (
+        f"{loader.dataset} raised while it was loading a batch",
+        "Which sample it was is not known.",
+        lines,
+        [Fix(f"Look at {there}"), *_scan(loader)],
+    )
+
+
+def _explain(failure: Failure, evidence: Evidence) -> Finding | None:
+    bad, loader, error = evidence.bad_sample, failure.loader, failure.error
+    if (
+        bad is None
+        or loader is None
+        or error is None
+        or loader.key != bad.loader
+        or error is not loader.error
+    ):
+        return None
+    title, why, lines, fixes = _blamed(bad, loader) if bad.samples else _nobodys(bad, loader, error)
+    fetching = [at for at, frame in enumerate(error.frames) if frame.function == "fetch"]
+    frames = error.frames[fetching[0] :] if fetching else error.frames
+    lines += [wording.headline(error), *(wording.whereabouts(frames)[:1] if own_frame(frames) else [])]
+    return replace(failure.finding("bad-sample", title, why, lines, fixes), samples=bad.samples)
+
+
+BAD_SAMPLE = Diagnosis(
+    "bad-sample",
+    rank=315,
+    section="Data",
+    manual="""The dataset or the collate function raised, and that ended the cell. The finding has the index,
+    the file, and for a collate error how the odd one differs. 24 other samples are tried in a disposable
+    process, and if a third of them fail alike, none is blamed. [`%nbguard scan`](usage.md#scanning-a-dataset)
+    finds the rest.""",
+    infer=_explain,
+)

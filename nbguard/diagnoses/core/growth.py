@@ -1,0 +1,42 @@
+"""A variable that grows, in words."""
+
+from __future__ import annotations
+
+import re
+
+from nbguard.diagnoses.core import wording
+from nbguard.model.report import Fix
+from nbguard.model.training import Grower
+from nbguard.model.units import size
+
+
+def is_unbounded(grower: Grower) -> bool:
+    """A dictionary or a deque is more likely a cache, which levels off."""
+    return grower.kind != "other"
+
+
+def lines(grower: Grower) -> list[str]:
+    name = f"{grower.path}, in {grower.function}()," if grower.function else grower.path
+    if grower.kind == "graph":
+        first = f"{name} keeps the graph of every step that has been added to it"
+    else:
+        first = f"{name} holds {size(grower.size)}, and grows by {size(grower.per_batch)} a batch"
+    return [first, *([f"It grows at {grower.line.quoted}"] if grower.line else [])]
+
+
+def fix(grower: Grower) -> Fix:
+    if grower.kind == "metric":
+        return Fix(
+            f"Call {grower.path}.reset() at the end of each epoch: until then it keeps every prediction"
+        )
+    if grower.kind == "graph":
+        line = grower.line
+        added = (
+            re.fullmatch(r"(.*\+=\s*)([\w.]+)(\s*[*/].*)?", line.source.partition("  #")[0]) if line else None
+        )
+        code = wording.edit(line, f"{added[1]}{added[2]}.item(){added[3] or ''}") if line and added else ""
+        return Fix(f"Add the number to {grower.path}, with .item(), and not the tensor", code)
+    return Fix(
+        f"Keep less in {grower.path}: numbers from .item() in place of tensors, or write each batch's "
+        "results to a file"
+    )

@@ -1,0 +1,167 @@
+"""Evidence of the first loss that is not finite. It is gathered in the training's own thread."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import math
+import statistics
+import sys
+import time
+import weakref
+from dataclasses import replace
+from typing import Any
+
+from nbguard.agent.facts import frames_from
+from nbguard.culprit import child, not_finite
+from nbguard.gather.observer import Moment, Observer, Poll
+from nbguard.loader.losses import LateReader, LossTap
+from nbguard.loader.pool import as_samples
+from nbguard.loader.recent import LATE_BY
+from nbguard.loader.track import NO_TRACK, Track
+from nbguard.log import optional
+from nbguard.model.code import own_frame
+from nbguard.model.evidence import Evidence
+from nbguard.model.training import BadLoss
+from nbguard.run import interrupts
+from nbguard.run.scene import Scene
+
+_KEPT, _MOST_NODES = 6, 200_000
+_PATIENCE_S = 1.0  # for the search, before the warning goes out without it
+_CHECK_EVERY_S = 5.0  # of the weights, while they hold out
+
+
+def _weights_of(loss: Any) -> list[weakref.ref[Any]]:
+    nodes, seen = [loss.grad_fn] * (loss.grad_fn is not None), {loss.grad_fn}
+    for node in nodes:
+        fresh = (
+            {each for each, _ in node.next_functions if each is not None} - seen
+            if len(seen) < _MOST_NODES
+            else set()
+        )
+        seen |= fresh
+        nodes += fresh
+    return [
+        weakref.ref(node.variable)
+        for node in nodes
+        if type(getattr(node, "variable", None)).__name__ == "Parameter"
+    ]
+
+
+class LossObserver(Observer):
+    name = "loss observer"
+
+    def __init__(self, scene: Scene) -> None:
+        super().__init__(scene)
+        self._tap, self._reader = LossTap(self._see, self._on_fault), LateReader()
+        self._steps = 0
+        self._first: list[float] = []
+        self._recent: collections.deque[float] = collections.deque(maxlen=_KEPT)
+        self._epoch: tuple[Track, int, int] = NO_TRACK, 0, 0  # with the steps before that epoch
+        self._bad: BadLoss | None = None
+        self._weights: list[weakref.ref[Any]] = []
+        self._shown_from = self._checked_at = 0.0
+        self._told: BadLoss | None = None
+
+    def open(self) -> None:
+        self._tap.install()
+
+    def close(self) -> None:
+        self._tap.remove()
+        with optional("Reading the last losses"):  # the CUDA context may be dead
+            self._reader.collect()
+            if self._bad and not self._bad.spoilt:
+                self._check_weights("spoilt")
+        self.saw_something = self._bad is not None
+
+    def _on_fault(self, error: Exception) -> None:
+        if "CUDA" not in str(error) and "DataLoader worker" not in str(
+            error
+        ):  # the training will meet it too
+            self.scene.faults.notify(f"nbguard's check of the loss is off; the run goes on. ({error!r})")
+
+    def _see(self, loss: Any, scaled: bool) -> None:
+        self._steps += 1
+        track = self.scene.tap.latest
+        if track is not self._epoch[0] or track.epoch != self._epoch[1]:
+            self._epoch = track, track.epoch, self._steps - 1
+        if self._bad is None and loss.is_cpu and math.isfinite(value := loss.item()):
+            self._note_finite(value)
+            return
+        self._reader.collect()
+        if self._bad and not self._bad.spoilt and time.monotonic() - self._checked_at > _CHECK_EVERY_S:
+            self._checked_at, self._weights = time.monotonic(), self._weights or _weights_of(loss)
+            self._check_weights("spoilt")
+        # Some frameworks fetch a batch or more ahead of the step.
+        ahead = min(LATE_BY - 1, max(0, track.batch - (self._steps - self._epoch[2])))
+        batches = [] if self._bad else track.recent.delivered(track.batch)
+        weights = _weights_of(loss) if loss.is_cpu and self._bad is None else []
+        self._reader.ask(
+            loss, functools.partial(self._take, self._steps, scaled, track, batches, ahead, weights)
+        )
+
+    def _note_finite(self, value: float) -> None:
+        self._recent.append(value)
+        if len(self._first) < 3:
+            self._first.append(abs(value))
+
+    def _take(
+        self,
+        step: int,
+        scaled: bool,
+        track: Track,
+        batches: list[Any],
+        ahead: int,
+        weights: list[Any],
+        value: float,
+    ) -> None:
+        if self._bad:
+            self._bad = replace(self._bad, count=self._bad.count + (not math.isfinite(value)))
+        elif math.isfinite(value):
+            self._note_finite(value)
+        else:
+            site = own_frame(self.scene.sources.frames(frames_from(sys._getframe())))
+            self._shown_from, self._weights = time.monotonic() + _PATIENCE_S, weights
+            typical, name = statistics.median(self._first or [0]), "NaN" if math.isnan(value) else str(value)
+            self._bad = BadLoss(
+                name,
+                step,
+                tuple(self._recent),
+                typical,
+                site,
+                track.key or None,
+                track.epoch,
+                mixed_precision=scaled,
+            )
+            self._check_weights("spoilt_before")
+            self._search(track, list(map(as_samples, batches)), ahead)
+            self._shown_from = 0.0
+
+    def _check_weights(self, field: str) -> None:
+        def note(finite: float) -> None:
+            changes: dict[str, Any] = {field: not finite}
+            self._bad = self._bad and replace(self._bad, **changes)
+
+        weights = [weight.detach() for each in self._weights if (weight := each()) is not None]
+        if flags := [each.isfinite().all() for each in weights if each.device == weights[0].device]:
+            self._reader.ask(sys.modules["torch"].stack(flags).all(), note)
+
+    def _search(self, track: Track, batches: list[tuple[int, ...]], ahead: int) -> None:
+        if (bad := self._bad) is None or track.iterable or (bad.spoilt_before and bad.step == 1):
+            return
+        # Weights that were spoilt already are the work of the step before.
+        at = max(0, len(batches) - 1 - ahead - bool(bad.spoilt_before))
+        suspects, passed = batches[at : len(batches) - bool(bad.spoilt_before)], batches[max(0, at - 4) : at]
+        self._bad = bad = replace(bad, batch=suspects[0] if suspects else ())
+        if bad.batch and (source := track.recent.source):
+            job = functools.partial(not_finite.search, source, suspects, passed)
+            found, trouble = child.run(job, source, interrupts.is_owed)
+            self._bad = replace(bad, spoiler=next(iter(found), None), searched=not trouble)
+
+    def poll(self, poll: Poll) -> None:
+        told, bad = self._told, self._bad
+        poll.news |= bad is not None and (told is None or replace(told, count=bad.count) != bad)
+
+    def observe(self, evidence: Evidence, moment: Moment) -> Evidence:
+        self._told = self._bad if moment.final or time.monotonic() >= self._shown_from else None
+        return replace(evidence, bad_loss=self._told)

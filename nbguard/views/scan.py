@@ -1,0 +1,75 @@
+"""The result of `%nbguard scan`, as text."""
+
+from __future__ import annotations
+
+import textwrap
+
+from nbguard.model.samples import ScanGroup, ScanResult
+from nbguard.model.units import counted, duration
+from nbguard.views.text import printable
+
+_VERBS = {
+    "raises": "Raising",
+    "crashes": "Crashing",
+    "hangs": "Hanging",
+    "not-finite": "Not finite",
+    "differs": "Unlike the rest",
+}
+_MOST_SHOWN = 20
+
+
+def _is_the_rule(group: ScanGroup, result: ScanResult) -> bool:
+    return group.count * 3 >= max(result.done, 12)
+
+
+def _group(group: ScanGroup, result: ScanResult, data: str) -> str:
+    lines = [f"{_VERBS[group.kind]}, {counted(group.count, 'sample')}: {group.cause}"]
+    if _is_the_rule(group, result):
+        meaning = (
+            "which is sound if the loss masks it"
+            if group.kind == "not-finite"
+            else "so the code or a path is at fault"
+        )
+        return f"{lines[0]}\n  That is {group.count / result.done:.0%} of them, {meaning}."
+    lines += [f"  {data}[{index}]  {file}".rstrip() for index, file in group.samples[:_MOST_SHOWN]]
+    return "\n".join(lines + [f"  and {group.count - _MOST_SHOWN:,} more"] * (group.count > _MOST_SHOWN))
+
+
+def leaving_out(result: ScanResult, data: str) -> str:
+    bad = sorted(
+        {index for each in result.groups if not _is_the_rule(each, result) for index, _ in each.samples}
+    )
+    listed = "\n".join(
+        textwrap.wrap(f"bad_samples = {{{', '.join(map(str, bad))}}}", 100, subsequent_indent="    ")
+    )
+    kept = f"[i for i in range(len({data})) if i not in bad_samples]"
+    return f"import torch\n{listed}\nsound_samples = torch.utils.data.Subset({data}, {kept})" if bad else ""
+
+
+def render(result: ScanResult, data: str) -> str:
+    """`data` is the expression that gives the dataset."""
+    whole = result.done >= result.total
+    tried = (
+        f"all {counted(result.total, 'sample')}"
+        if whole
+        else f"{result.done:,} of {counted(result.total, 'sample')}"
+    )
+    blocks = [
+        f"nbguard tried {tried} of {data}, in {duration(result.seconds)}."
+        + f" It stopped, since {result.trouble}." * bool(result.trouble)
+    ]
+    blocks += [_group(group, result, data) for group in result.groups] or [
+        "None of those raises, crashes, hangs, holds NaN or is unlike the rest."
+    ] * bool(result.done)
+    blocks += [
+        f"{path} has no usual shape, so a batch needs it resized or padded." for path in result.varying
+    ]
+    if code := leaving_out(result, data):
+        more = any(
+            each.count > len(each.samples) and not _is_the_rule(each, result) for each in result.groups
+        )
+        blocks.append(
+            f"To leave {'the first of them' if more else 'them'} out, run this, and give the loader "
+            f"sound_samples:\n\n{code}"
+        )
+    return printable("\n\n".join(blocks))
