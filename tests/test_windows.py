@@ -52,6 +52,67 @@ def test_a_healthy_run_with_definitions_from_a_cell(kernel):
     assert [worker["delivered"] for worker in cell.report["loaders"][0]["workers"]] == [8, 8]
 
 
+def test_a_pool_and_a_process_run_what_a_cell_defines(kernel):
+    cell = kernel.quiet("""
+        %%guarded_train
+        from concurrent.futures import ProcessPoolExecutor
+        SEPARATOR = ","
+        def fields(line):
+            return len(line.split(SEPARATOR))
+        with multiprocessing.Pool(2) as pool, ProcessPoolExecutor(1) as executor:
+            counts = pool.map(fields, ["a,b", "c"]) + list(executor.map(fields, ["a,b,c"]))
+        answers = multiprocessing.Queue()
+        multiprocessing.Process(target=lambda out: out.put(fields("a,b,c,d")), args=(answers,)).start()
+        [*counts, answers.get()]
+    """)
+
+    assert (cell.result, cell.finding["code"]) == ("[2, 1, 3, 4]", "cell-definition")
+
+
+def test_a_crash_in_a_pool(kernel):
+    cell = kernel.run(f"""
+        %%guarded_train
+        def decode(name):
+            return {CRASH} if name == "scan_3" else name
+        with multiprocessing.Pool(2) as pool:
+            pool.map(decode, [f"scan_{{n}}" for n in range(8)])
+    """)
+
+    assert cell.error.startswith("TrainingStopped")
+    assert cell.finding["title"] == "A pool's worker crashed with STATUS_ACCESS_VIOLATION on 'scan_3'"
+
+
+def test_a_blocked_worker_of_a_pool(kernel):
+    cell = kernel.run("""
+        %%guarded_train --timeout 4
+        def never(name):
+            queue.Queue().get()
+        with multiprocessing.Pool(1) as pool:
+            pool.map(never, ["a"])
+    """)
+
+    assert (cell.report["state"], cell.finding["code"]) == ("stopped", "worker-stuck")
+
+
+def test_a_command_that_crashes(kernel):
+    kernel.write("crash.py", CRASH)
+
+    cell = kernel.ok("%%guarded_train\nsubprocess.run([sys.executable, 'crash.py']);")
+
+    assert cell.finding["title"].endswith("crash.py crashed with STATUS_ACCESS_VIOLATION")
+
+
+def test_a_stale_lock(kernel):
+    (kernel.folder / "lock").touch()
+
+    cell = kernel.run(
+        "%%guarded_train --timeout 3\nimport torch.utils.file_baton as baton\nbaton.FileBaton('lock').wait()"
+    )
+
+    assert (cell.report["state"], cell.finding["code"]) == ("stopped", "stale-lock")
+    assert '`del "' in cell.finding["fixes"][0]["summary"]
+
+
 def test_a_lost_batch_reaches_the_cell_and_the_console(kernel):
     cell = kernel.run(loop("lambda: threading.RLock()"))
 
@@ -155,64 +216,3 @@ def test_the_kernels_crash(kernel):
 
     assert told.finding["code"] == "kernel-crashed"
     assert all(words in told.text for words in ("STATUS_ACCESS_VIOLATION", "_read_null()", "last words"))
-
-
-def test_a_pool_and_a_process_run_what_a_cell_defines(kernel):
-    cell = kernel.quiet("""
-        %%guarded_train
-        from concurrent.futures import ProcessPoolExecutor
-        SEPARATOR = ","
-        def fields(line):
-            return len(line.split(SEPARATOR))
-        with multiprocessing.Pool(2) as pool, ProcessPoolExecutor(1) as executor:
-            counts = pool.map(fields, ["a,b", "c"]) + list(executor.map(fields, ["a,b,c"]))
-        answers = multiprocessing.Queue()
-        multiprocessing.Process(target=lambda out: out.put(fields("a,b,c,d")), args=(answers,)).start()
-        [*counts, answers.get()]
-    """)
-
-    assert (cell.result, cell.finding["code"]) == ("[2, 1, 3, 4]", "cell-definition")
-
-
-def test_a_crash_in_a_pool(kernel):
-    cell = kernel.run(f"""
-        %%guarded_train
-        def decode(name):
-            return {CRASH} if name == "scan_3" else name
-        with multiprocessing.Pool(2) as pool:
-            pool.map(decode, [f"scan_{{n}}" for n in range(8)])
-    """)
-
-    assert cell.error.startswith("TrainingStopped")
-    assert cell.finding["title"] == "A pool's worker crashed with STATUS_ACCESS_VIOLATION on 'scan_3'"
-
-
-def test_a_blocked_worker_of_a_pool(kernel):
-    cell = kernel.run("""
-        %%guarded_train --timeout 4
-        def never(name):
-            queue.Queue().get()
-        with multiprocessing.Pool(1) as pool:
-            pool.map(never, ["a"])
-    """)
-
-    assert (cell.report["state"], cell.finding["code"]) == ("stopped", "worker-stuck")
-
-
-def test_a_command_that_crashes(kernel):
-    kernel.write("crash.py", CRASH)
-
-    cell = kernel.ok("%%guarded_train\nsubprocess.run([sys.executable, 'crash.py']);")
-
-    assert cell.finding["title"].endswith("crash.py crashed with STATUS_ACCESS_VIOLATION")
-
-
-def test_a_stale_lock(kernel):
-    (kernel.folder / "lock").touch()
-
-    cell = kernel.run(
-        "%%guarded_train --timeout 3\nimport torch.utils.file_baton as baton\nbaton.FileBaton('lock').wait()"
-    )
-
-    assert (cell.report["state"], cell.finding["code"]) == ("stopped", "stale-lock")
-    assert '`del "' in cell.finding["fixes"][0]["summary"]

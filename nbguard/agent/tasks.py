@@ -20,7 +20,7 @@ from nbguard.record.slot import Slot
 
 # Naming an item takes a microsecond. Past an allowance, items that are quicker than _WORTH_S are named
 # only by the block that they are in.
-_ALLOWANCE, _WORTH_S, _BLOCK = 512, 50e-6, 256
+_ALLOWANCE, _WORTH_S, _BLOCK = 512, 200e-6, 256
 _write_function, _write_item = (struct.Struct(f"{at[1]}s").pack_into for at in (word.FUNCTION, word.ITEM))
 _catches_faults = False
 

@@ -175,7 +175,8 @@ def _keep_running(process: subprocess.Popen[bytes]) -> None:
 
 def _point_console_at(descriptor: int) -> None:
     """On Windows, a stream that was opened on a console fails once its descriptor is a pipe."""
-    raw: Any = getattr(getattr(sys.__stderr__, "buffer", None), "raw", None)
+    buffer = getattr(sys.__stderr__, "buffer", None)
+    raw: Any = getattr(buffer, "raw", buffer)  # under PYTHONUNBUFFERED there is nothing between
     if type(raw).__name__ == "_WindowsConsoleIO":
         with contextlib.suppress(OSError, ValueError):
             raw.__init__(descriptor, "w", closefd=False)

@@ -27,7 +27,9 @@ def _scan(loader: Loader) -> list[Fix]:
 def _blamed(bad: BadSample, loader: Loader) -> Story:
     first, loads = bad.samples[0], bad.stage == "load"
     lines = [f"It is {wording.sample_of(loader, first)}" + f", which is {bad.inner}" * bool(bad.inner)]
-    lines += [f"Its file is {bad.file}"] * bool(bad.file) + [f"Its {bad.differs}"] * bool(bad.differs)
+    lines += [f"Its file is {bad.file}"] * bool(bad.file) + [
+        f"{'The' if bad.differs.startswith('sample ') else 'Its'} {bad.differs}"
+    ] * bool(bad.differs)
     lines += [f"Samples {', '.join(map(str, bad.samples[1:16]))} of that batch are odd too"] * (
         len(bad.samples) > 1
     )

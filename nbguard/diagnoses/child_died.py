@@ -13,7 +13,7 @@ def _explain(failure: Failure, evidence: Evidence) -> Finding | None:
     if (child := failure.child) is None:
         return None
     death, killed = child.death, deaths.from_outside(child.death)
-    lines = [f"It {f'(pid {child.pid}) ' * bool(child.pid)}ended with {deaths.manner(death)}"]
+    lines = [f"{f'Process {child.pid}' if child.pid else 'It'} ended with {deaths.manner(death)}"]
     lines += wording.whereabouts(death.frames)
     lines += [f"Last words: {line}" for line in child.last_words if not killed]
     lines += [f"It was started at {child.site.quoted}"] if child.site else []

@@ -21,9 +21,12 @@ _LONGEST_BUILD_S = 3600.0  # on another machine, which cannot be seen from here
 def _delete(lock: LockWait) -> Fix:
     command = f'del "{lock.path}"' if re.match(r"\w:|\\\\", lock.path) else f"rm {shlex.quote(lock.path)}"
     first = "If no other machine is using it, delete" if lock.shared_disk else "Delete"
+    builds = any(frame.within("/cpp_extension.py") for frame in lock.frames)
+    then = (
+        "restart the kernel, in which torch now takes the build for done" if builds else "run the cell again"
+    )
     return Fix(
-        f"{first} the lock file: run `{command}` in a terminal, or stop the cell and run this. Then run the "
-        "cell again",
+        f"{first} the lock file: run `{command}` in a terminal, or stop the cell and run this. Then {then}",
         f"import os\nos.remove({lock.path!r})",
     )
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ast
+import contextlib
 import functools
 import linecache
 import os
@@ -23,6 +25,7 @@ _RUNTIME_FOLDERS = tuple(
 _ANOTHER_PYTHON = re.compile(
     r"/lib(64)?/python\d\.\d+t?/|(?i:\\(envs\\[^\\]+|\w*(conda|forge|python)\w*)\\lib\\)"
 )
+_SHELL_ESCAPE = re.compile(r"get_ipython\(\)\.system\((['\"].*)\)")  # what IPython makes of `!command`
 _LONGEST_LINE = 240
 
 
@@ -62,6 +65,9 @@ class Sources:
             source = "".join(self._cells[frame.file].split("\n")[max(0, frame.line - 1) : frame.line]).strip()
         else:
             source = linecache.getline(frame.file, frame.line).strip() or frame.source
+        if command := _SHELL_ESCAPE.fullmatch(source):
+            with contextlib.suppress(SyntaxError, ValueError):
+                source = f"!{ast.literal_eval(command[1])}"
         return replace(frame, source=source[:_LONGEST_LINE], origin=origin, label=label)
 
     def frames(self, frames: Frames) -> Frames:

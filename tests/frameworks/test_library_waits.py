@@ -57,14 +57,16 @@ def test_an_extension_behind_a_stale_lock(kernel):
     (build := kernel.folder / "build").mkdir()
     (build / "lock").touch()
     kernel.write("one.cpp", 'extern "C" int one() { return 1; }')
-    kernel.ok("import ninja, torch.utils.cpp_extension as builds; os.environ['PATH'] += ':' + ninja.BIN_DIR")
+    tools = "import ninja, os, torch.utils.cpp_extension as builds; os.environ['PATH'] += ':' + ninja.BIN_DIR"
+    kernel.ok(tools)
     source = "%%guarded_train --timeout 3\nbuilds.load('one', ['one.cpp'], build_directory='build', is_python_module=False)"
 
     cell = kernel.run(source)
 
     assert (cell.report["state"], cell.alarms) == ("stopped", {"stale-lock"})
     kernel.ok(cell.finding["fixes"][0]["code"])
-    kernel.quiet(source)
+    assert "restart the kernel" in cell.finding["fixes"][0]["summary"]
+    kernel.restart(), kernel.ok(tools), kernel.quiet(source)
 
 
 def test_a_download_from_a_hub_that_stalls(start_kernel, tmp_path):

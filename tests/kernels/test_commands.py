@@ -34,6 +34,7 @@ def test_a_fault_gets_the_cause_of_its_signal(kernel):
     assert cell.finding["title"].endswith("crashed with SIGILL")
     assert "AVX" in cell.finding["explanation"]
     assert "At dies.py, line 1" in cell.text
+    assert "line 2: !{sys.executable} -X faulthandler dies.py 4" in cell.text
 
 
 def test_a_process_that_is_joined(kernel):

@@ -65,7 +65,10 @@ def verdict(report: Report) -> Verdict:
         return "stuck"
     if codes:
         return "at-risk"
-    return "slow" if any(has(finding, Trait.SLOW) for finding in report.findings) else "training"
+    traits = (Trait.SLOW, Trait.STALL) if report.where else (Trait.SLOW,)
+    return (
+        "slow" if any(has(finding, trait) for finding in report.findings for trait in traits) else "training"
+    )
 
 
 def exception_words(error: Error) -> str:

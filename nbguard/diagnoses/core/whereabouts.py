@@ -19,8 +19,8 @@ def _is_silent(evidence: Evidence) -> bool:
 
 
 def has_left(loader: Loader, evidence: Evidence) -> bool:
-    """The cell is elsewhere, so this loader's rate no longer holds."""
-    return _is_silent(evidence) and loader.wait is None
+    """The cell is elsewhere, or gets nothing from it, so this loader's rate no longer holds."""
+    return (_is_silent(evidence) or loader.empty is not None) and loader.wait is None
 
 
 def _activity(where: Whereabouts, evidence: Evidence) -> str:
@@ -40,9 +40,7 @@ def _activity(where: Whereabouts, evidence: Evidence) -> str:
         return "waiting for you to type an answer, in the box under the command's output,"
     if evidence.script:
         share = sum(process.cpu_percent for process in evidence.script.processes)
-        return (
-            f"waiting for a command, which is {'computing' if share >= _COMPUTES else 'using almost no CPU'}"
-        )
+        return f"waiting for a command that {'computes' if share >= _COMPUTES else 'uses almost no CPU'},"
     if evidence.lock:
         return f"waiting for the lock file {evidence.lock.path}"
     if evidence.gpu.wait:
@@ -61,7 +59,7 @@ def _library_call(frames: Frames) -> str:
     own = own_frame(frames)
     below = frames[max(at for at, frame in enumerate(frames) if frame is own) + 1 :] if own else ()
     below = tuple(frame for frame in below if not frame.within("/nbguard/"))
-    if not below:
+    if not below or below[0].within("/ipykernel/", "/IPython/", "/google/colab/"):
         return ""
     package = re.search(r"-packages[/\\](\w+)", below[0].file)
     return f", inside {below[0].function} ({package[1] if package else below[0].label})"
