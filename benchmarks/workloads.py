@@ -59,7 +59,7 @@ def mapping(chunk=None, repeats=5):
     return 1e3 * statistics.median(spans)
 def mapping_only():
     with multiprocessing.Pool(2) as pool:
-        spans = [-time.perf_counter() + (pool.map(trivial, range(100_000)) and time.perf_counter()) for _ in range(9)]
+        spans = [-time.perf_counter() + (pool.map(trivial, range(100_000)) and time.perf_counter()) for _ in range(31)]
     return 1e3 * statistics.median(spans)
 """
 

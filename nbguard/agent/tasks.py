@@ -9,7 +9,7 @@ import importlib
 import itertools
 import struct
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from nbguard.agent import worker
@@ -19,8 +19,8 @@ from nbguard.record import slot as word
 from nbguard.record.slot import Slot
 
 # Naming an item takes a microsecond. Past an allowance, items that are quicker than _WORTH_S are named
-# only by the block that they are in.
-_ALLOWANCE, _WORTH_S, _BLOCK = 512, 200e-6, 256
+# only by the block that they are in, and those quicker than _TRIVIAL_S by their chunk.
+_ALLOWANCE, _WORTH_S, _TRIVIAL_S, _BLOCK = 512, 200e-6, 4e-6, 256
 _write_function, _write_item = (struct.Struct(f"{at[1]}s").pack_into for at in (word.FUNCTION, word.ITEM))
 _catches_faults = False
 
@@ -29,6 +29,7 @@ class TaskWatch:
     def __init__(self, agent: worker.Agent, tasks: Any, results: Any) -> None:
         self._words, self._function = agent.slot.words, ""
         self._paid_until = time.perf_counter() - _ALLOWANCE * _WORTH_S
+        self._chunk = "", 0, 0.0  # the one before: its function, its length, and when it began
         words, get, put, receive = self._words, tasks.get, results.put, tasks._reader.recv_bytes
 
         def received(*args: Any) -> Any:
@@ -102,22 +103,34 @@ class TaskWatch:
 
     def _named(self, items: Sequence[Any], describe: Callable[[Any], str]) -> Any:
         """The same items, each noted as it is taken."""
+        now = time.perf_counter()
+        (function, count, began), self._chunk = self._chunk, (self._function, len(items), now)
         if len(items) == 1:
             self._note(describe(items[0]))
             return items
+        if function == self._function and count > _BLOCK and now - began < count * _TRIVIAL_S:
+            self._note(f"one of {len(items):,} items, beginning with {describe(items[0])}")
+            return items
         return itertools.chain.from_iterable(self._blocks(items, describe))
 
-    def _blocks(self, items: Sequence[Any], describe: Callable[[Any], str]) -> Iterator[Sequence[Any]]:
+    def _blocks(self, items: Sequence[Any], describe: Callable[[Any], str]) -> Iterator[Iterable[Any]]:
+        rest, before = iter(items), 0.0
         for start in range(0, len(items), _BLOCK):
-            block, now = items[start : start + _BLOCK], time.perf_counter()
+            now = time.perf_counter()
             if self._paid_until < now:
-                self._paid_until = max(self._paid_until, now - _ALLOWANCE * _WORTH_S) + len(block) * _WORTH_S
-                for item in block:
+                self._paid_until = max(self._paid_until, now - _ALLOWANCE * _WORTH_S)
+                for item in itertools.islice(rest, _BLOCK):
+                    self._paid_until += _WORTH_S
                     self._note(describe(item))
                     yield (item,)
             else:
-                self._note(f"one of {len(block)} items, beginning with {describe(block[0])}")
-                yield block
+                left = len(items) - start
+                count = left if now - before < _BLOCK * _TRIVIAL_S else min(left, _BLOCK)
+                self._note(f"one of {count:,} items, beginning with {describe(items[start])}")
+                yield rest if count == left else itertools.islice(rest, count)
+                if count == left:
+                    return
+            before = now
 
 
 def run(slot: Slot | str, process: Any, pooled: bool) -> None:

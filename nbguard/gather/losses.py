@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import functools
 import math
 import statistics
@@ -18,7 +17,7 @@ from nbguard.gather.observer import Moment, Observer, Poll
 from nbguard.loader.losses import LateReader, LossTap
 from nbguard.loader.pool import as_samples
 from nbguard.loader.recent import LATE_BY
-from nbguard.loader.track import NO_TRACK, Track
+from nbguard.loader.track import Track
 from nbguard.log import optional
 from nbguard.model.code import own_frame
 from nbguard.model.evidence import Evidence
@@ -26,7 +25,7 @@ from nbguard.model.training import BadLoss
 from nbguard.run import interrupts
 from nbguard.run.scene import Scene
 
-_KEPT, _MOST_NODES = 6, 200_000
+_FIRST, _MOST_NODES = 3, 200_000
 _PATIENCE_S = 1.0  # for the search, before the warning goes out without it
 _CHECK_EVERY_S = 5.0  # of the weights, while they hold out
 
@@ -53,11 +52,8 @@ class LossObserver(Observer):
 
     def __init__(self, scene: Scene) -> None:
         super().__init__(scene)
-        self._tap, self._reader = LossTap(self._see, self._on_fault), LateReader()
-        self._steps = 0
+        self._tap, self._reader = LossTap(scene.tap, self._see, self._on_fault), LateReader()
         self._first: list[float] = []
-        self._recent: collections.deque[float] = collections.deque(maxlen=_KEPT)
-        self._epoch: tuple[Track, int, int] = NO_TRACK, 0, 0  # with the steps before that epoch
         self._bad: BadLoss | None = None
         self._weights: list[weakref.ref[Any]] = []
         self._shown_from = self._checked_at = 0.0
@@ -81,29 +77,27 @@ class LossObserver(Observer):
             self.scene.faults.notify(f"nbguard's check of the loss is off; the run goes on. ({error!r})")
 
     def _see(self, loss: Any, scaled: bool) -> None:
-        self._steps += 1
-        track = self.scene.tap.latest
-        if track is not self._epoch[0] or track.epoch != self._epoch[1]:
-            self._epoch = track, track.epoch, self._steps - 1
-        if self._bad is None and loss.is_cpu and math.isfinite(value := loss.item()):
-            self._note_finite(value)
+        if not (self.scene.running and loss.numel() == 1):  # the first is so only in a forked child
             return
+        tap = self.scene.tap
+        track, tap.steps = tap.latest, tap.steps + 1
         self._reader.collect()
         if self._bad and not self._bad.spoilt and time.monotonic() - self._checked_at > _CHECK_EVERY_S:
             self._checked_at, self._weights = time.monotonic(), self._weights or _weights_of(loss)
             self._check_weights("spoilt")
         # Some frameworks fetch a batch or more ahead of the step.
-        ahead = min(LATE_BY - 1, max(0, track.batch - (self._steps - self._epoch[2])))
+        ahead = min(LATE_BY - 1, max(0, track.batch - (tap.steps - track.steps_before)))
         batches = [] if self._bad else track.recent.delivered(track.batch)
-        weights = _weights_of(loss) if loss.is_cpu and self._bad is None else []
+        weights = _weights_of(loss) if loss.is_cpu and not (self._bad or math.isfinite(loss.item())) else []
         self._reader.ask(
-            loss, functools.partial(self._take, self._steps, scaled, track, batches, ahead, weights)
+            loss, functools.partial(self._take, tap.steps, scaled, track, batches, ahead, weights)
         )
 
     def _note_finite(self, value: float) -> None:
-        self._recent.append(value)
-        if len(self._first) < 3:
+        self._tap.recent.append(value)
+        if len(self._first) < _FIRST:
             self._first.append(abs(value))
+        self._tap.calm = len(self._first) == _FIRST
 
     def _take(
         self,
@@ -120,13 +114,14 @@ class LossObserver(Observer):
         elif math.isfinite(value):
             self._note_finite(value)
         else:
+            self._tap.calm = False
             site = own_frame(self.scene.sources.frames(frames_from(sys._getframe())))
             self._shown_from, self._weights = time.monotonic() + _PATIENCE_S, weights
             typical, name = statistics.median(self._first or [0]), "NaN" if math.isnan(value) else str(value)
             self._bad = BadLoss(
                 name,
                 step,
-                tuple(self._recent),
+                tuple(self._tap.recent),
                 typical,
                 site,
                 track.key or None,

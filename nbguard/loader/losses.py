@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import collections
-import os
 import sys
 from collections.abc import Callable
+from math import isfinite
 from typing import Any
 
 from nbguard.loader.patches import Patches, Places
+from nbguard.loader.tap import Tap
 from nbguard.log import logger
 
 _PLACES: Places = {
@@ -16,7 +17,8 @@ _PLACES: Places = {
     "torch.amp.grad_scaler": (("GradScaler", "scale", "scale"),),
     "torch.cuda.amp.grad_scaler": (("GradScaler", "scale", "scale"),),  # its home before torch 2.3
 }
-_IN_FLIGHT = 64
+_PLAIN = ("Tensor", "TensorBase")  # another subclass may span processes, so that reading it is a collective
+_IN_FLIGHT, _KEPT = 64, 6
 
 
 class LateReader:
@@ -68,10 +70,14 @@ def _hide_from_the_compiler(function: Any) -> Any:
 
 
 class LossTap:
-    def __init__(self, see: Callable[[Any, bool], None], on_fault: Callable[[Exception], None]) -> None:
-        """`see` is given each loss, and whether it is about to be scaled."""
+    def __init__(
+        self, tap: Tap, see: Callable[[Any, bool], None], on_fault: Callable[[Exception], None]
+    ) -> None:
+        """`see` is given each loss and whether it is about to be scaled, or while `calm`, each unusual one."""
+        self._tap, self.calm = tap, False
+        self.recent: collections.deque[float] = collections.deque(maxlen=_KEPT)
         self._see: Callable[[Any, bool], None] | None = see
-        self._on_fault, self._scaled, self._pid = on_fault, False, os.getpid()
+        self._on_fault, self._scaled = on_fault, False
         wrappers = {"backward": self._wrap_backward, "scale": self._wrap_scale}
         self._patches = Patches(_PLACES, wrappers, lambda error: logger.debug("No loss tap: %r", error))
 
@@ -79,39 +85,54 @@ class LossTap:
         self._patches.install()
 
     def remove(self) -> None:
-        self._see = None  # a wrapper that someone has wrapped in turn stays
+        self._see, self.calm = None, False  # a wrapper that someone has wrapped in turn stays
         self._patches.remove()
 
-    def _look(self, loss: Any, scaled: bool) -> None:
-        # A subclass may be spread over several processes, where reading it is a collective.
-        plain = type(loss).__name__ in ("Tensor", "TensorBase")
-        if self._see and plain and os.getpid() == self._pid:
-            try:
-                if loss.numel() == 1:
-                    self._see(loss, scaled)
-            except Exception as error:
-                self._see = None
-                self._on_fault(error)
+    def _fail(self, error: Exception) -> None:
+        self._see, self.calm = None, False
+        self._on_fault(error)
 
     def _wrap_backward(self, stock: Any) -> Any:
-        look = _hide_from_the_compiler(LossTap._look)
+        tensor, remember, tap = sys.modules["torch._tensor"].Tensor, self.recent.append, self._tap
 
-        def backward(tensors: Any, grad_tensors: Any = None, *args: Any, **kwargs: Any) -> Any:
+        def backward(
+            *args: Any, **kwargs: Any
+        ) -> Any:  # runs at every step, so the usual case is written out
             __tracebackhide__ = True
-            if not self._scaled and grad_tensors is None:
-                look(self, tensors, False)
-            self._scaled = False
-            return stock(tensors, grad_tensors, *args, **kwargs)
+            loss = args[0] if args else None
+            try:
+                if (
+                    self.calm
+                    and type(loss) is tensor
+                    and loss.is_cpu
+                    and not loss.ndim
+                    and isfinite(value := loss.item())
+                ):
+                    remember(value)
+                    tap.steps += 1
+                elif self._scaled:
+                    self._scaled = False
+                elif self._see and type(loss).__name__ in _PLAIN:
+                    self._see(loss, False)
+            except Exception as error:
+                self._fail(error)
+            return stock(*args, **kwargs)
 
         return _hide_from_the_compiler(backward)
 
     def _wrap_scale(self, stock: Any) -> Any:
+        see = _hide_from_the_compiler(lambda loss, scaled: self._see and self._see(loss, scaled))
+
         def scale(scaler: Any, outputs: Any) -> Any:
             __tracebackhide__ = True
             compiling = getattr(getattr(sys.modules["torch"], "compiler", None), "is_compiling", bool)()
-            if not compiling and getattr(scaler, "_enabled", False):
-                self._look(outputs, True)
+            if self._see and not compiling and scaler.is_enabled() and type(outputs).__name__ in _PLAIN:
                 self._scaled = True
+                try:
+                    see(outputs, True)
+                except Exception as error:
+                    self._fail(error)
+                self.calm = False  # the scaled loss that follows is not to be counted
             return stock(scaler, outputs)
 
         return scale

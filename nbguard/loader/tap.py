@@ -45,6 +45,7 @@ class Tap:
         self.workers: int | None = None  # --workers
         self.workers_by_thread: dict[int, int] = {}  # where another thread has asked for its own number
         self.delivered = 0  # by every loader
+        self.steps = 0  # calls of backward()
         self._between_steps = between_steps
         self._starting: set[int] = set()  # threads that are starting workers
         self._wiring, self._notify = wiring, notify
@@ -67,16 +68,11 @@ class Tap:
             self._give_up,
         )
         self._open = self._agents = True
-        self._latest = NO_TRACK  # the one whose epoch is in the pulse
+        self.latest = NO_TRACK  # the one whose epoch is in the pulse
 
     @property
     def tracks(self) -> list[Track]:
         return self._tracks.all
-
-    @property
-    def latest(self) -> Track:
-        """The one that gave the last batch, unless an epoch has begun since."""
-        return self._latest
 
     def install(self) -> None:
         self._patches.install()
@@ -88,7 +84,7 @@ class Tap:
 
     def close(self) -> None:
         """From now on the wrappers only pass calls on."""
-        self._open, self._latest = False, NO_TRACK
+        self._open, self.latest = False, NO_TRACK
 
     def remove(self) -> None:
         self.close()  # a wrapper that someone has wrapped in turn stays
@@ -149,7 +145,7 @@ class Tap:
 
         def __next__(iterator: Any) -> Any:  # runs for every batch, so `_waiting` is written out
             __tracebackhide__ = True
-            track = self._latest
+            track = self.latest
             if track.iterator() is not iterator:
                 if not self._open:
                     return stock(iterator)
@@ -170,8 +166,8 @@ class Tap:
                 track.waiter = 0
                 track.last_seen = now = perf_counter()
                 track.waited += now - began
-            if track is not self._latest and self._open:
-                self._latest, pulse[EPOCH], pulse[TOTAL] = track, track.epoch, track.total or 0
+            if track is not self.latest and self._open:
+                self.latest, pulse[EPOCH], pulse[TOTAL] = track, track.epoch, track.total or 0
             track.batch = pulse[BATCH] = track.batch + 1
             track.delivered += 1
             self.delivered += 1
@@ -218,8 +214,10 @@ class Tap:
         return __init__
 
     def _begin_epoch(self, loader: Any, iterator: Any) -> Track:
-        self._latest = NO_TRACK
-        return self._tracks.begin_epoch(loader, iterator)
+        self.latest = NO_TRACK
+        track = self._tracks.begin_epoch(loader, iterator)
+        track.steps_before = self.steps
+        return track
 
     def _with_agents(self, loader: Any, iterator: Any, track: Track) -> Any:
         home = vars(sys.modules[type(iterator).__module__])
@@ -353,6 +351,7 @@ class Tap:
         with self._careful():
             track.describe(iterator, iterator._dataset, prefix="_")
             track.batch = iterator._num_yielded
+            track.steps_before = self.steps - track.batch
             track.count_batches(iterator)
             find_pool(track, iterator)
             self.repairs.enlist(track, iterator)

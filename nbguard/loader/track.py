@@ -46,6 +46,7 @@ class Track:
     epoch: int = 0
     batch: int = 0
     delivered: int = 0
+    steps_before: int = 0  # the tap's count when this epoch began
     exhausted: bool = False
     starting: bool = False
     waiter: int = 0  # the thread that is inside the loader

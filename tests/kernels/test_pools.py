@@ -1,5 +1,7 @@
 """Pools and Processes: a worker that dies, cannot load its task, or is blocked."""
 
+import re
+
 import pytest
 
 pytestmark = pytest.mark.linux
@@ -300,3 +302,18 @@ def test_a_spawned_pool_that_is_only_observed(start_kernel):
     assert (
         cell.finding["title"] == "The workers cannot load clean_row, because it is defined in a notebook cell"
     )
+
+
+def test_a_crash_among_very_many_quick_items_is_placed_truly(kernel):
+    cell = kernel.run("""
+        %%guarded_train
+        def quick(n):
+            return n == 77_777 and ctypes.string_at(0)
+        with fork.Pool(2) as pool:
+            pool.map(quick, range(100_000))
+    """)
+
+    count, first = re.search(
+        r"on (?:one of ([\d,]+) items, beginning with )?(\d+)$", cell.finding["title"]
+    ).groups("1")
+    assert 77_777 in range(int(first), int(first) + int(count.replace(",", "")))
