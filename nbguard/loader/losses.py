@@ -73,7 +73,7 @@ class LossTap:
     def __init__(
         self, tap: Tap, see: Callable[[Any, bool], None], on_fault: Callable[[Exception], None]
     ) -> None:
-        """`see` is given each loss and whether it is about to be scaled, or while `calm`, each unusual one."""
+        """`see` gets each loss, and whether it is about to be scaled. While `calm`, only unusual ones."""
         self._tap, self.calm = tap, False
         self.recent: collections.deque[float] = collections.deque(maxlen=_KEPT)
         self._see: Callable[[Any, bool], None] | None = see
@@ -99,7 +99,7 @@ class LossTap:
             *args: Any, **kwargs: Any
         ) -> Any:  # runs at every step, so the usual case is written out
             __tracebackhide__ = True
-            loss = args[0] if args else None
+            loss: Any = args[0] if args else None
             try:
                 if (
                     self.calm
