@@ -5,7 +5,18 @@ from pathlib import Path
 
 from benchmarks.workloads import compile_as_an_install_does
 
-NAMES = ("overhead", "pools", "everyday", "footprint", "peers", "latency", "status", "explain", "repair")
+NAMES = (
+    "overhead",
+    "pools",
+    "everyday",
+    "checkpoints",
+    "footprint",
+    "peers",
+    "latency",
+    "status",
+    "explain",
+    "repair",
+)
 
 compile_as_an_install_does()
 for name in sys.argv[1:] or NAMES:

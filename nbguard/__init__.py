@@ -12,15 +12,15 @@ if TYPE_CHECKING:
 
     from nbguard.actions.stopper import TrainingStopped
     from nbguard.api import guard
-    from nbguard.run.current import stopped_run
+    from nbguard.checkpoint.files import CheckpointError
 
 __version__ = "0.1.0"
-__all__ = ["TrainingStopped", "guard", "stopped_run"]
+__all__ = ["CheckpointError", "TrainingStopped", "guard"]
 
 _HOMES = {
     "guard": "nbguard.api",
     "TrainingStopped": "nbguard.actions.stopper",
-    "stopped_run": "nbguard.run.current",
+    "CheckpointError": "nbguard.checkpoint.files",
 }
 
 

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import signal
 import sys
 import threading
 from dataclasses import replace
+from pathlib import Path
 from types import TracebackType
 from typing import Any
 
@@ -28,6 +30,8 @@ class guard:
     recover: replace a failed or stuck worker, and go on with the epoch.
     workers: iterate every DataLoader with this many workers.
     observe: report only; never stop or repair.
+    checkpoint: keep a copy of the training state. It may be the folder for that.
+    resume: go on from that copy, if there is one.
 
     In a notebook the report is a card, and elsewhere it goes to stderr. Inside another guard, the
     options that are given here apply until the block ends. While another thread's guard runs, only
@@ -41,9 +45,23 @@ class guard:
         recover: bool | None = None,
         workers: int | None = None,
         observe: bool | None = None,
+        checkpoint: bool | str | os.PathLike[str] | None = None,
+        resume: bool | None = None,
+        checkpoint_every: float | None = None,
     ) -> None:
-        Options(timeout, workers)
-        given = {"timeout": timeout, "workers": workers, "observe": observe, "recover": recover}
+        Options(timeout, workers, checkpoint_every=checkpoint_every)
+        given: dict[str, Any] = {
+            "timeout": timeout,
+            "workers": workers,
+            "observe": observe,
+            "recover": recover,
+        }
+        given |= {"resume": resume, "checkpoint_every": checkpoint_every}
+        given |= (
+            {"checkpoint": checkpoint}
+            if checkpoint in (None, True, False)
+            else {"checkpoint_dir": str(checkpoint)}
+        )
         self._given: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
         self._guard: Guard | None = None
         self._exit = contextlib.ExitStack()
@@ -77,12 +95,18 @@ class guard:
             self._enter_shell(shell)
         else:
             self._enter_script(sys._getframe(1).f_globals)
+        with contextlib.ExitStack() as failure:
+            failure.push(self._exit)
+            self._started().begin()
+            failure.pop_all()
         return self
 
     def _enter_script(self, namespace: dict[str, Any]) -> None:
         context, resources = CellContext(namespace, one_block=True), Resources()
         if parent := child_guard.running_parent():  # so that its card shows this process too
             context, resources = child_guard.under(parent, namespace, one_block=True)
+        script = Path(namespace.get("__file__") or "script").absolute()
+        context = replace(context, name=script.name, folder=script.parent)
         self._exit.callback(resources.close)
         child_guard.follow_forks()
         started = self._guard = Guard(Options(**self._given), context, resources, Console())

@@ -245,6 +245,8 @@ class Kernel:
         return cell
 
     def close(self):
+        if self._terminal.closed:
+            return
         if self.manager.is_alive():
             end_tree(self.manager.provisioner.pid)
         self.client.stop_channels()

@@ -1,11 +1,13 @@
 """The tour runs, and each broken cell gets the diagnosis that its metadata promises."""
 
+import copy
 import re
 from pathlib import Path
 
 import nbformat
 import pytest
 from nbclient import NotebookClient
+from nbclient.exceptions import DeadKernelError
 
 from tests.kernel import MIME, environment
 
@@ -15,7 +17,14 @@ from tests.kernel import MIME, environment
 def test_the_tour(tmp_path):
     notebook = nbformat.read(Path(__file__).parents[1] / "notebooks/tour.ipynb", 4)
 
-    NotebookClient(notebook, timeout=120).execute(cwd=str(tmp_path), env=environment(tmp_path))
+    with pytest.raises(DeadKernelError):
+        NotebookClient(notebook, timeout=120).execute(cwd=str(tmp_path), env=environment(tmp_path))
+    *before, fatal = (cell for cell in notebook.cells if cell.cell_type == "code")
+    again = nbformat.v4.new_notebook(cells=copy.deepcopy([*before[:3], fatal]), metadata=notebook.metadata)
+    NotebookClient(again, timeout=120).execute(cwd=str(tmp_path), env=environment(tmp_path))
+
+    assert "with --resume" in str(again.cells[0].outputs)
+    assert "Resumed from the checkpoint" in str(again.cells[-1].outputs)
 
     cards = 0
     for cell in (cell for cell in notebook.cells if cell.cell_type == "code"):

@@ -18,7 +18,7 @@ names=()
 while [ $# -gt 0 ] && [ "$1" != -- ]; do names+=("$1"); shift; done
 [ $# -gt 0 ] && shift
 [ ${#names[@]} -gt 0 ] || names=(oldest colab middle newest-torch newest)
-[ $# -gt 0 ] || set -- tests/kernels tests/test_{cli,script}.py -m "not frameworks" --ignore=tests/kernels/test_{chaos,storm}.py
+[ $# -gt 0 ] || set -- tests/kernels tests/test_{cli,script}.py -m "not frameworks" --ignore=tests/kernels/test_{chaos,checkpoint_chaos,storm}.py
 
 status=0
 for name in "${names[@]}"; do
@@ -27,7 +27,7 @@ for name in "${names[@]}"; do
     read -ra conda <<<"${stacks[$name]%|*}"
     read -ra pip <<<"${stacks[$name]#*|}"
     micromamba create -q -y --override-channels -c conda-forge -p "$home/$name" pip "${conda[@]}"
-    "$python" -m pip install -q -e ".[inspect]" pytest pytest-timeout pytest-xdist h5py joblib lmdb requests "${pip[@]}"
+    "$python" -m pip install -q -e ".[inspect]" pytest pytest-timeout pytest-xdist h5py joblib lmdb requests tqdm "${pip[@]}"
     touch "$home/$name/ready"
   fi
   "$python" -c "import sys, torch, ipykernel, IPython

@@ -71,6 +71,7 @@ export interface Report {
   gpus: Gpu[];
   gpu_note: string;
   where: string;
+  checkpoint?: { at: number; age: number; place: string; notes: string[] } | null;
   state: string;
   elapsed: number;
   findings: Finding[];

@@ -27,6 +27,9 @@ class Action:
     def open(self) -> None:
         """Before the cell runs, in its thread."""
 
+    def begin(self) -> None:
+        """Once the guard is whole and has its options. What this raises goes into the cell."""
+
     def is_pending(self) -> bool:
         """At every tick: whether it needs an assessment."""
         return False
@@ -44,6 +47,9 @@ class Action:
 
     def act(self, report: Report, evidence: Evidence) -> None:
         """In the watchdog's thread, once the report is out."""
+
+    def end(self, error: BaseException | None) -> None:
+        """The cell is over. In its thread, before anything is closed."""
 
     def close(self) -> None:
         """Undo `open`."""

@@ -1,9 +1,10 @@
 """Every action. What is recovered from must not stop the cell, so the order matters."""
 
 from nbguard.actions.action import Action
+from nbguard.actions.checkpoint import KeepCheckpoints
 from nbguard.actions.commands import Commands
 from nbguard.actions.recover import Recover, RetireWorkers
 from nbguard.actions.save import OfferSave
 from nbguard.actions.stop import Stop
 
-ACTIONS: list[type[Action]] = [Commands, Recover, Stop, OfferSave, RetireWorkers]
+ACTIONS: list[type[Action]] = [Commands, KeepCheckpoints, Recover, Stop, OfferSave, RetireWorkers]

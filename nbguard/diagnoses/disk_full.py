@@ -65,6 +65,19 @@ def _facts(disk: Disk) -> list[str]:
 
 
 def _watch(evidence: Evidence) -> Iterator[Finding]:
+    if (kept := evidence.checkpoint) and kept.no_room:
+        fix = Fix(
+            "Free some space there, from the file browser or a terminal. The next copy will then be written"
+        )
+        why = "The training goes on, and any earlier checkpoint is whole."
+        yield Finding(
+            "disk-full",
+            "warning",
+            "There is no room for the checkpoint",
+            (kept.folder, kept.no_room),
+            (fix,),
+            why,
+        )
     if (disk := evidence.disk) and disk.free < disk.next_needs:
         yield Finding(
             "disk-full",

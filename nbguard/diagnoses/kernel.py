@@ -144,8 +144,21 @@ def _post_mortem(ending: Ending, evidence: Evidence, explain: Explain) -> Findin
         cause,
         severity="error",
         evidence=(*(line for line in cause.evidence if not any(line in word for word in words)), *lines),
-        fixes=(*cause.fixes, *([] if ending.guarded else unrecorded)),
+        fixes=(*cause.fixes, *([] if ending.guarded else unrecorded), *_resuming(evidence)),
     )
+
+
+def _resuming(evidence: Evidence) -> list[Fix]:
+    if (kept := evidence.checkpoint) and kept.at:
+        summary = f"A checkpoint holds {duration(kept.work)} of training, up to {kept.place}. "
+        summary += "Run your set-up cells, and then this cell with --resume"
+        return [
+            Fix(summary, f"%%guarded_train {kept.flags}", f"%%guarded_train {kept.flags}\n{evidence.cell}")
+        ]
+    trained = evidence.loaders and evidence.cell and not kept
+    return [
+        Fix("So that a death costs a minute of training at most, add --checkpoint to the cell's first line")
+    ] * bool(trained)
 
 
 def _crashed(ending: Ending) -> Finding:

@@ -97,6 +97,7 @@ class Assessor:
             gpu_note=gpu_note(evidence.gpu),
             where=scene.faults.attempt("status line", "where", lambda: status_words(evidence), ""),
             error=exception_words(evidence.error) if evidence.error else "",
+            checkpoint=scene.checkpoint(),
             memory=memory_figures(evidence, findings),
             rank=evidence.place.rank if evidence.place else None,
         )
@@ -113,6 +114,7 @@ class Assessor:
             error=scene.sources.error(unwrap(describe(error))) if isinstance(error, Exception) else None,
             cores=_CORES,
             host=last.host,
+            checkpoint=scene.checkpoint(),
             gpu=replace(last.gpu, wait=None),
         )
 

@@ -17,6 +17,7 @@ from nbguard.actions.between_steps import BetweenSteps
 from nbguard.actions.commands import STACKS_S, has_stacks
 from nbguard.actions.stopper import TrainingStopped
 from nbguard.agent.facts import chain
+from nbguard.checkpoint import rewrite
 from nbguard.children import traps
 from nbguard.gather.observer import Observer
 from nbguard.gather.observers import OBSERVERS
@@ -105,6 +106,10 @@ class Guard:
                     functools.partial(os.close, os.open(os.devnull, os.O_RDONLY)),
                 )
 
+    def begin(self) -> None:
+        for action in self._actions:
+            action.begin()
+
     def _open(self, name: str, do: Callable[[], object], undo: Callable[[], object]) -> None:
         self._undo.callback(self.scene.faults.run, name, "close", undo)
         self.scene.faults.run(name, "open", do)
@@ -128,6 +133,7 @@ class Guard:
         self.scene.running, tap = False, self.scene.tap
         if self._recorder:
             self._recorder.abandon()
+        rewrite.stand_down()
         is_worker = tap.starts_workers
         tap.close() if is_worker else tap.remove()  # each page that a worker touches is copied
         return not is_worker
@@ -135,13 +141,14 @@ class Guard:
     def finish(self, error: BaseException | None) -> Report:
         if not self.scene.running:
             return self.report
+        each(self._actions, "end", lambda action: action.end(error))
         current.guard, current.recording, self.scene.running = None, None, False
         self._undo.close()
         if self.scene.context.plain:
             return self.report
         state = self._state_after(error)
         # Most cells under `auto` end before the first assessment, and nobody will see their report.
-        told = error or self.scene.surface.wants_report or self.report.elapsed
+        told = error or self.scene.surface.wants_report or self.report.elapsed or self.scene.checkpoint()
         if not (told or any(observer.saw_something for observer in self._observers)):
             self.scene.tap.release()
             return Report(state=state)

@@ -178,6 +178,10 @@ class Tap:
 
         return __next__
 
+    def at_next_batch(self, work: Callable[[], None]) -> None:
+        """What it raises goes into the loop."""
+        self._between_steps[work] = work
+
     def _work_between_steps(self) -> None:
         for key in list(self._between_steps) if self._open else ():
             if work := self._between_steps.pop(key, None):  # else another thread has taken it

@@ -18,6 +18,7 @@ from nbguard.model.evidence import Holder
 
 _FEWEST = 8  # tensors; a loop's own variables hold fewer
 _BUDGET = 200_000  # objects in one search
+_STATEFUL = ("Module", "Optimizer", "LRScheduler", "_LRScheduler", "ReduceLROnPlateau", "GradScaler")
 _IPYTHON_NAMES = ("In", "Out", "exit", "quit", "get_ipython")
 
 
@@ -69,6 +70,26 @@ def path_to(value: object, namespace: dict[str, Any]) -> Node | None:
     """What gives this object in a cell, such as "loaders['val']"."""
     nodes = nested(variables(namespace)) if value is not None else ()
     return next((node for node in nodes if node.value is value and node.evaluable), None)
+
+
+def stateful(nodes: Iterable[Node]) -> dict[int, Node]:
+    """By id: models that have weights, optimizers, schedulers and scalers."""
+    return {
+        id(node.value): node
+        for node in nodes
+        if is_a(node.value, "torch", *_STATEFUL)
+        and (not (layers := layers_of(node.value)) or any(vars(each).get("_parameters") for each in layers))
+    }
+
+
+def layers_of(module: Any) -> list[Any]:
+    """A model, and then all of its parts. Anything else has none."""
+    layers, seen = [module] * is_a(module, "torch", "Module"), {id(module)}
+    for each in layers:
+        inner = [m for m in vars(each).get("_modules", {}).values() if m is not None and id(m) not in seen]
+        seen.update(map(id, inner))
+        layers += inner
+    return layers
 
 
 def _shared(value: Any) -> Literal["tensor", "array"] | None:

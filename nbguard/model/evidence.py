@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from nbguard.model.agent import Handle, Phase
+from nbguard.model.checkpoint import Checkpoint
 from nbguard.model.children import Crew, DeadChild, Script
 from nbguard.model.code import Error, Frame, Frames
 from nbguard.model.culprit import Culprit, LastBatch
@@ -253,4 +254,5 @@ class Evidence:
     bad_sample: BadSample | None = None
     bad_loss: BadLoss | None = None
     disk: Disk | None = None
+    checkpoint: Checkpoint | None = None
     growers: tuple[Grower, ...] = ()

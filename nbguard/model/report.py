@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from nbguard.model import codec
+from nbguard.model.checkpoint import Checkpoint
 from nbguard.model.gpu import Gpu
 
 SCHEMA = 1
@@ -96,6 +97,8 @@ class Report:
     rank: int | None = None  # of the guarded process itself, if it is one of several
     where: str = ""  # the line that the cell is at, once it has been silent for a while
     error: str = ""  # the exception that ended the cell
+    checkpoint: Checkpoint | None = None
+    can_save: bool = False  # it ended early with no finding to offer `%nbguard save`, which has work to do
     memory: tuple[int, ...] = ()  # bytes in use and their limit, once that matters
 
     @property
@@ -114,6 +117,7 @@ class Report:
             self.notices,
             self.trains,
             bool(self.where),
+            self.checkpoint and (self.checkpoint.notes, bool(self.checkpoint.at)),
             [(f.code, f.severity) for f in self.findings],
         )
 

@@ -14,6 +14,7 @@ from IPython.core.error import UsageError
 
 from nbguard.notebook import compat, flags, identity, transform
 from nbguard.notebook.config import NbGuard, in_kernel
+from nbguard.notebook.loop_rewriter import LoopRewriter
 from nbguard.record.place import may_hold_news
 from nbguard.run import current as process
 from nbguard.run.interrupts import uninterrupted
@@ -21,7 +22,7 @@ from nbguard.run.interrupts import uninterrupted
 if TYPE_CHECKING:
     from nbguard.notebook.session import Session
 
-_USAGE = f"Usage: %nbguard auto {flags.SYNOPSIS} | off | scan NAME | report | doctor | free"
+_USAGE = f"Usage: %nbguard auto {flags.SYNOPSIS} | off | scan NAME | save [PATH] | report | doctor | free"
 _extension: Extension | None = None
 
 
@@ -35,6 +36,7 @@ class Extension:
         self._requests: dict[int, str] = {}  # the latest to execute, by thread
         self._owner: tuple[int, int] | None = None  # the thread and depth of the guarded cell
         self._transformer = transform.make_transformer(shell.input_transformer_manager.transform_cell)
+        self._rewriter = LoopRewriter(shell)
         self._events = {
             "pre_run_cell": self._before_cell,
             "post_run_cell": self._after_cell,
@@ -51,11 +53,12 @@ class Extension:
     def session(self) -> Session:
         from nbguard.notebook.session import Session
 
-        return Session(self.shell, self.config, self._stderr)
+        return Session(self.shell, self.config, self._stderr, self._rewriter.take_plan)
 
     def register(self) -> None:
         self.shell.configurables.append(self.config)
         self.shell.input_transformers_cleanup.insert(0, self._transformer)
+        self.shell.ast_transformers.append(self._rewriter)
         for event, callback in self._events.items():
             self.shell.events.register(event, callback)
         for kind, name, function in self._magics:
@@ -66,6 +69,7 @@ class Extension:
             self.session.close()
         self.shell.configurables.remove(self.config)
         self.shell.input_transformers_cleanup.remove(self._transformer)
+        self.shell.ast_transformers.remove(self._rewriter)
         for event, callback in self._events.items():
             self.shell.events.unregister(event, callback)
         for kind, name, _ in self._magics:
@@ -87,7 +91,7 @@ class Extension:
             if always:
                 print("nbguard is busy with another cell, so this one runs unguarded.", file=sys.stderr)
             return
-        self.session.begin(self.config.options(**given), self.cell_source, always)
+        self.session.begin(self.config.options(**given), self.cell_source, always).begin()
 
     def _end_if_owner(self, error: BaseException | None) -> None:
         if self._owner == (threading.get_ident(), len(self._running)):
@@ -165,6 +169,8 @@ class Extension:
         --recover     Replace a failed or stuck worker, and go on with the epoch.
         --workers N   Iterate every DataLoader with N workers, in this cell only.
         --observe     Report only: never stop or repair.
+        --checkpoint  Keep a copy of the training state: --checkpoint-every S, --checkpoint-dir PATH.
+        --resume      Go on from that copy, if there is one, and keep more.
         """
         # Reached only through run_cell_magic, as in a notebook that was exported as a script.
         flags.parse(line, "%%guarded_train")
@@ -176,6 +182,7 @@ class Extension:
         %nbguard auto [--timeout SECONDS] [--recover] [--workers N] [--observe]
         %nbguard off
         %nbguard scan NAME [--workers N] [--timeout SECONDS]
+        %nbguard save [PATH]
         %nbguard report
         %nbguard doctor
         %nbguard free
@@ -190,6 +197,10 @@ class Extension:
             from nbguard.notebook.reports import show_last
 
             show_last(self.session)
+        elif command == "save":
+            from nbguard.notebook.saving import save
+
+            print(save(self.shell, line.strip().removeprefix("save").strip().strip("\"'")))
         elif command == "scan":
             from nbguard.notebook.scanning import scan
 

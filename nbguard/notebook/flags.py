@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import argparse
+import itertools
+import re
 from typing import Any, NoReturn
 
 from IPython.core.error import UsageError
@@ -11,10 +13,15 @@ from nbguard.run.options import Options
 
 SYNOPSIS = "[--timeout SECONDS] [--recover] [--workers N] [--observe]"
 
+_CHECKPOINTS = " [--checkpoint] [--resume] [--checkpoint-every SECONDS] [--checkpoint-dir PATH]"
+_WORD = re.compile(r"""(?:[^\s"']|"[^"]*"|'[^']*'|["'])+""")  # shlex would eat the backslashes of Windows
+
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        raise UsageError(f"{message[:200]}\nUsage: {self.prog} {SYNOPSIS}")
+        raise UsageError(
+            f"{message[:200]}\nUsage: {self.prog} {SYNOPSIS}{_CHECKPOINTS * self.prog.startswith('%%')}"
+        )
 
 
 def parse(line: str, magic: str) -> dict[str, Any]:
@@ -24,13 +31,19 @@ def parse(line: str, magic: str) -> dict[str, Any]:
     parser.add_argument("--workers", type=int)
     parser.add_argument("--observe", action=argparse.BooleanOptionalAction)
     parser.add_argument("--recover", action=argparse.BooleanOptionalAction)
+    if magic.startswith("%%"):
+        parser.add_argument("--checkpoint", action="store_true", default=None)
+        parser.add_argument("--resume", action="store_true", default=None)
+        parser.add_argument("--checkpoint-every", type=float)
+        parser.add_argument("--checkpoint-dir", type=lambda path: path.strip("\"'"))
     # Web pages and word processors turn two hyphens into a dash.
-    words = line.partition("#")[0].replace("\N{EN DASH}", "--").replace("\N{EM DASH}", "--").split()
+    typed = itertools.takewhile(lambda word: word[0] != "#", _WORD.findall(line))
+    words = [re.sub("^[\N{EN DASH}\N{EM DASH}]", "--", word) for word in typed]
     given = vars(parser.parse_args(words))
     if given["observe"] and given["recover"]:
         parser.error("--observe never repairs, so it cannot go with --recover")
     try:
-        Options(given["timeout"], given["workers"])
+        Options(given["timeout"], given["workers"], checkpoint_every=given.get("checkpoint_every"))
     except ValueError as error:
         parser.error(f"--{error}")
     return given

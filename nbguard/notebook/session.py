@@ -6,6 +6,7 @@ import contextlib
 import functools
 import sys
 import threading
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -29,8 +30,14 @@ from nbguard.views.console import Console
 
 
 class Session:
-    def __init__(self, shell: Any, config: NbGuard | None = None, stderr: KernelStderr | None = None) -> None:
-        self.shell = shell
+    def __init__(
+        self,
+        shell: Any,
+        config: NbGuard | None = None,
+        stderr: KernelStderr | None = None,
+        plan: Callable[[], Any] = lambda: None,
+    ) -> None:
+        self.shell, self._plan = shell, plan
         self.config = config or NbGuard(parent=shell)
         self.last: Report | None = None
         self.failure: Error | None = None  # of a later cell, which had no guard
@@ -59,6 +66,9 @@ class Session:
             functools.partial(self._cells.unsaved, cell),
             lambda: bool(self.shell.exit_now),
             plain=plain,
+            name=identity.notebook_of(self.shell),
+            folder=Path(self.shell.starting_dir),
+            plan=self._plan,
             system_root=Path(self.config.system_root),
         )
 

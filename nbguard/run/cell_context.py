@@ -35,4 +35,7 @@ class CellContext:
     program: str | None = None  # set in a process that another guard's cell has started
     one_block: bool = False  # of a script, which may go on after it
     plain: bool = False  # the cell has no guard, so it is only recorded
+    name: str = ""  # of the notebook or the script
+    folder: Path = Path()  # that it is in
+    plan: Callable[[], Any] = field(default=lambda: None)  # of the cell's loops, if they have been rewritten
     system_root: Path = Path("/")

@@ -11,20 +11,25 @@ guard: Any = None
 recording: Any = None  # what keeps the record of a cell that has none
 # The error that ended the CUDA context. Only a restart brings that back.
 context_killed_by = ""
-# For save cells, by each run's name: the variables that only its stopped function could reach.
-stopped_runs: dict[str, dict[str, weakref.ref[Any]]] = {}
-held_for_saving: list[Any] = []  # the latest run's, since the next error replaces its traceback
 
 
-def stopped_run(name: str) -> dict[str, Any]:
-    """The models and optimizers of a function that was stopped. A card's save cell calls this."""
-    found = {key: reference() for key, reference in stopped_runs.get(name, {}).items()}
-    if not found or any(value is None for value in found.values()):
-        raise LookupError(
-            "nbguard no longer holds that run's variables: since then, another run has trained or been "
-            "stopped, memory has been freed, or the kernel has been restarted."
-        )
-    return found
+class Stranded:
+    """The models and optimizers that only a function which has failed could reach, for `%nbguard save`."""
+
+    def __init__(
+        self,
+        by_name: dict[str, weakref.ref[Any]] | None = None,
+        outdated: frozenset[int] = frozenset(),
+        held: object = None,
+    ) -> None:
+        self.by_name, self.outdated, self.held = (
+            by_name or {},
+            outdated,
+            held,
+        )  # outdated: the run before's, by id
+
+
+stranded = Stranded()
 
 
 def note_error(error: BaseException | None) -> None:

@@ -17,6 +17,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 _RETRY_S = 0.02
 _FORKING = "multiprocessing.popen_fork", "_launch"
 _uninterrupted: set[CodeType] = set()
+postpone: Callable[[], bool] = bool  # asked at each try, by whoever else needs a moment first
 
 
 def uninterrupted(function: Function) -> Function:
@@ -50,7 +51,7 @@ class Interrupts:
         __tracebackhide__ = True
         if os.getpid() == self._pid:
             self.on_arrival()
-            self._owed = must_wait(frame)
+            self._owed = must_wait(frame) or postpone()
             if self._owed:
                 _thread.start_new_thread(self._retry, ())  # which, unlike a Thread, takes no lock
                 return

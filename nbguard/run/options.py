@@ -14,11 +14,20 @@ class Options:
     workers: int | None = None
     observe: bool = False
     recover: bool = False
+    checkpoint: bool = False
+    resume: bool = False
+    checkpoint_every: float | None = None
+    checkpoint_dir: str = ""
+
+    @property
+    def keeps_checkpoints(self) -> bool:
+        return bool(self.checkpoint or self.resume or self.checkpoint_every or self.checkpoint_dir)
 
     def __post_init__(self) -> None:
-        timeout, workers = self.timeout, self.workers
-        if timeout is not None and not (_is(timeout, int, float) and 0 < timeout < math.inf):
-            raise ValueError(f"timeout must be a number of seconds above 0, not {timeout!r}")
+        workers = self.workers
+        for name, seconds in (("timeout", self.timeout), ("checkpoint-every", self.checkpoint_every)):
+            if seconds is not None and not (_is(seconds, int, float) and 0 < seconds < math.inf):
+                raise ValueError(f"{name} must be a number of seconds above 0, not {seconds!r}")
         if workers is not None and not (_is(workers, int) and 0 <= workers <= MOST_WORKERS):
             raise ValueError(f"workers must be a whole number from 0 to {MOST_WORKERS}, not {workers!r}")
 

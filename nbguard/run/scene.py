@@ -12,6 +12,7 @@ from types import FrameType
 
 from nbguard.companion.relay import StderrRelay
 from nbguard.loader.tap import Tap
+from nbguard.model.checkpoint import Checkpoint
 from nbguard.probes.memory import memory_probe
 from nbguard.probes.sources import Sources, origin_of
 from nbguard.record.flight import FlightRecord
@@ -40,6 +41,7 @@ class Scene:
     stopped_at: int | None = None  # the batches that had been delivered at the latest stop
     ended_by_us: set[int] = field(default_factory=set)  # processes, so their deaths are no news
     signalled: dict[int, int] = field(default_factory=dict)  # by the cell. Pid 0 stands for any
+    checkpoint: Callable[[], Checkpoint | None] = field(default=lambda: None)
     stacks_wanted_by: set[object] = field(default_factory=set)
 
     @functools.cached_property

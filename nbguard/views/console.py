@@ -30,7 +30,10 @@ class Console:
         fresh += [notice for notice in report.notices if notice not in self._printed]
         self._printed.update(blocks, report.notices)
         if final and (self.always or report.trains or report.findings):
-            fresh.append(text.status_line(report))
+            fresh += [
+                text.status_line(report),
+                *map(text.printable, report.checkpoint.notes if report.checkpoint else ()),
+            ]
         if fresh and sys.stderr is not None:
             self.shown = True
             # Ranks share a terminal, so their lines get torch's own label, and go in one write.

@@ -27,6 +27,8 @@ def figures(report: Report) -> list[str]:
         " ".join([f"GPU {gpu.index}", ", ".join(gpu_figures(gpu))]).strip()
         for gpu in report.gpus[:_MOST_GPUS]
     ]
+    if (kept := report.checkpoint) and (kept.at or report.state == "running"):
+        parts.append(f"checkpoint {duration(kept.age)} old" if kept.at else "no checkpoint yet")
     if report.memory:
         parts.append(f"memory {' of '.join(map(size, report.memory))}")
     if report.noise:
@@ -47,6 +49,8 @@ def _progress(loader: LoaderStatus) -> list[str]:
 def further_lines(report: Report) -> list[str]:
     """Under the figures: where the cell is, and each rank."""
     lines = [report.where] if report.where else []
+    lines += report.checkpoint.notes if report.checkpoint else ()
+    lines += ["To keep the training so far, run %nbguard save."] * report.can_save
     if report.error and not any(finding.severity == "error" for finding in report.findings):
         lines.append(f"There is no known cause for {report.error.splitlines()[0]}")
     for rank in report.ranks[:_MOST_RANKS]:

@@ -31,7 +31,7 @@ def test_buttons_insert_cells_that_work(open_tab, server):
 
     tab.output(1).get_by_role("button", name="Insert a cell that saves the model").click()
     tab.page.wait_for_function("jupyterapp.shell.currentWidget.content.widgets[3]")
-    assert '"model": model.state_dict()' in tab.sources[2]
+    assert tab.sources[2] == "%nbguard save"
 
 
 def test_stop_works_while_the_cell_is_busy(open_tab):

@@ -31,6 +31,7 @@ def test_the_install_changes_no_version(hosted):
         "nbguard",
         "nvidia-ml-py",
         "charset-normalizer",
+        "safetensors",
     }
 
 

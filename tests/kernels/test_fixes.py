@@ -91,13 +91,11 @@ def test_the_file_of_a_cells_class_can_be_imported(fresh):
     )
 
 
-def save_cell(cell):
-    return next(fix["cell"] for fix in cell.finding["fixes"] if fix["action"] == "save")
-
-
 def saved(kernel, cell):
-    """Gives the expression that loads it."""
-    return f"torch.load({kernel.ok(save_cell(cell)).stdout.split(' to ')[-1].strip()!r})"
+    """An expression for what the card's save cell has saved."""
+    offered = next(fix["cell"] for fix in cell.finding["fixes"] if fix["action"] == "save")
+    path = kernel.ok(f"{offered} saved.pt").stdout.strip().rpartition(" to ")[2]
+    return f"torch.load({path!r})"
 
 
 @pytest.mark.parametrize("name", ["model", "net"])
@@ -143,8 +141,10 @@ def test_attributes_and_schedulers_are_saved_and_no_name_is_rebound(fresh):
     assert fresh.ok("mine, time = time, clock; mine").result == "'mine'"
 
 
-def test_an_outdated_save_cell_says_so(fresh):
-    first, _ = (fresh.run(f"%%guarded_train\n(lambda net: {LOSES})(nn.Linear(1, 1))") for _ in range(2))
-    fresh.run("1 / 0"), fresh.ok("__import__('gc').collect()")
+@pytest.mark.parametrize("first", ["%%guarded_train", "pass"])
+def test_saving_after_an_error_with_no_finding(fresh, first):
+    cell = fresh.run(f"{first}\n(lambda critic: (critic(torch.ones(1)).backward(), 1 / 0))(nn.Linear(1, 1))")
 
-    assert "no longer holds that run's variables" in fresh.run(save_cell(first)).error
+    assert first == "pass" or "run %nbguard save" in cell.text
+    assert "critic" in fresh.ok("%nbguard save").stdout
+    assert "could not be written" in fresh.run("%nbguard save no/such/folder/a.safetensors").stderr

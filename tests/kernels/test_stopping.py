@@ -95,8 +95,9 @@ def test_the_offered_cell_saves_a_model_that_a_function_made(kernel):
     """)
     kernel.ok(next(fix["cell"] for fix in cell.finding["fixes"] if fix["action"] == "save"))
 
-    (saved,) = kernel.folder.glob("checkpoint-*.pt")
-    assert kernel.ok(f"sorted(torch.load({saved.name!r}))").result == "['net', 'optimizer']"
+    (saved,) = kernel.folder.glob("checkpoint-*.safetensors")
+    names = kernel.ok(f"import safetensors.torch; sorted(safetensors.torch.load_file({saved.name!r}))").result
+    assert names == "['net/bias', 'net/weight']"
 
 
 def test_workers_zero_warns_of_a_skipped_init_function(kernel):

@@ -99,6 +99,13 @@ function Followed({ detail, ...props }: Props & { detail: Detail }): JSX.Element
         </div>
         <p className="nbg-quiet">{summary(detail)}</p>
         {isRunning(detail) && report?.where && <p className="nbg-where">{report.where}</p>}
+        {report?.checkpoint && (
+          <p className="nbg-quiet">
+            {report.checkpoint.at
+              ? `The last checkpoint, at ${report.checkpoint.place}, is ${duration(report.checkpoint.age + detail.age)} old.`
+              : 'There is no checkpoint yet.'}
+          </p>
+        )}
         <Actions ids={ACTIONS} {...props} />
       </section>
       <Result {...props} />

@@ -1,0 +1,53 @@
+"""Kill the kernel at seeded random moments, also in mid-write, and resume until the end."""
+
+import os
+import random
+
+import pytest
+
+from tests.kernel import PRELUDE
+from tests.kernels.trainings import BUILD, SHAPES
+
+KILLS = int(os.getenv("NBGUARD_CHAOS_KILLS", "6"))
+pytestmark = [pytest.mark.slow, pytest.mark.linux, pytest.mark.timeout(120 + 20 * KILLS)]
+
+# The kernel kills itself: after a delay, or when a copy is half written.
+DOOM = """
+def fault(stock=fault):
+    if not steps and {delay}:
+        threading.Timer({delay}, os.kill, (os.getpid(), 9)).start()
+    stock(), time.sleep(0.02)
+def fsync(descriptor, left=[{writes}], stock=os.fsync):
+    left[0] -= 1
+    if not left[0]:
+        os.ftruncate(descriptor, os.fstat(descriptor).st_size // 2), os.kill(os.getpid(), 9)
+    stock(descriptor)
+os.fsync = fsync
+"""
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_the_end_is_an_undisturbed_runs(start_kernel, workers):
+    dice, kills = random.Random(workers), KILLS // 2
+    body = SHAPES["flat"].replace("= 3,", f"= {1 + kills},")
+    cell = f"%%guarded_train --resume --checkpoint-every 0.03{body}"
+    for attempt in range(kills):
+        kernel = start_kernel(prelude=PRELUDE + BUILD)
+        doom = DOOM.format(
+            **dice.choice(
+                [{"delay": dice.uniform(0.1, 0.25), "writes": 0}, {"delay": 0, "writes": dice.randint(2, 4)}]
+            )
+        )
+        kernel.ok(
+            f"build({attempt * any(kernel.folder.glob('nbguard-checkpoints/*/*/*.safetensors'))}, {workers})"
+            + doom
+        )
+        assert kernel.run(cell).status == "died"
+        kernel.close()
+
+    kernel = start_kernel(prelude=PRELUDE + BUILD)
+    kernel.ok(f"build(99, {workers})")
+    resumed = kernel.quiet(cell)
+
+    assert resumed.report["checkpoint"]["notes"][0].startswith("Resumed")
+    assert kernel.ok("outcome()").result == kernel.ok(f"build(0, {workers}){body}outcome()").result
