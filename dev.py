@@ -29,6 +29,7 @@ PROGRAMS = ENVIRONMENT / ("Scripts" if os.name == "nt" else "bin")
 
 def run(program: str, *arguments: str) -> None:
     env = os.environ | {"PATH": f"{PROGRAMS}{os.pathsep}{os.getenv('PATH', '')}"}
+    env.pop("PYTHONDONTWRITEBYTECODE", None)  # packages are compiled as they are first used
     if status := subprocess.call([str(PROGRAMS / program), *arguments], cwd=ROOT, env=env):
         sys.exit(status)
 
@@ -42,7 +43,17 @@ def set_up() -> None:
         return
     print(f"Installing into {ENVIRONMENT}. The first time takes a few minutes.", flush=True)
     venv.create(ENVIRONMENT, with_pip=True, symlinks=os.name != "nt")
-    run("python", "-m", "pip", "install", "--quiet", "--disable-pip-version-check", "--editable", ".[dev]")
+    run(
+        "python",
+        "-m",
+        "pip",
+        "install",
+        "-q",
+        "--disable-pip-version-check",
+        "--no-compile",
+        "--editable",
+        ".[dev]",
+    )
     stamp.write_text(wanted)
 
 

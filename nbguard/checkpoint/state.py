@@ -183,9 +183,8 @@ class State:
             new = values.decode(data.get("value", data.get("attributes")), tensors)
             if "attributes" in data:
                 getattr(old, "__dict__", {}).update(new)
-            elif type(old) is type(new) and isinstance(old, (list, dict, set, collections.deque)):
-                old.clear()  # in place, since a function may have it under another name
-                getattr(old, "update" if isinstance(old, (dict, set)) else "extend")(new)
+            elif _refilled(old, new) is old and old is not new:
+                continue
             elif (
                 is_tensor(old)
                 and is_tensor(new)
@@ -202,6 +201,19 @@ class State:
             self._namespace.update(changes)
         else:
             _set_locals(self._frames[function], changes)
+
+
+def _refilled(old: Any, new: Any) -> Any:
+    """In place where it can be: it may have another name, or be the `log["loss"]` of a pending `append`."""
+    if type(old) is not type(new) or not isinstance(old, (list, dict, set, collections.deque)):
+        return new
+    if isinstance(old, dict):
+        new = {key: _refilled(old.get(key), value) for key, value in new.items()}
+    elif isinstance(old, list) and len(set(map(id, old))) == len(old):
+        new = [*map(_refilled, old, new), *new[len(old) :]]
+    old.clear()
+    getattr(old, "update" if isinstance(old, (dict, set)) else "extend")(new)
+    return old
 
 
 def _set_locals(frame: types.FrameType, changes: dict[str, Any]) -> None:

@@ -44,6 +44,7 @@ class HelperHandle(WorkerHandle):
         )
         self.queue = weakref.ref(queue) if queue is not None else None
         self.target = ""
+        self.sent = 0  # the signal with which it was dismissed
         self.channels: weakref.WeakSet[Any] = weakref.WeakSet()  # the queues and pipes that it could know of
         self.ended_at = 0.0  # by time.monotonic
 
@@ -52,7 +53,9 @@ class HelperHandle(WorkerHandle):
         """A worker that leaves with a task has died, whatever its exit code."""
         has_task = self.kind != "process" and self.phase == "loading"
         unknown = self.exit_code is None and self.has_agent
-        return super().died and bool(self.exit_code or has_task or unknown)
+        # A pool that has seen a worker's pipe close ends them all, before that one is quite gone.
+        anyway = self.gone and self.dismissed and self.sent != -(self.exit_code or 0) > 0 and has_task
+        return anyway or (super().died and bool(self.exit_code or has_task or unknown))
 
     def text(self, place: tuple[int, int]) -> str:
         data = array.array("q", self.words).tobytes()[place[0] : sum(place)]

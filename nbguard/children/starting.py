@@ -134,7 +134,9 @@ def _wrap_end(stock: Any) -> Any:
     def end(process: Any) -> None:
         __tracebackhide__ = True
         with optional("Noting that a process is ended on purpose"):
-            helpers.living[process._popen.pid].dismiss()
+            handle = helpers.living[process._popen.pid]
+            handle.sent = 9 if stock.__name__ == "kill" else 15
+            handle.dismiss()
         stock(process)
 
     return end

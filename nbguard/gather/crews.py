@@ -14,6 +14,7 @@ from nbguard.children.helpers import HelperHandle
 from nbguard.children.pools import RunningPool, running_pools
 from nbguard.children.starting import Starter
 from nbguard.diagnoses.core import waits
+from nbguard.diagnoses.core.crews import BROKEN
 from nbguard.gather.observer import Moment, Observer, Poll
 from nbguard.gather.worker import WorkerReader
 from nbguard.loader import contents, shipping
@@ -24,7 +25,7 @@ from nbguard.record.slot import Slot
 from nbguard.run.scene import Scene
 
 _LOOK_AFTER_S = 2.0  # on one item, before stacks are gathered
-_QUIET_S = 1.0
+_QUIET_S, _DYING_S = 1.0, 0.5
 _MOST_LIVING, _MOST_DEAD, _MOST_PARTS = 16, 6, 8  # in the evidence
 
 
@@ -104,8 +105,12 @@ class CrewObserver(Observer):
         return now - self._since[what][1]
 
     def observe(self, evidence: Evidence, moment: Moment) -> Evidence:
-        pools = self._pools()
+        pools, broken = self._pools(), evidence.error is not None and evidence.error.kind in BROKEN
         helpers.sweep()
+        deadline = time.monotonic() + _DYING_S * broken
+        while time.monotonic() < deadline and not set(helpers.dead) - self._earlier:
+            time.sleep(0.01)
+            helpers.sweep()
         awaited = (
             awaited_by(self.scene.thread)
             if (helpers.living or helpers.dead) and not moment.final

@@ -53,7 +53,12 @@ def _watch(root: psutil.Process, notebook: Path | None, seconds: float) -> Evide
     pid = root.pid
     before = {pid: _read(pid)} | _read_children(root)
     probes = {
-        each: ProcessProbe(each, 0.0, gil_held=any(thread.holds_gil for thread in sight.process.threads))
+        each: ProcessProbe(
+            each,
+            0.0,
+            _ours(sight.process).__contains__,
+            gil_held=any(thread.holds_gil for thread in sight.process.threads),
+        )
         for each, sight in before.items()
     }
     for at in range(5):
@@ -74,6 +79,11 @@ def _watch(root: psutil.Process, notebook: Path | None, seconds: float) -> Evide
     helping = [sight.process for sight in sights.values() if sight not in loading]
     evidence = _evidence(kernel, loading, _has_dead_child(root), seconds)
     return with_other_waits(evidence, before[pid].process, helping, own.numbers)
+
+
+def _ours(process: Process) -> set[int]:
+    """nbguard's own threads, whose work is no sign of life."""
+    return {thread.native_id for thread in process.threads if thread.name.startswith("nbguard")}
 
 
 def _dump(pid: int) -> list[tuple[Thread, dict[str, Any]]]:

@@ -166,7 +166,7 @@ def test_a_frozen_kernel_is_reported_and_its_restart_is_no_crash(open_tab):
     [
         ("lab", SEGFAULT, "line 4: ctypes.string_at(0)"),
         ("notebook", SEGFAULT, "batch 51 of 64"),
-        ("lab", "ctypes.string_at(0)", "Guard the cell"),
+        ("lab", "ctypes.string_at(0)", "line 1: ctypes.string_at(0)"),
     ],
     ids=["lab", "notebook", "unguarded"],
 )

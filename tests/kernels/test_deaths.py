@@ -35,11 +35,11 @@ def test_the_sample_is_named_through_subsets(kernel):
     assert "ctypes.string_at(0)" in cell.text
 
 
-def test_a_datasets_own_exception_passes_with_no_finding(kernel):
+def test_a_datasets_own_exception_passes_through(kernel):
     cell = kernel.run("%%guarded_train\nlist(DataLoader(Rows(lambda: {}['label']), num_workers=2))")
 
     assert cell.error.startswith("KeyError")
-    assert not cell.findings
+    assert [(each["code"], each["samples"]) for each in cell.findings] == [("bad-sample", [21])]
 
 
 def test_a_gpu_tensor_that_cannot_be_shared_names_the_line_that_made_it(kernel):

@@ -7,7 +7,7 @@ import pytest
 from tests.kernel import environment, run_command
 from tests.nvml import GIB, StandIn
 
-pytestmark = pytest.mark.linux
+pytestmark = [pytest.mark.linux, pytest.mark.slow]
 UNTIL_TOLD = "%%guarded_train\nwhile not os.path.exists('over'): time.sleep(0.05)\nos.remove('over')"
 ILLEGAL = "raise RuntimeError('CUDA error: an illegal memory access was encountered')"
 ON_GPU = """

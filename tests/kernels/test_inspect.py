@@ -15,7 +15,7 @@ from nbguard.probes import pyspy
 from nbguard.record.reading import Record
 from tests.kernel import Kernel, eventually, run_command
 
-pytestmark = pytest.mark.linux
+pytestmark = [pytest.mark.linux, pytest.mark.slow]
 NO_TORCH = "import multiprocessing, os, queue"
 
 
@@ -70,7 +70,6 @@ def test_a_hang_is_named(inspect, source, code):
     assert [finding["code"] for finding in inspect(source)["findings"]] == [code]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("source", "code"),
     [

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-pytestmark = pytest.mark.linux
+pytestmark = [pytest.mark.linux, pytest.mark.slow]
 JOB = """
 import ctypes, datetime, multiprocessing, os, signal, sys, threading, time, torch, torch.distributed as dist
 from torch.utils.data import DataLoader
@@ -96,9 +96,7 @@ def launch(kernel):
     return start
 
 
-@pytest.mark.parametrize(
-    "method", ["fork", *(pytest.param(each, marks=pytest.mark.slow) for each in ("spawn", "torchrun"))]
-)
+@pytest.mark.parametrize("method", ["fork", "spawn", "torchrun"])
 def test_each_rank_shows_with_its_workers(kernel, launch, method):
     environment = kernel.ok("os.getenv('PYTHONPATH'), os.getenv('NBGUARD_RECORD')").result
 
@@ -241,7 +239,6 @@ LAST_WORDS = "os.write(2, b'  what():  CUDA error: unspecified launch failure');
             "torchrun",
             "rank-crashed",
             "Rank 1 failed with ZeroDivisionError",
-            marks=pytest.mark.slow,
         ),
         ("ctypes.string_at(0)", "spawn", "rank-crashed", "Rank 1 died with SIGSEGV"),
         ("os.kill(os.getpid(), 9)", "fork", "rank-crashed", "Rank 1 died with SIGKILL"),
@@ -251,7 +248,6 @@ LAST_WORDS = "os.write(2, b'  what():  CUDA error: unspecified launch failure');
             "torchrun",
             "rank-crashed",
             "Rank 1 failed with exit code 3",
-            marks=pytest.mark.slow,
         ),
         (LAST_WORDS, "fork", "cuda-fault", "Rank 1 died with SIGABRT"),
         (FORKED_TOO_LATE, "fork", "rank-crashed", "had used CUDA before the launch"),

@@ -152,7 +152,7 @@ def test_the_datasets_own_exception_is_raised_as_torch_raises_it(kernel):
     cell = kernel.run("%%guarded_train --recover\nseen(DataLoader(Rows(lambda: 1 / 0), 4, num_workers=2))")
 
     assert cell.error.startswith("ZeroDivisionError: Caught ZeroDivisionError in DataLoader worker")
-    assert not cell.findings
+    assert [(each["code"], each["repaired"]) for each in cell.findings] == [("bad-sample", False)]
 
 
 @pytest.mark.parametrize("act", ["queue.Queue().get", "kill"])

@@ -4,7 +4,7 @@ import pytest
 
 from tests.kernels.test_ranks import JOB
 
-pytestmark = pytest.mark.linux
+pytestmark = [pytest.mark.linux, pytest.mark.slow]
 
 
 def test_a_frozen_script(kernel, impatient):

@@ -9,7 +9,7 @@ import time
 import psutil
 import pytest
 
-from tests.kernel import eventually
+from tests.kernel import Cell, eventually
 
 FULL = os.getenv("NBGUARD_STORM") == "full"
 pytestmark = [pytest.mark.linux, pytest.mark.slow, pytest.mark.timeout(1500 if FULL else 180)]
@@ -51,16 +51,21 @@ PROBES = [
 ]
 
 
+def between_cells(kernel):
+    """A front end's own request is neither guarded nor recorded."""
+    return Cell(kernel, "state()", store_history=False).wait().result or pytest.fail("it gave no state")
+
+
 @pytest.fixture
 def storm(start_kernel):
     """Afterwards the training gives what it gave, and the kernel is as it was."""
     kernel = start_kernel()
     kernel.ok(SETUP)
     kernel.expected = kernel.ok("train()").result
-    before = kernel.ok("state()").result
+    before = between_cells(kernel)
     yield kernel
     assert kernel.ok("%%guarded_train\ntrain()").result == kernel.expected
-    assert kernel.ok("state()").result == before
+    assert between_cells(kernel) == before
 
 
 def test_cell_after_cell(storm):

@@ -9,7 +9,7 @@ from nbguard.diagnoses.core import waits
 from nbguard.model.children import Crew, Helper
 from nbguard.model.evidence import Evidence
 
-_BROKEN = ("BrokenProcessPool", "TerminatedWorkerError")
+BROKEN = ("BrokenProcessPool", "TerminatedWorkerError")
 _FAILED_STARTS, _MOST_FAILED_STARTS = 6, 48
 _SETTLE_S = 0.3  # for a message that was already on its way
 
@@ -37,7 +37,7 @@ def losses(crew: Crew, evidence: Evidence) -> Iterator[tuple[Helper, bool]]:
     dead = [helper for helper in crew.helpers if helper.death]
     # One that had a task is the likelier cause of a wait, and a recent one likelier than an old one.
     dead.sort(key=lambda each: (not each.awaited, each.earlier, each.signalled, not had_work(crew, each)))
-    broken = evidence.error is not None and evidence.error.kind in _BROKEN
+    broken = evidence.error is not None and evidence.error.kind in BROKEN
     for helper in dead:
         hopeless = _is_hopeless(crew, helper, evidence) and (helper is dead[0] or not helper.earlier)
         # An executor that has lost one worker ends the others.

@@ -45,7 +45,7 @@ def _activity(where: Whereabouts, evidence: Evidence) -> str:
         return f"waiting for the lock file {evidence.lock.path}"
     if evidence.gpu.wait:
         return "waiting for the GPU"
-    if any(loader.wait and loader.wait.by_cell and loader.num_workers for loader in evidence.loaders):
+    if subject and waits.at_result_queue(subject.frames):
         return "waiting for a loader's workers"
     if where.reading or kind == "disk":
         return "reading"
