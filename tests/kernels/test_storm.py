@@ -53,6 +53,7 @@ PROBES = [
 
 def between_cells(kernel):
     """A front end's own request is neither guarded nor recorded."""
+    kernel.ok("pass")  # which arms faulthandler again, after a guard
     return Cell(kernel, "state()", store_history=False).wait().result or pytest.fail("it gave no state")
 
 
