@@ -14,6 +14,6 @@ def run(folder: Path) -> None:
     with contextlib.closing(Kernel(folder)) as kernel:
         kernel.ok(SETUP)
         kernel.ok(GUARD + "mapping()")
-        compare(kernel, "the map", "mapping_only()", 40, "ms", ratio=True)
-        compare(kernel, "  with the pool's start and end", "mapping()", 40, "ms", ratio=True)
-        compare(kernel, "  and with chunksize=1", "mapping(1, 1)", 8, "ms", ratio=True)
+        compare(kernel, "the map", "mapping_only()", 24, "ms", ratio=True)
+        compare(kernel, "  with the pool's start and end", "mapping()", 24, "ms", ratio=True)
+        compare(kernel, "  and with chunksize=1", "mapping(1, 1)", 4, "ms", ratio=True)

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import functools
+import re
 import time
 from dataclasses import replace
 from pathlib import Path
 
 from nbguard.actions.action import Action, Findings
-from nbguard.checkpoint import rewrite
+from nbguard.checkpoint import hook, rewrite
 from nbguard.checkpoint.keeper import Keeper
 from nbguard.checkpoint.runs import DEFAULT_FOLDER, Shelf
 from nbguard.model.evidence import Evidence
@@ -45,8 +46,7 @@ class KeepCheckpoints(Action):
             else context.folder / DEFAULT_FOLDER
         )
         plan = context.plan() or rewrite.Plan(context.namespace)
-        if not plan.mentioned:  # a `with` block, whose own source is not to be had
-            plan.mention(set(context.namespace))
+        plan.mention(set(re.findall(r"\w+", context.cell) or context.namespace))  # a script's has no source
         careful = functools.partial(scene.faults.run, self.name, "copy")
         shelf = Shelf(root, context.name, context.cell_id, context.cell)
         self._keeper = keeper = Keeper(
@@ -54,7 +54,7 @@ class KeepCheckpoints(Action):
         )
         flags = "--resume" + f' --checkpoint-dir "{options.checkpoint_dir}"' * bool(options.checkpoint_dir)
         plan.reach_functions()
-        rewrite.install(keeper.loops)
+        hook.nbguard_loops = keeper.loops
         interrupts.postpone, self._plan = self._postpones, plan
         scene.checkpoint = lambda: replace(keeper.status, flags=flags)
         if keeper.is_resuming:
@@ -108,7 +108,7 @@ class KeepCheckpoints(Action):
     def end(self, error: BaseException | None) -> None:
         if keeper := self._keeper:
             interrupts.postpone = bool
-            rewrite.install(rewrite.Passive)
+            hook.nbguard_loops = hook.Passive
             self._plan.undo()
             if any(track.trainer() for track in self.scene.tap.tracks):
                 self._between_batches()

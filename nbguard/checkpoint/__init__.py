@@ -1,6 +1,7 @@
 """Keep a copy of the training state, and go on from it.
 
 rewrite   which loops train, and the calls that are put round them
+hook      where those calls go
 loops     the position in those loops, and the way back to one
 state     what is kept: models and their like, variables, and random states
 values    those as JSON and tensors

@@ -27,7 +27,7 @@ _DTYPES = {
 
 
 class CheckpointError(Exception):
-    """nbguard will not resume. Nothing in memory or on disk has been overwritten."""
+    """nbguard will not resume. The checkpoint is as it was."""
 
     __module__ = "nbguard"
 

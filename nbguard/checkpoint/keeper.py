@@ -21,7 +21,8 @@ from nbguard.model.checkpoint import Checkpoint
 from nbguard.model.units import counted, duration
 from nbguard.probes.sources import origin_of
 
-_AFRESH = "Nothing has been overwritten. To start afresh, use --checkpoint in place of --resume."
+_AFRESH = "To start afresh, use --checkpoint in place of --resume."
+_FREE_LOOKS, _TIMES_A_LOOK = 16, 200
 _FREE_ENDINGS = 4  # outermost loops whose end is kept even if no copy is due
 
 
@@ -48,8 +49,9 @@ class Keeper:
         self._generators: dict[str, Any] = {}
         self._began, self._steps_before, self._work_before, self._endings = time.monotonic(), 0, 0.0, 0
         self.wanted = ""  # "soon" for a copy at the next boundary, or "at once" for one that takes no memory
+        self._looks, self._look_again_at = 0, 0.0  # for generators
         self._source: Copy | None = None
-        self._had_finished = self.copying = False
+        self._had_finished = self._overwritten = self.copying = False
         run = shelf.to_resume()
         if resume and run:
             self._source, troubles = run.load()
@@ -106,8 +108,12 @@ class Keeper:
     def random_state(self, anew: bool) -> Any:
         if "torch" not in sys.modules:
             return None
-        if anew:
+        if anew and (began := time.monotonic()) >= self._look_again_at:  # a loop may begin at every step
             self._careful(self._state)
+            self._looks += 1
+            self._look_again_at = began + (time.monotonic() - began) * _TIMES_A_LOOK * (
+                self._looks > _FREE_LOOKS
+            )
         return state.random_state(self._generators)
 
     def set_random_state(self, saved: Any) -> None:
@@ -130,7 +136,7 @@ class Keeper:
     def _take(self, path: list[Level], at_once: bool, random: Any = None, finished: bool = False) -> None:
         self.copying, self.wanted = True, ""
         try:
-            if self._tap.steps:  # else there is nothing new to keep
+            if self._tap.steps or self.loops.turned:  # else there is nothing new to keep
                 self._writer.wait()
                 self._copy(path, at_once, random, finished)
         finally:
@@ -196,6 +202,7 @@ class Keeper:
         if differences := found.differences(copy, all_there=arrived):
             self.lose_the_way("; ".join(differences[:3]))
         found.restore(copy)
+        self._overwritten = True
         if not arrived:
             return
         facts = copy.facts
@@ -231,9 +238,14 @@ class Keeper:
 
     def lose_the_way(self, why: str) -> None:
         self.loops.open, self._source = False, None
+        harm = (
+            "Run your set-up cells again, since part of it was loaded"
+            if self._overwritten
+            else "Nothing has been overwritten"
+        )
         self._notes["start"] = "The checkpoint does not fit this cell, so it was not resumed."
         raise CheckpointError(
-            f"The checkpoint in {self._status.folder} does not fit this cell: {why}. {_AFRESH}"
+            f"The checkpoint in {self._status.folder} does not fit this cell: {why}. {harm}. {_AFRESH}"
         )
 
     def between_batches(self) -> None:
@@ -256,7 +268,7 @@ class Keeper:
                 "The cell never came to the loop that the checkpoint was in, so the earlier loops were "
                 "left out, and nothing was resumed."
             )
-        elif self._had_finished and not self._tap.steps:
+        elif self._had_finished and not (self._tap.steps or self.loops.turned):
             self._notes["start"] = (
                 "This run had finished. Its state is restored from the checkpoint, and nothing was "
                 "trained. To train afresh, use --checkpoint."

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from nbguard.checkpoint.rewrite import Passive
+from nbguard.checkpoint.hook import Passive
 
 
 @dataclass
@@ -47,13 +47,13 @@ class Loops:
     def __init__(self, listener: Listener, way_back: list[Level]) -> None:
         self._listener, self._thread = listener, threading.get_ident()
         self.way_back, self.path = way_back, list[Level]()
-        self.used = self.fetching = False
+        self.used = self.turned = self.fetching = False
         self.open = True
         self._root = Level(0, None)
         self._last: Level | None = None  # the outermost loop, just after it has ended
 
     def enter(self) -> Level | None:
-        if not self.open or threading.get_ident() != self._thread:
+        if not self.open or self.fetching or threading.get_ident() != self._thread:
             return None
         outer, depth, self.used = self.path[-1] if self.path else self._root, len(self.path), True
         ordinal, outer.inner = outer.inner, outer.inner + 1
@@ -95,7 +95,7 @@ class Loops:
                     self.fetching = False
                 level.inner, on_the_way = 0, False
                 yield item.pop()  # so that this frame does not keep the batch alive
-                level.count += 1
+                level.count, self.turned = level.count + 1, True
                 if self.way_back and self.open:
                     self._listener.lose_the_way("the loop that it was in did not begin again")
         finally:

@@ -1,29 +1,27 @@
 """Find the loops that train, and put calls round them by which their position is known.
 
-    for x in xs:           for x in _nbguard_loops.loop(_nbguard_loops.enter(), xs):
+    for x in xs:           for x in loops.loop(loops.enter(), xs):
         ...        ->          ...
-                           _nbguard_loops.left(0)
+                           loops.left(0)
 
-A loop trains if it calls backward() or step(), itself or through the user's functions. Line numbers stay.
+A loop trains if it calls backward(), itself or through the user's functions. Line numbers stay.
 """
 
 from __future__ import annotations
 
 import ast
-import builtins
 import contextlib
 import functools
 import inspect
 import linecache
 import types
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 from nbguard.agent.objects import functions_of, names_in
 from nbguard.probes.sources import origin_of
 
-HANDLE = "_nbguard_loops"  # among the builtins, so that every module finds it
-_TRAINS = {"backward", "step"}
+HANDLE = "nbguard_loops"
 _MUTATES = {
     "append",
     "extend",
@@ -49,8 +47,10 @@ def _within(node: ast.AST, but: tuple[type, ...] = _SCOPES) -> Iterator[ast.AST]
 
 
 def _called(node: ast.AST) -> set[str]:
-    calls = (each.func for each in _within(node) if isinstance(each, ast.Call))
-    return {getattr(each, "id", "") or getattr(each, "attr", "") for each in calls}
+    """With the names that it hands on, as in `optimizer.step(closure)`."""
+    calls = [each for each in _within(node) if isinstance(each, ast.Call)]
+    handed = {each.id for call in calls for each in call.args if isinstance(each, ast.Name)}
+    return handed | {getattr(call.func, "id", "") or getattr(call.func, "attr", "") for call in calls}
 
 
 def _base(node: ast.AST) -> str:
@@ -66,11 +66,12 @@ class Plan:
     """What is known of one cell's training code."""
 
     def __init__(self, namespace: dict[str, Any]) -> None:
-        self.trainers = set(_TRAINS)  # names whose call trains
+        self.trainers = {"backward"}  # names whose call trains
         self.kept: dict[str, set[str]] = {}  # by function: the variables that its training changes
         self.handed: dict[str, set[str]] = {}  # and those that it hands to a function, which may change them
         self.mentioned: set[str] = set()  # by the cell, and by the functions that it leads to
         self.targets: set[str] = set()  # of its loops
+        self.is_open = True
         self.draws = False  # a loop takes its batches with next()
         self._functions = list(_users_functions(namespace))
         self._swapped: list[tuple[types.FunctionType, types.CodeType]] = []
@@ -159,7 +160,7 @@ class Plan:
         while self._swapped:
             function, code = self._swapped.pop()
             function.__code__ = code
-        self._functions = []
+        self._functions, self.is_open = [], False
 
 
 def _users_functions(namespace: dict[str, Any]) -> Iterator[types.FunctionType]:
@@ -189,7 +190,10 @@ def _users_functions(namespace: dict[str, Any]) -> Iterator[types.FunctionType]:
 
 
 def _call(method: str, *arguments: ast.expr) -> ast.Call:
-    return ast.Call(ast.Attribute(ast.Name(HANDLE, ast.Load()), method, ast.Load()), list(arguments), [])
+    words = ("nbguard.checkpoint.hook", None, None, (HANDLE,))
+    hook = ast.Call(ast.Name("__import__", ast.Load()), [ast.Constant(cast(Any, word)) for word in words], [])
+    loops = ast.Attribute(hook, HANDLE, ast.Load())
+    return ast.Call(ast.Attribute(loops, method, ast.Load()), list(arguments), [])
 
 
 class _Loops(ast.NodeTransformer):
@@ -224,21 +228,3 @@ class _Loops(ast.NodeTransformer):
         return ast.copy_location(
             ast.For(ast.Name("_nbguard_turn", ast.Store()), turns, [end, *loop.body], []), loop
         )
-
-
-class Passive:
-    """What a rewritten function calls once its cell is over."""
-
-    enter = left = staticmethod(lambda *arguments: None)
-    loop = staticmethod(lambda entry, items: items)
-    turns = staticmethod(lambda: iter(int, 1))
-
-
-def install(loops: object) -> None:
-    vars(builtins)[HANDLE] = loops
-
-
-def stand_down() -> None:
-    """In a forked child."""
-    if HANDLE in vars(builtins):
-        install(Passive)

@@ -6,6 +6,7 @@ import collections
 import ctypes
 import inspect
 import random
+import re
 import sys
 import types
 from collections.abc import Iterable
@@ -155,7 +156,10 @@ class State:
         )
         for path, kept in copy.facts["objects"].items():
             if (own := self.objects.get(path)) is None:
-                found += [f"there is no {path}"] * all_there
+                root = re.split(r"[.\[]", path)[0]
+                found += [f"there is no {path}"] * (
+                    all_there or root not in {*made_later, *copy.facts["variables"]}
+                )
             elif (difference := _difference(path, own, kept)) and path.rpartition(".")[2] not in made_later:
                 found.append(difference)
         for path, length in self.lengths.items():

@@ -60,7 +60,11 @@ def find_holders(candidates: Iterable[Variable]) -> tuple[GpuHolder, ...]:
 
 def _local_tensors(errors: list[BaseException]) -> list[Any]:
     frames = [frame for error in errors for frame, _ in traceback.walk_tb(error.__traceback__)]
-    scopes = [list(locals_of(f).values()) for f in frames if f.f_code.co_name not in ("<module>", "run_code")]
+    scopes = [
+        list(locals_of(f).values())
+        for f in frames
+        if not f.f_code.co_name.startswith(("<module>", "<cell", "run_code"))
+    ]
     return list(_tensors(scopes, _BUDGET))
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import contextlib
+import weakref
 from typing import Any
 
 from IPython.core.error import UsageError
@@ -24,17 +25,21 @@ def _keeps_checkpoints(first: ast.stmt) -> bool:
 class LoopRewriter:
     def __init__(self, shell: Any) -> None:
         self._shell, self._plan = shell, None
+        self._running: Any = None
 
     def visit(self, tree: Any) -> Any:
         if isinstance(tree, ast.Module) and tree.body and _keeps_checkpoints(tree.body[0]):
             from nbguard.checkpoint import rewrite
 
-            rewrite.install(rewrite.Passive)
             plan: Any = rewrite.Plan(self._shell.user_ns)
             self._plan = plan
             return plan.rewrite(tree, is_the_cell=True)
+        running = self._running and self._running()
+        if isinstance(tree, ast.Module) and running and running.is_open:  # the body of a `%%time`, say
+            return running.rewrite(tree, is_the_cell=True)
         return tree
 
     def take_plan(self) -> Any:
         plan, self._plan = self._plan, None
+        self._running = plan and weakref.ref(plan)
         return plan

@@ -68,6 +68,8 @@ class Sources:
         if command := _SHELL_ESCAPE.fullmatch(source):
             with contextlib.suppress(SyntaxError, ValueError):
                 source = f"!{ast.literal_eval(command[1])}"
+        if frame.function.startswith("<cell line"):  # IPython 7's name for a cell's own code
+            frame = replace(frame, function="<module>")
         return replace(frame, source=source[:_LONGEST_LINE], origin=origin, label=label)
 
     def frames(self, frames: Frames) -> Frames:

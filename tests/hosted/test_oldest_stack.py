@@ -72,7 +72,9 @@ def test_a_crash_is_told_by_the_next_kernel(hosted, start_kernel):
     kernel.ok("%load_ext nbguard")
     assert kernel.run("show()").status == "died"
 
-    assert "At Cell In[2], line 3, in show: ctypes.string_at(0)" in kernel.restart(now=True).text
+    told = kernel.restart(now=True).text
+    assert "At Cell In[2], line 3, in show: ctypes.string_at(0)" in told
+    assert "called from Cell In[4], line 1: show()" in told
 
 
 @pytest.fixture

@@ -55,6 +55,15 @@ def test_it_goes_on_bit_for_bit(kernel, shape, workers):
     assert len(copies(kernel)) == 2
 
 
+def test_under_the_time_magic(kernel):
+    expected, body = undisturbed(kernel, SHAPES["flat"]), f"\n%%time{SHAPES['flat']}"
+    fail(kernel, body)
+
+    kernel.quiet(f"%%guarded_train --resume{body}")
+
+    assert (kernel.ok("outcome()").result, kernel.ok("len(steps)").result) == (expected, "17")
+
+
 def test_the_flag_can_stay_and_more_epochs_go_on(kernel):
     body, longer = SHAPES["flat"], SHAPES["flat"].replace("= 3,", "= 4,")
     expected = [undisturbed(kernel, each) for each in (body, longer)]
@@ -70,7 +79,7 @@ def test_the_flag_can_stay_and_more_epochs_go_on(kernel):
         (["This", "run", "had", "finished."], "0", expected[0]),
         (["Resumed", "from", "the", "checkpoint"], "12", expected[1]),
     ]
-    assert kernel.ok("'_nbguard_loops' in fit.__code__.co_names").result == "False"
+    assert kernel.ok("'nbguard_loops' in fit.__code__.co_names").result == "False"
 
 
 def test_a_run_that_stopped_early_stays_finished(kernel):
@@ -104,6 +113,7 @@ def test_another_cell_and_another_notebook_start_afresh(kernel):
     ("change", "words"),
     [
         ("build(1, width=9)", "0.weight of model is [9, 6], and was [16, 6]"),
+        ("del scheduler", "there is no scheduler"),
         ("optimizer = torch.optim.SGD(model.parameters(), 1)", "optimizer is a SGD, and was a Adam"),
         ("loaders['train'] = DataLoader(Subset(Noisy(), range(90)), 8)", "has 90 samples, and had 96"),
     ],
@@ -223,3 +233,20 @@ def test_a_script_resumes_in_its_own_function(tmp_path):
     )
 
     assert (first.stdout == second.stdout != "", "had finished" in second.stderr) == (True, True)
+
+
+def test_a_rewritten_function_works_in_another_process(kernel):
+    cell = kernel.quiet("""
+        %%guarded_train --checkpoint
+        def trial(mock):
+            for _ in range(2):
+                mock.backward()
+            return len(mock.calls)
+        class Loss:
+            def __init__(self): self.calls = []
+            def backward(self): self.calls.append(1)
+        with multiprocessing.get_context("spawn").Pool(1) as pool:
+            print(pool.apply(trial, (Loss(),)))
+    """)
+
+    assert cell.stdout == "2\n"
