@@ -107,8 +107,6 @@ class StderrRelay:
         self._await(layout.PASSED_ON, self._flushes, patience)
 
     def _divert(self) -> None:
-        if self._saved is not None and identity(2) == identity(self.pipe):
-            return  # a fault kept the last cell from its `end`, and the way back must not be lost
         if self.captures:
             self._saved = os.dup(2)
             _point_console_at(self._terminal)

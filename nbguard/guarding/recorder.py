@@ -119,7 +119,7 @@ class PlainRecorder(Recorder):
 
     def end(self) -> None:
         self.pulse[layout.STACK_SIGNAL] = self.pulse[layout.RECORDING] = 0
-        self.beat()
-        if relay := self._scene.relay:
+        if relay := self._scene.relay:  # first, so that no fault below leaves descriptor 2 diverted
             relay.end()
             relay.flush()
+        self.beat()
