@@ -7,6 +7,7 @@ export const MIME = 'application/vnd.nbguard.report+json';
 
 export type Verdict =
   | 'training'
+  | 'retrying'
   | 'slow'
   | 'at-risk'
   | 'stuck'
@@ -72,6 +73,7 @@ export interface Report {
   gpu_note: string;
   where: string;
   checkpoint?: { at: number; age: number; place: string; notes: string[] } | null;
+  run?: string;
   state: string;
   elapsed: number;
   findings: Finding[];
@@ -97,6 +99,17 @@ export interface Status {
   problem: string;
   report: Report | null;
   findings: Finding[];
+  idle: boolean;
+  death: string;
+}
+
+/** What has become of a run. */
+export interface Account {
+  known: boolean;
+  card: JSONObject | null;
+  cell_id: string;
+  source: string;
+  age: number;
 }
 
 export interface Detail extends Status {
@@ -124,35 +137,40 @@ export class Api {
   constructor(private settings: ServerConnection.ISettings) {}
 
   async list(): Promise<Status[]> {
-    return (await this.request<{ kernels: Status[] }>([])).kernels;
+    return (await this.request<{ kernels: Status[] }>(['kernels'])).kernels;
   }
 
   detail(kernel: string): Promise<Detail> {
-    return this.request([kernel]);
+    return this.request(['kernels', kernel]);
   }
 
   command(
     status: Status,
-    name: 'stop' | 'recover' | 'stacks' | 'seen' | 'dismiss',
+    name: 'stop' | 'recover' | 'stacks' | 'seen' | 'used' | 'dismiss',
+    more: object = {},
   ): Promise<Reply> {
-    return this.request([status.kernel_id, name], { run: status.run });
+    return this.request(['kernels', status.kernel_id, name], { run: status.run, ...more });
   }
 
   inspect(kernel: string): Promise<Inspection> {
-    return this.request([kernel, 'inspect'], {});
+    return this.request(['kernels', kernel, 'inspect'], {});
+  }
+
+  account(run: string, shown?: Report): Promise<Account> {
+    return this.request(['card'], { run, report: shown });
   }
 
   private async request<T>(path: string[], body?: object): Promise<T> {
-    const url = URLExt.join(
-      this.settings.baseUrl,
-      'nbguard/kernels',
-      ...path.map(encodeURIComponent),
-    );
+    const url = URLExt.join(this.settings.baseUrl, 'nbguard', ...path.map(encodeURIComponent));
     const init = {
       signal: AbortSignal.timeout(GIVE_UP_MS),
       ...(body && { method: 'POST', body: JSON.stringify(body) }),
     };
-    const response = await ServerConnection.makeRequest(url, init, this.settings);
+    const response = await ServerConnection.makeRequest(url, init, this.settings).catch(() => {
+      throw new Error(
+        'The Jupyter server does not answer. Check that it is still running, and then try again.',
+      );
+    });
     if (!response.ok) {
       throw await ServerConnection.ResponseError.create(response);
     }
@@ -166,5 +184,5 @@ export function alarms(status: Status): Finding[] {
 
 /** A guarded cell is running, whether or not it is getting anywhere. */
 export function isRunning(status: Status): boolean {
-  return ['training', 'slow', 'at-risk', 'stuck', 'frozen'].includes(status.state);
+  return ['training', 'retrying', 'slow', 'at-risk', 'stuck', 'frozen'].includes(status.state);
 }

@@ -1,112 +1,144 @@
-/** Put the report in its cell when the kernel cannot: it is frozen or dead, or the page was reloaded. */
+/** Keep each card true when its kernel cannot: it is frozen, dead or restarted, or the page was reloaded. */
 import { CodeCell } from '@jupyterlab/cells';
-import { INotebookTracker, Notebook, NotebookActions, NotebookPanel } from '@jupyterlab/notebook';
+import { INotebookTracker, NotebookPanel } from '@jupyterlab/notebook';
+import { JSONExt, JSONObject } from '@lumino/coreutils';
 
-import { alarms, MIME, Report, Status } from './api';
+import { Account, isRunning, MIME, Report, Status } from './api';
+import { cardIn, codeCells, findCell, idOf, sourceOf, unfinishedCardIn } from './cells';
+import { Executions } from './executions';
 import { Monitor } from './monitor';
 
-function codeCells(panel: NotebookPanel): CodeCell[] {
-  return panel.content.widgets.filter((cell): cell is CodeCell => cell.model.type === 'code');
-}
+const CLOCKS_APART_MS = 1000;
 
-/** The index and the report of the cell's last card. */
-function cardIn(cell: CodeCell): [number, Report | undefined] {
-  const outputs = cell.model.outputs;
-  for (let index = outputs.length - 1; index >= 0; index--) {
-    if (MIME in outputs.get(index).data) {
-      return [index, outputs.get(index).data[MIME] as unknown as Report];
-    }
-  }
-  return [-1, undefined];
+interface Death extends Account {
+  run: string;
+  at: number;
+  /** The user may have cleared it since. */
+  shown?: boolean;
 }
 
 export class Cards {
   enabled = true;
-  /** For a kernel with no record, only the front end knows which cell was running. */
-  private queued = new WeakMap<Notebook, string[]>();
-  private diedIn = new WeakMap<NotebookPanel, string | undefined>();
-  private written = new WeakMap<CodeCell, string>();
+  private deaths = new WeakMap<NotebookPanel, Death>();
+  private tending = new WeakSet<NotebookPanel>();
 
   constructor(
     private monitor: Monitor,
     notebooks: INotebookTracker,
+    private executions: Executions,
   ) {
-    NotebookActions.executionScheduled.connect((_, { notebook, cell }) => {
-      this.queued.set(notebook, [...(this.queued.get(notebook) ?? []), cell.model.id]);
-    });
-    NotebookActions.executed.connect((_, { notebook, cell }) => {
-      this.queued.set(
-        notebook,
-        (this.queued.get(notebook) ?? []).filter(id => id !== cell.model.id),
-      );
-    });
-    notebooks.forEach(panel => this.follow(panel));
-    notebooks.widgetAdded.connect((_, panel) => this.follow(panel));
-    monitor.polled.connect(() => {
-      for (const status of this.enabled ? monitor.kernels : []) {
-        for (const panel of monitor.panelsOf(status.kernel_id)) {
-          this.write(panel, status).catch(console.warn);
-        }
-      }
-    });
+    monitor.polled.connect(() => notebooks.forEach(panel => void this.tend(panel)));
   }
 
-  cellOf(panel: NotebookPanel, status: Status): CodeCell | undefined {
-    const id = status.cell_id || this.diedIn.get(panel);
-    return codeCells(panel).find(cell => cell.model.id === id);
+  async cellOf(panel: NotebookPanel, status: Status): Promise<CodeCell | undefined> {
+    const account = await this.monitor.api.account(status.run);
+    return findCell(panel, status.run, { ...account, cell_id: status.cell_id });
   }
 
-  private follow(panel: NotebookPanel): void {
-    panel.sessionContext.statusChanged.connect((_, status) => {
-      // A death shows as 'restarting' too, just before 'autorestarting'.
-      if (status === 'restarting') {
-        this.diedIn.set(panel, this.queued.get(panel.content)?.[0]);
-        this.queued.delete(panel.content);
-        this.monitor.refresh();
-      }
-    });
-  }
-
-  private async write(panel: NotebookPanel, status: Status): Promise<void> {
-    const cell = this.cellOf(panel, status);
-    if (!cell || !status.report) {
+  private async tend(panel: NotebookPanel): Promise<void> {
+    if (this.tending.has(panel) || !panel.context.isReady) {
       return;
     }
-    const shown = cardIn(cell)[1];
-    const unfinished = shown !== undefined && ['running', 'frozen'].includes(shown.state);
-    const orphaned = unfinished && status.cell_id !== '' && !cell.outputArea.future;
-    const silenced = status.state === 'frozen' || status.state === 'died';
-    // Elapsed time is part of the news only where nothing else keeps the card moving.
-    const gist = JSON.stringify([
-      status.run,
-      status.state,
-      alarms(status).map(f => f.code),
-      orphaned && Math.floor(status.report.elapsed / 2),
-    ]);
-    const key = `nbguard:${status.run}`;
+    this.tending.add(panel);
+    const status = this.monitor.statusOf(panel.sessionContext.session?.kernel?.id ?? '');
+    try {
+      if (status?.death) {
+        await this.tellOfDeath(panel, status);
+      } else if (this.enabled && (status?.state === 'frozen' || status?.state === 'died')) {
+        const account = await this.monitor.api.account(status.run);
+        put(findCell(panel, status.run, account), account.card);
+      }
+      for (const cell of this.enabled ? codeCells(panel) : []) {
+        await this.refresh(cell, status).catch(console.warn);
+      }
+    } catch (error) {
+      console.warn(error);
+    } finally {
+      this.tending.delete(panel);
+    }
+  }
+
+  /** The server remembers a death until its cell is run again, so a page that is reloaded gets it too. */
+  private async tellOfDeath(panel: NotebookPanel, status: Status): Promise<void> {
+    const { api } = this.monitor;
+    let death = this.deaths.get(panel);
+    if (death?.run !== status.death) {
+      const account = await api.account(status.death);
+      death = { ...account, run: status.death, at: Date.now() - account.age * 1000 };
+      this.deaths.set(panel, death);
+    }
+    const after = death.at + CLOCKS_APART_MS;
+    const hasRunSince = (cell: CodeCell) => this.executions.lastOf(cell) > after;
+    // With no record, only the page that saw the death knows which cell was running.
+    const cell = findCell(panel, death.run, {
+      ...death,
+      cell_id: death.cell_id || this.executions.cutOff(panel),
+    });
+    if (cell && (hasRunSince(cell) || this.wasMendedElsewhere(cell, death))) {
+      await api.command(status, 'dismiss');
+    } else if (cell && this.enabled && !death.shown) {
+      death.shown = true;
+      put(cell, death.card);
+      await api.command(status, 'seen', { cell_id: idOf(cell), source: sourceOf(cell) });
+    } else if (status.state === 'died' && codeCells(panel).some(hasRunSince)) {
+      await api.command(status, 'used');
+    }
+  }
+
+  private wasMendedElsewhere(cell: CodeCell, { source, shown }: Death): boolean {
+    const untouched = !shown && !this.executions.lastOf(cell) && cell.model.executionCount !== null;
+    return untouched && source !== '' && !sourceOf(cell).startsWith(source.trimEnd());
+  }
+
+  private async refresh(cell: CodeCell, status?: Status): Promise<void> {
+    const shown = unfinishedCardIn(cell)?.report;
+    if (!shown) {
+      return;
+    }
+    const running = status && isRunning(status) ? status : undefined;
+    const run = shown.run || (running?.cell_id === idOf(cell) ? running.run : '');
     if (
-      !(silenced || orphaned) ||
-      this.written.get(cell) === gist ||
-      (status.state === 'died' && sessionStorage.getItem(key))
+      run === running?.run &&
+      (running.state === 'frozen' || (isLive(cell) && shown.state === 'running'))
     ) {
       return;
     }
-    this.written.set(cell, gist);
-    const { card, run } = await this.monitor.api.detail(status.kernel_id);
-    if (!card || run !== status.run) {
-      return;
-    }
-    const output = { output_type: 'display_data' as const, data: card, metadata: {} };
-    const [index] = cardIn(cell);
-    if (index < 0) {
-      cell.model.outputs.add(output);
-    } else {
-      cell.model.outputs.set(index, output);
-    }
-    if (status.state === 'died') {
-      sessionStorage.setItem(key, 'shown');
-      this.diedIn.delete(panel);
-      await this.monitor.api.command(status, 'seen');
+    const { card, known } = await this.monitor.api.account(run, shown);
+    const outOfSight = isLive(cell) || (status?.state === 'remote' && !status.idle);
+    if (unfinishedCardIn(cell)?.report === shown && (known || !outOfSight)) {
+      put(cell, card, true);
     }
   }
+}
+
+/** This page still gets the kernel's own updates. */
+function isLive(cell: CodeCell): boolean {
+  return cell.outputArea.future?.isDisposed === false;
+}
+
+/** In place of the same run's card, or of one that never ended. */
+function put(cell: CodeCell | undefined, data: JSONObject | null, replaces = false): void {
+  if (!cell || !data) {
+    return;
+  }
+  const report = data[MIME] as unknown as Report;
+  const [old, outputs] = [cardIn(cell), cell.model.outputs];
+  const output = { output_type: 'display_data' as const, data, metadata: {} };
+  if (!old || !(replaces || old.report.run === report.run || unfinishedCardIn(cell))) {
+    outputs.add(output);
+  } else if (!JSONExt.deepEqual(gist(old.report), gist(report))) {
+    outputs.set(old.index, output);
+  }
+}
+
+/** Each update undoes a selection, so a card that has a finding to read is updated seldom. */
+function gist({ run, state, elapsed, findings }: Report): JSONObject {
+  return {
+    run: run ?? '',
+    state,
+    time: state === 'running' ? Math.floor(elapsed / (findings.length ? 5 : 2)) : 0,
+    findings: findings.map(each =>
+      state === 'died' ? each.title : `${each.code} ${each.severity}`,
+    ),
+  };
 }

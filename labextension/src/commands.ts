@@ -34,6 +34,7 @@ export function addCommands(app: JupyterFrontEnd, monitor: Monitor, cards: Cards
     label: string,
     applies: (status: Status) => boolean,
     act: (status: Status) => Promise<Outcome | null>,
+    meanwhile = '',
   ): void {
     const target = (args: ReadonlyPartialJSONObject) => {
       const status = monitor.statusOf(String(args.kernel ?? monitor.front));
@@ -47,56 +48,71 @@ export function addCommands(app: JupyterFrontEnd, monitor: Monitor, cards: Cards
       isEnabled: args => target(args) !== undefined,
       execute: async args => {
         const status = target(args);
-        if (status) {
-          monitor.tell(
-            status.kernel_id,
-            await act(status).catch(error => ({ message: String(error.message) })),
-          );
-          monitor.refresh();
+        if (!status) {
+          return;
         }
+        const kernel = status.kernel_id;
+        if (meanwhile) {
+          monitor.choose(kernel);
+          void app.commands.execute(COMMANDS.open);
+        }
+        const tell = meanwhile
+          ? monitor.begin(kernel, meanwhile)
+          : (outcome: Outcome | null) => monitor.tell(kernel, outcome);
+        tell(await act(status).catch(error => ({ message: String(error.message) })));
+        monitor.refresh();
       },
     });
   }
 
-  function begin(status: Status, message: string): void {
-    monitor.choose(status.kernel_id);
-    void app.commands.execute(COMMANDS.open);
-    monitor.tell(status.kernel_id, { message });
-  }
-
-  add(COMMANDS.stop, 'Stop the cell', isRunning, async status => {
-    begin(status, 'Asking the kernel to stop…');
-    const { acknowledged, done, text } = await api.command(status, 'stop');
-    return done
-      ? null
-      : { message: acknowledged ? text : `${text} ${NO_ANSWER}`, offerRestart: !acknowledged };
-  });
+  add(
+    COMMANDS.stop,
+    'Stop the cell',
+    isRunning,
+    async status => {
+      const { acknowledged, done, text } = await api.command(status, 'stop');
+      return done
+        ? null
+        : { message: acknowledged ? text : `${text} ${NO_ANSWER}`, offerRestart: !acknowledged };
+    },
+    'Asking the kernel to stop…',
+  );
 
   const mendable = (status: Status) =>
     status.state === 'stuck' && alarms(status).some(finding => finding.worker !== null);
-  add(COMMANDS.recover, 'Recover', mendable, async status => {
-    begin(status, 'Asking the kernel to replace its workers…');
-    return { message: (await api.command(status, 'recover')).text };
-  });
+  add(
+    COMMANDS.recover,
+    'Recover',
+    mendable,
+    async status => {
+      return { message: (await api.command(status, 'recover')).text };
+    },
+    'Asking the kernel to replace its workers…',
+  );
 
-  add(COMMANDS.stacks, 'Show stacks', isRunning, async status => {
-    begin(status, 'Reading the stacks…');
-    const { done, text } = await api.command(status, 'stacks');
-    return done ? { message: 'Where each process was:', stacks: text } : { message: text };
-  });
+  add(
+    COMMANDS.stacks,
+    'Show stacks',
+    isRunning,
+    async status => {
+      const { done, text } = await api.command(status, 'stacks');
+      return done ? { message: 'Where each process was:', stacks: text } : { message: text };
+    },
+    'Reading the stacks…',
+  );
 
   add(
     COMMANDS.why,
     'Why is this stuck?',
     status => status.state === 'not-guarded',
     async status => {
-      begin(status, 'Watching the kernel for a few seconds…');
       const { report, stacks, markdown } = await api.inspect(status.kernel_id);
       const message = report.findings.length
         ? 'Seen from outside:'
         : `${report.where}\n\nNo known cause fits. nbguard cannot tell whether this will end by itself.`.trim();
       return { message, findings: report.findings, stacks, markdown };
     },
+    'Watching the kernel for a few seconds…',
   );
 
   add(
@@ -109,7 +125,7 @@ export function addCommands(app: JupyterFrontEnd, monitor: Monitor, cards: Cards
         await app.commands.execute('docmanager:open', { path: monitor.pathOf(status.kernel_id) });
         return null;
       }
-      const cell = cards.cellOf(panel, status);
+      const cell = await cards.cellOf(panel, status);
       if (!cell) {
         return { message: 'That cell is no longer in the notebook.' };
       }

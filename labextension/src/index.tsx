@@ -1,17 +1,21 @@
 import { ILayoutRestorer, JupyterFrontEnd, JupyterFrontEndPlugin } from '@jupyterlab/application';
 import { ICommandPalette } from '@jupyterlab/apputils';
 import { INotebookTracker } from '@jupyterlab/notebook';
+import { IRenderMimeRegistry } from '@jupyterlab/rendermime';
 import { ISettingRegistry } from '@jupyterlab/settingregistry';
 import { IStatusBar } from '@jupyterlab/statusbar';
 import { LabIcon, ReactWidget, UseSignal } from '@jupyterlab/ui-components';
 import * as React from 'react';
 
 import { Api } from './api';
+import { Buttons } from './buttons';
 import { Cards } from './cards';
 import { addCommands, COMMANDS } from './commands';
+import { Executions } from './executions';
 import { Monitor } from './monitor';
 import { Notices } from './notices';
 import { VerdictMark } from './view/findings';
+import { dropLostWidgets, panelRenderer } from './view/panel';
 import { Sidebar } from './view/sidebar';
 
 const ID = 'nbguard:plugin';
@@ -24,9 +28,23 @@ const icon = new LabIcon({
     '<path d="M12 2.5 4 5.5v6c0 5 3.4 8.5 8 10 4.6-1.5 8-5 8-10v-6z"/><path d="M6.5 12h3l1.5-4 2 7 1.5-3h3"/></g></svg>',
 });
 
+/** A button goes away when its work is done, and the focus would then fall to the page. */
+function keepFocus(node: HTMLElement): void {
+  let focused: Element | null = null;
+  document.addEventListener('focusin', ({ target }) => {
+    focused = target instanceof Element && node.contains(target) ? target : null;
+  });
+  new MutationObserver(() => {
+    if (focused?.isConnected === false && document.activeElement === document.body) {
+      node.focus({ preventScroll: true });
+    }
+  }).observe(node, { childList: true, subtree: true });
+}
+
 function activate(
   app: JupyterFrontEnd,
   notebooks: INotebookTracker,
+  renderers: IRenderMimeRegistry,
   settings: ISettingRegistry | null,
   palette: ICommandPalette | null,
   statusBar: IStatusBar | null,
@@ -45,6 +63,7 @@ function activate(
   sidebar.id = 'nbguard-sidebar';
   sidebar.addClass('nbg-sidebar');
   sidebar.node.tabIndex = -1;
+  keepFocus(sidebar.node);
   sidebar.title.icon = icon;
   sidebar.title.caption = 'nbguard';
   app.shell.add(sidebar, 'right', { rank: 500 });
@@ -56,11 +75,17 @@ function activate(
       void app.commands.execute('application:toggle-panel', { side: 'right', id: sidebar.id });
     }
     app.shell.activateById(sidebar.id);
-    if (!sidebar.node.contains(document.activeElement)) {
-      sidebar.node.focus();
-    }
+    const focus = () => sidebar.node.contains(document.activeElement) || sidebar.node.focus();
+    focus();
+    // The palette hands the focus back to the notebook as it closes.
+    requestAnimationFrame(() => requestAnimationFrame(focus));
   };
-  const cards = new Cards(monitor, notebooks);
+  const executions = new Executions(monitor, notebooks);
+  const cards = new Cards(monitor, notebooks, executions);
+  renderers.addFactory(panelRenderer(new Buttons(notebooks, executions)));
+  notebooks.widgetAdded.connect((_, panel) =>
+    panel.context.ready.then(() => dropLostWidgets(panel)),
+  );
   const notices = new Notices(monitor, open);
   app.commands.addCommand(COMMANDS.open, { label: 'Show the nbguard sidebar', execute: open });
   addCommands(app, monitor, cards);
@@ -85,7 +110,7 @@ function activate(
             onClick={show}
           >
             {['nbguard', monitor.nameIfElsewhere(status.kernel_id)].filter(Boolean).join(' · ')}{' '}
-            <VerdictMark state={status.state} />
+            <VerdictMark status={status} />
           </button>
         )
       );
@@ -111,7 +136,7 @@ const plugin: JupyterFrontEndPlugin<void> = {
   id: ID,
   description: 'Shows why a training cell hangs, even when its kernel is frozen or dead.',
   autoStart: true,
-  requires: [INotebookTracker],
+  requires: [INotebookTracker, IRenderMimeRegistry],
   optional: [ISettingRegistry, ICommandPalette, IStatusBar, ILayoutRestorer],
   activate,
 };

@@ -91,6 +91,13 @@ export class Monitor {
     void this.poll.refresh();
   }
 
+  /** Gives the function that tells an action's result, unless that cell has ended meanwhile. */
+  begin(kernel: string, message: string): (outcome: Outcome | null) => void {
+    const waiting = { message };
+    this.tell(kernel, waiting);
+    return outcome => this.outcomeOf(kernel) === waiting && this.tell(kernel, outcome);
+  }
+
   tell(kernel: string, outcome: Outcome | null): void {
     if (outcome) {
       this.outcomes.set(kernel, outcome);
@@ -119,10 +126,12 @@ export class Monitor {
     try {
       const before = new Map(this.kernels.map(kernel => [kernel.kernel_id, kernel]));
       this.kernels = await this.api.list();
-      for (const { kernel_id: id, run, state } of this.kernels) {
+      for (const { kernel_id: id, run, state, idle } of this.kernels) {
+        const was = before.get(id);
         if (
-          before.get(id)?.run !== run ||
-          (state === 'not-guarded' && before.get(id)?.state !== state)
+          was?.run !== run ||
+          (state === 'not-guarded' && was.state !== state) ||
+          was.idle !== idle
         ) {
           this.outcomes.delete(id);
         }

@@ -1,17 +1,24 @@
 /** Verdicts and numbers as people read them. Each state has a shape, so that none needs colour. */
-import { Verdict, Worker } from './api';
+import { Status, Verdict, Worker } from './api';
 
-export const VERDICTS: Record<Verdict, { mark: string; word: string }> = {
+export const VERDICTS: Record<Verdict | 'idle', { mark: string; word: string }> = {
   training: { mark: '●', word: 'Training' },
+  retrying: { mark: '↻', word: 'Retrying' },
   slow: { mark: '◐', word: 'Slow' },
   'at-risk': { mark: '▲', word: 'At risk' },
   stuck: { mark: '▲', word: 'Stuck' },
   frozen: { mark: '■', word: 'Frozen' },
   died: { mark: '✕', word: 'Died' },
   'not-guarded': { mark: '○', word: 'Not guarded' },
+  idle: { mark: '○', word: 'Idle' },
   remote: { mark: '○', word: 'Remote' },
   unreadable: { mark: '?', word: 'Unreadable' },
 };
+
+/** Between one guarded cell and the next, nothing is going unguarded. */
+export function verdictOf({ state, idle, run }: Status): Verdict | 'idle' {
+  return state === 'not-guarded' && idle && /\.[1-9]\d*$/.test(run) ? 'idle' : state;
+}
 
 export const DOTS: Record<Worker['health'], string> = {
   busy: '●',
@@ -37,7 +44,8 @@ export function size(bytes: number): string {
 }
 
 export function rate(perSecond: number): string {
-  return `${perSecond.toFixed(perSecond >= 100 ? 0 : 1)} batches/s`;
+  const digits = perSecond >= 100 ? 0 : perSecond >= 0.095 || !perSecond ? 1 : 3;
+  return `${perSecond.toFixed(digits)} batches/s`;
 }
 
 export function percent(share: number): string {

@@ -3,8 +3,17 @@
 from nbguard.actions.action import Action
 from nbguard.actions.checkpoint import KeepCheckpoints
 from nbguard.actions.commands import Commands
+from nbguard.actions.interrupted import CaughtInterrupt
 from nbguard.actions.recover import Recover, RetireWorkers
 from nbguard.actions.save import OfferSave
 from nbguard.actions.stop import Stop
 
-ACTIONS: list[type[Action]] = [Commands, KeepCheckpoints, Recover, Stop, OfferSave, RetireWorkers]
+ACTIONS: list[type[Action]] = [
+    Commands,
+    KeepCheckpoints,
+    Recover,
+    CaughtInterrupt,
+    Stop,
+    OfferSave,
+    RetireWorkers,
+]

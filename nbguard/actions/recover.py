@@ -31,6 +31,7 @@ class Recover(Action):
         self._counts: collections.Counter[str] = collections.Counter()
         self._refused: dict[int, Finding] = {}
         self._settled: dict[int, int] = {}
+        self._delivered: dict[int | None, int] = {}  # by loader
 
     def configure(self) -> None:
         options, repairs = self.scene.options, self._tap.repairs
@@ -56,6 +57,7 @@ class Recover(Action):
         if not self._enabled:
             return findings
         final = state != "running"
+        self._delivered.update((loader.key, loader.delivered) for loader in evidence.loaders)
         tracks = {track.key: track for track in self._tap.tracks}
         for loader in (loader for loader in evidence.loaders if loader.key in tracks):
             track, replacer = tracks[loader.key], self._tap.repairs.by_track.get(loader.key)
@@ -126,7 +128,9 @@ class Recover(Action):
         self._alarmed = {finding.loader for finding in findings if finding.alarm}
         if not self._counts:
             return findings
-        return tuple(sorted(policy.with_notes(findings, self._done, self._counts), key=order))
+        return tuple(
+            sorted(policy.with_notes(findings, self._done, self._counts, self._delivered, state), key=order)
+        )
 
 
 class RetireWorkers(Action):

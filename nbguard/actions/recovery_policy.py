@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from nbguard.diagnoses.core import waits
 from nbguard.diagnoses.core.diagnosis import Trait, has
 from nbguard.model.evidence import Loader
-from nbguard.model.report import Finding
+from nbguard.model.report import Finding, State
 from nbguard.model.units import counted
 
 TRIES = 3  # for one sample, in one epoch
@@ -85,7 +85,11 @@ def given_up(finding: Finding, why: str) -> Finding:
 
 
 def with_notes(
-    findings: Sequence[Finding], recoveries: Sequence[Recovery], counts: dict[str, int]
+    findings: Sequence[Finding],
+    recoveries: Sequence[Recovery],
+    counts: dict[str, int],
+    delivered: dict[int | None, int],
+    state: State,
 ) -> Iterator[Finding]:
     """A note for each code that was recovered from, or lines under its alarm if it has one."""
     yield from (finding for finding in findings if finding.code not in counts)
@@ -104,6 +108,15 @@ def with_notes(
             title = (
                 f"Recovered {'once' if count == 1 else f'{count:,} times'}, and every sample still arrives"
             )
+            # A loop that has ended by itself had no more need of that batch.
+            owed = (
+                listed[-1].replaced
+                and delivered.get(last.loader) == listed[-1].delivered
+                and state != "finished"
+            )
+            if owed:
+                lead = "Retrying" if state == "running" else "It ended while retrying"
+                title = f"{lead} with new workers, which have sent no batch yet"
             evidence = (*lines, _RANDOM, *last.evidence[:2])
             yield replace(
                 last,
@@ -114,4 +127,5 @@ def with_notes(
                 stop="",
                 explanation="",
                 repaired=True,
+                retrying=owed and state == "running",
             )

@@ -24,6 +24,7 @@ _LAUNCH = "import sys; sys.path += sys.argv[3:]; "
 _LAUNCH += "from nbguard.companion.main import main; main(*sys.argv[1:3])"
 _END_S = 2.0  # the longest that a cell waits for the companion
 _FLUSH_S = 0.05  # the same for a cell with no guard, whose text arrives later if not by then
+_PAUSE_S, _LASTING_S, _TRIES = 0.2, 10.0, 4  # before a companion is replaced; and when to give that up
 _MOST_READ = 128 * 1024  # bytes a tick; of a flood, only the newest are looked at
 
 
@@ -45,7 +46,9 @@ class StderrRelay:
         self._cursor: int | None = None
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self.skipped = 0  # bytes of this guard's that came too fast to read
-        self.companion = self._launch()
+        self.deaths = self._failures = 0  # of companions: all, and early ones in a row
+        self._closed, self._restoring = threading.Event(), False
+        self.companion, self.has_companion = self._launch(), True
         self._standby = threading.Thread(target=self._stand_by, name="nbguard-standby", daemon=True)
         self._standby.start()
 
@@ -76,13 +79,30 @@ class StderrRelay:
             return None
 
     def _stand_by(self) -> None:
-        if self.companion:
+        while self.companion:
+            began = time.monotonic()
             _keep_running(self.companion)
+            self.deaths += not self._restoring
+            self._failures = (self._failures + 1) * (time.monotonic() - began < _LASTING_S)
+            self._restoring = False
+            # The pause lets a kernel that is shutting down, and ends its children, see that it has none.
+            if self._closed.wait(_PAUSE_S) or self._failures >= _TRIES:
+                break
+            with contextlib.suppress(OSError):
+                self._ring.restore()
+            self.companion = self._launch()
+        self.has_companion = False
         terminal, former = main.sink(self._terminal), main.sink(self._former)
         with contextlib.suppress(OSError):
             main.Pump(self._source, self._ring, terminal, former).run()
         for descriptor in (self._source, self._terminal, self._former):
             os.close(descriptor)
+
+    def restore(self) -> None:
+        """The record's files are new, so the companion must make way for one that opens them."""
+        self._restoring = True
+        if self.has_companion:
+            os.write(self.pipe, main.QUIT)
 
     def begin(self) -> None:
         self._open = True
@@ -151,6 +171,7 @@ class StderrRelay:
     def close(self) -> None:
         """End the companion. The standby thread serves any worker that still holds the pipe."""
         self.end()
+        self._closed.set()
         if self.companion and self.companion.poll() is None:
             os.write(self.pipe, main.QUIT)
         os.close(self.pipe)

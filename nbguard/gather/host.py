@@ -13,6 +13,7 @@ from nbguard.model.evidence import Evidence, Gauge, Holder, Host, Reading, Resou
 from nbguard.model.gpu import GpuState
 from nbguard.model.report import Finding
 from nbguard.probes import host
+from nbguard.probes.footprint import Footprint
 from nbguard.probes.memory import memory_probe
 from nbguard.run.scene import Scene, user_frames
 
@@ -42,6 +43,17 @@ class _Series:
             self.readings.append(reading)
 
 
+def _helpers(evidence: Evidence) -> dict[int, int]:
+    """The resident bytes of each worker and rank, by pid."""
+    found = [w.process for loader in evidence.loaders for w in loader.workers if not w.ended]
+    found += [helper.process for crew in evidence.crews for helper in crew.helpers if not helper.death]
+    resident = {process.pid: process.rss for process in found if process.pid}
+    for rank in evidence.ranks:
+        if rank.alive:
+            resident |= {rank.pid: rank.evidence.kernel.rss} | _helpers(rank.evidence)
+    return resident
+
+
 class HostObserver(Observer):
     name, in_every_cell = "host observer", True
 
@@ -50,7 +62,7 @@ class HostObserver(Observer):
         self._memory = memory_probe(scene.context.system_root)
         self._series: dict[tuple[Resource, str], _Series] = collections.defaultdict(_Series)
         self._gauges: dict[tuple[Resource, str], Gauge] = {}
-        self._ours = _Series()
+        self._ours, self._footprint, self._held = _Series(), Footprint(), 0
         self._slow_at = -_MEMORY_EVERY_S
         self._fullest_worker = 0
         self._memory_moves = False
@@ -91,9 +103,10 @@ class HostObserver(Observer):
             if counts:
                 count, self._fullest_worker = max(counts)
                 self._read("descriptors", "a worker", count, now, batches)
-            self._ours.add(
-                Reading(now, batches, evidence.kernel.rss + sum(worker.process.rss for worker in workers))
-            )
+            if not (moment.final or self.scene.context.plain):
+                kernel = os.getpid(), evidence.kernel.rss
+                self._held = self._footprint.total(now, kernel, _helpers(evidence), self._memory_moves)
+            self._ours.add(Reading(now, batches, self._held or evidence.kernel.rss))
             used, limit, scope = self._memory.read()
             before = self._gauges.get(("memory", ""))
             growth = used - before.used if before else limit
@@ -103,7 +116,8 @@ class HostObserver(Observer):
         died |= any(helper.death for crew in evidence.crews for helper in crew.helpers)
         kills = (self._memory.oom_kills() or 0) - self.scene.oom_kills_before if died else 0
         self._read_gpu(evidence.gpu, now, batches)
-        return replace(evidence, host=Host(tuple(self._gauges.values()), kills, self._holders, self._files))
+        gauges = tuple(self._gauges.values())
+        return replace(evidence, host=Host(gauges, kills, self._holders, self._files, self._held))
 
     def _read_gpu(self, state: GpuState, now: float, batches: int) -> None:
         """torch's cache fills any GPU in time, so this gauges live tensors against what torch could get."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import sys
 import time
 from dataclasses import replace
@@ -10,6 +9,7 @@ from dataclasses import replace
 from nbguard.agent.facts import frames_from
 from nbguard.diagnoses.core import waits
 from nbguard.gather.profile import Profile
+from nbguard.gather.throughput import Throughput
 from nbguard.gather.worker import WorkerReader
 from nbguard.loader import naming, trainers
 from nbguard.loader.naming import Naming
@@ -23,7 +23,6 @@ from nbguard.run.scene import Scene
 
 _LONG_WAIT_S = 1.2  # from here on, every tick looks
 _LOOK_AFTER_S = 2.0  # of one wait, before stacks are gathered
-_RATE_WINDOW_S = 10.0
 _OFTEN = 3
 
 
@@ -41,7 +40,7 @@ class LoaderReader:
         self._replacements = 0
         self._trainers_epoch: int | None = None
         self._last_workers: tuple[Worker, ...] = ()
-        self._progress: collections.deque[tuple[float, int]] = collections.deque()
+        self._throughput = Throughput()
         self._looked_inside: object = None
         self._errors: dict[int, tuple[Error, Error]] = {}
 
@@ -204,12 +203,11 @@ class LoaderReader:
         return tuple(workers)
 
     def _rate(self, active: float, final: bool) -> float:
-        progress = self._progress
-        progress.append((active, self.track.delivered))
-        while len(progress) > 2 and (active - progress[0][0] > _RATE_WINDOW_S or len(progress) > 200):
-            progress.popleft()
-        since, before = (0.0, 0) if final or active < _RATE_WINDOW_S else progress[0]
-        return (self.track.delivered - before) / (active - since) if active > since else 0.0
+        track = self.track
+        if final:
+            return track.delivered / active if active else 0.0
+        silence = time.perf_counter() - track.last_seen
+        return self._throughput.read(track.active, track.delivered, silence, track.num_workers)
 
     def _find_names(self, troubled: bool, final: bool) -> Naming:
         """A variable may have been given another loader since it was last looked for."""

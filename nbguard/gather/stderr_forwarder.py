@@ -25,15 +25,19 @@ class StderrForwarder(Observer):
             self._relay.begin()
 
     def poll(self, poll: Poll) -> None:
-        if self._relay and (text := self._folder.feed(self._relay.read(), time.monotonic())):
+        if self._relay and (text := self._fold(self._relay.read())):
             self.scene.surface.print_hidden(text)
+
+    def _fold(self, text: str) -> str:
+        self._folder.verbatim = not self.scene.surface.always  # under `auto`, a cell looks as it always has
+        return self._folder.feed(text, time.monotonic())
 
     def close(self) -> None:
         if (relay := self._relay) is None:
             return
         relay.end()
         relay.catch_up()
-        text = self._folder.feed(relay.read(), now := time.monotonic()) + self._folder.finish(now)
+        text = self._fold(relay.read()) + self._folder.finish(time.monotonic())
         if relay.skipped:
             text += f"[nbguard] {size(relay.skipped)} came too fast to show, and went to the terminal only.\n"
         if text:

@@ -29,7 +29,7 @@ from nbguard.run.options import Options
 class Quiet:
     """The cell's guard reads this one's record and does the talking, so it speaks only if asked to."""
 
-    wants_report = True
+    always = True
 
     def __init__(self) -> None:
         self.echo: Surface | None = None

@@ -54,6 +54,7 @@ class Guard:
         sources = Sources(context.cell_label)
         self.scene = scene = Scene(options, context, surface, faults, tap, sources, record, relay, steps.ask)
         self._recorder = record and (PlainRecorder if context.plain else Recorder)(record, scene)
+        self._deaths = relay.deaths if relay else 0
         commands: dict[str, Handler] = {}
         kinds = [kind for kind in OBSERVERS if kind.in_every_cell or not context.plain]
         made = (faults.attempt(kind.name, "open", functools.partial(kind, scene), None) for kind in kinds)
@@ -87,6 +88,7 @@ class Guard:
             scene.faults.notify(self._resources.trouble)
         if self._recorder:
             self._open("record", self._recorder.begin, self._recorder.end)
+            self.report = self._named(self.report)
             if not scene.context.plain and (scene.context.program is None or scene.context.one_block):
                 self._undo.callback(traps.announce(str(self._recorder.folder)))
         parts: list[Action | Observer] = [*self._actions, *self._observers]
@@ -148,10 +150,10 @@ class Guard:
             return self.report
         state = self._state_after(error)
         # Most cells under `auto` end before the first assessment, and nobody will see their report.
-        told = error or self.scene.surface.wants_report or self.report.elapsed or self.scene.checkpoint()
+        told = error or self.scene.surface.always or self.report.elapsed or self.scene.checkpoint()
         if not (told or any(observer.saw_something for observer in self._observers)):
             self.scene.tap.release()
-            return Report(state=state)
+            return self._named(Report(state=state))
         try:
             self._assess(state, error)
             self.report = through(
@@ -193,18 +195,36 @@ class Guard:
         if self._recorder:
             faults.run("record", "beat", self._recorder.beat)
         if faults.attempt("watchdog", "poll", self._assessor.is_due, True) or self.report.alarms:
+            faults.run("record", "mend", self._mend)
             self._assess("running", None)
             self.publish()
             each(self._actions, "act", lambda action: action.act(self.report, self._assessor.evidence))
         return CALM_TICK_S if self._assessor.pace.calm and not self.report.alarms else TICK_S
 
+    def _mend(self) -> None:
+        notify, relay = self.scene.faults.notify, self.scene.relay
+        if self._recorder and self._resources.has_lost_its_record:
+            try:
+                self._recorder.restore()
+                notify("nbguard's flight record was deleted, and has been made again.")
+            except OSError as error:
+                notify(f"nbguard has lost its flight record, so a crash would go unexplained. ({error})")
+        elif relay and relay.deaths != self._deaths and relay.has_companion:
+            notify("nbguard's helper process was ended, and has been started again.")
+        elif relay and not relay.has_companion:
+            notify("nbguard's helper process does not run, so it will see less of GPUs and of a crash.")
+
     def _assess(self, state: State, error: BaseException | None) -> None:
         assess = functools.partial(self._assessor.assess, state, error)
         self.report = self.scene.faults.attempt("watchdog", state, assess, self.report)
 
+    def _named(self, report: Report) -> Report:
+        run = self._recorder.run if self._recorder else ""
+        return replace(report, run=run, rerun=self.scene.options.rerun)
+
     def publish(self) -> None:
         faults = self.scene.faults
-        self.report = report = replace(self.report, notices=faults.notices)
+        self.report = report = self._named(replace(self.report, notices=faults.notices))
         faults.run("display", "show", lambda: self.scene.surface.show(report))
         if recorder := self._recorder:
             faults.run("record", "write", lambda: recorder.write(report, self._assessor.evidence))

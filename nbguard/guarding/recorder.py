@@ -20,9 +20,10 @@ _EVERY_S = 0.9
 _POINTS = 120
 
 
-def _memory(evidence: Evidence) -> int:
-    workers = (worker for loader in evidence.loaders for worker in loader.workers if not worker.ended)
-    return evidence.kernel.rss + sum(worker.process.rss for worker in workers)
+def _rate(evidence: Evidence) -> float:
+    """Of the loader that was used last, in this process and in each rank."""
+    everyone = [evidence, *(rank.evidence for rank in evidence.ranks if rank.alive)]
+    return sum(loader.rate for each in everyone for loader in each.loaders[:1])
 
 
 def _kept(evidence: Evidence) -> Evidence:
@@ -42,15 +43,16 @@ class Recorder:
         self._faults = FaultLog(record.faults)
         self._written: tuple[float, object] | None = None
         self._timeline: collections.deque[Point] = collections.deque(maxlen=_POINTS)
-        self._delivered, self._began = 0, time.time()
+        self._began, self.run = time.time(), ""
         self._trail = Trail(record.trail, scene, self._began)
 
     def begin(self) -> None:
         """Before the cell runs, since it can freeze or die before the first tick."""
         context, record = self._scene.context, self._record
         self.pulse[layout.OOM_KILLS] = self._scene.oom_kills_before
-        record.begin_run(
-            context.cells(record.has_cell), context.cell_id, self._began, vars(self._scene.options)
+        cells, options = context.cells(record.has_cell), vars(self._scene.options)
+        self.run = layout.run_name(
+            self.folder.name, record.begin_run(cells, context.cell_id, self._began, options)
         )
         self._faults.arm()
         self.pulse[layout.STACK_SIGNAL] = self._faults.signal
@@ -68,6 +70,14 @@ class Recorder:
         if self._scene.running:
             self._trail.extend()
 
+    def restore(self) -> None:
+        """Its files have been deleted."""
+        self._record.restore()
+        self.pulse = self._scene.tap.pulse = self._record.journal.words
+        self._written = None
+        if self._scene.relay:
+            self._scene.relay.restore()
+
     def write(self, report: Report, evidence: Evidence) -> None:
         if not (
             self._written or report.state == "running" or report.trains or report.findings or evidence.place
@@ -78,18 +88,23 @@ class Recorder:
             self._written = report.elapsed, report.gist
             self._extend_timeline(evidence)
             self._record.write(self._scene.context.cell_id, report, _kept(evidence), tuple(self._timeline))
+            if report.state != "running" and self._scene.context.cell_id:  # a page may have missed it
+                self._record.note_outcome(report)
 
     def _extend_timeline(self, evidence: Evidence) -> None:
         seconds = evidence.elapsed - (self._timeline[-1].at if self._timeline else 0)
         if seconds >= _EVERY_S / 2:
-            everyone = [evidence, *(rank.evidence for rank in evidence.ranks)]
-            delivered = sum(each.delivered for each in everyone)
-            rss = _memory(evidence) + sum(_memory(rank.evidence) for rank in evidence.ranks if rank.alive)
-            rate, self._delivered = max(0, delivered - self._delivered) / seconds, delivered
             busy = [gpu.utilisation for gpu in evidence.gpu.devices if gpu.utilisation is not None]
             used = [gpu.memory_used for gpu in evidence.gpu.devices if gpu.memory_used is not None]
             gpus = max(busy, default=None), sum(used) if used else None
-            self._timeline.append(Point(evidence.elapsed, round(rate, 2), rss, *gpus))
+            self._timeline.append(
+                Point(
+                    evidence.elapsed,
+                    round(_rate(evidence), 4),
+                    evidence.host.held or evidence.kernel.rss,
+                    *gpus,
+                )
+            )
 
     def abandon(self) -> None:
         """In a forked child, whose crash is not the kernel's."""

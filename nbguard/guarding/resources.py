@@ -73,6 +73,11 @@ class Resources:
             prune(root(), time.time(), shared=root is not default_root)
             return
 
+    @property
+    def has_lost_its_record(self) -> bool:
+        """One within another's is that process's to delete."""
+        return bool(self.record and not self._within and not self.record.exists)
+
     def new_slot(self) -> Slot | None:
         if self.record:
             with contextlib.suppress(OSError):  # that worker is watched from outside

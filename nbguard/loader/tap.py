@@ -49,7 +49,7 @@ class Tap:
         self._between_steps = between_steps
         self._starting: set[int] = set()  # threads that are starting workers
         self._wiring, self._notify = wiring, notify
-        self._pulse: Any = pulse or [0] * WORDS  # in the record, so that a crash leaves the exact batch
+        self.pulse: Any = pulse or [0] * WORDS  # in the record, so that a crash leaves the exact batch
         self._override = WorkerOverride()
         self._patches = Patches(
             TAP_PLACES,
@@ -141,8 +141,6 @@ class Tap:
         )
 
     def _wrap_next(self, stock: Any) -> Any:
-        pulse = self._pulse
-
         def __next__(iterator: Any) -> Any:  # runs for every batch, so `_waiting` is written out
             __tracebackhide__ = True
             track = self.latest
@@ -167,8 +165,8 @@ class Tap:
                 track.last_seen = now = perf_counter()
                 track.waited += now - began
             if track is not self.latest and self._open:
-                self.latest, pulse[EPOCH], pulse[TOTAL] = track, track.epoch, track.total or 0
-            track.batch = pulse[BATCH] = track.batch + 1
+                self.latest, self.pulse[EPOCH], self.pulse[TOTAL] = track, track.epoch, track.total or 0
+            track.batch = self.pulse[BATCH] = track.batch + 1
             track.delivered += 1
             self.delivered += 1
             track.error = None

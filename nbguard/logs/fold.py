@@ -1,7 +1,7 @@
 """Turn a stream of stderr into what is worth showing in a cell.
 
-A message is a line, or a whole traceback. An exact repeat is shown once and counted. A flood is
-cut, because some hundreds of lines can freeze JupyterLab. Known noise is only counted.
+A message is a line, or a whole traceback. A flood is cut, because some hundreds of lines can freeze
+JupyterLab. Unless it is to be `verbatim`, an exact repeat is shown once, and known noise only counted.
 """
 
 from __future__ import annotations
@@ -52,6 +52,7 @@ class _Allowance:
 
 class Folder:
     def __init__(self) -> None:
+        self.verbatim = False
         self.noise = 0
         self.errors: list[Error] = []  # the first few distinct tracebacks
         self.asserts: list[str] = []  # and device-side asserts
@@ -98,10 +99,13 @@ class Folder:
         """Part of a line. A progress bar redraws itself this way, so it is never a repeat."""
         if not text:
             return ""
-        self._mid_line = not text.endswith("\n")
-        redrawn = text.rstrip("\r\n").rfind("\r")
+        redrawn, ends = text.rstrip("\r\n").rfind("\r"), text.endswith("\n")
         text = _clip(text[max(redrawn, 0) :])
-        return text if self._all.take(len(text) // 400, now) else ""
+        if not self._all.take(ends + len(text) // 400, now):
+            self._cut += ends
+            return ""
+        self._mid_line = not ends
+        return text
 
     def _line(self, line: str, now: float) -> str:
         if self._mid_line or "\r" in line:
@@ -121,10 +125,11 @@ class Folder:
         return self._message(text, now) if text else ""
 
     def _message(self, text: str, now: float) -> str:
-        if _NOISE.search(unstyled(text)):
+        noise = _NOISE.search(unstyled(text))
+        if noise and not self.verbatim:
             self.noise += 1
             return ""
-        if text.isspace():
+        if text.isspace() and not self.verbatim:
             return text if self._alike.setdefault("", _Allowance(20, 1)).take(1, now) else ""
         if len(self.asserts) < _MOST_ASSERTS and (words := assert_in(text)) and words not in self.asserts:
             self.asserts.append(words)
@@ -132,20 +137,21 @@ class Folder:
             self.timeouts.append(unstyled(text).strip()[:400])
         text = _clip(text)
         key = _INCIDENTAL.sub("…", text)
-        if key in self._repeats:
+        again = key in self._repeats
+        if again and not self.verbatim:
             self._repeats[key] += 1
             return ""
-        if HEADER in text and len(self.errors) < _MOST_ERRORS:
+        if HEADER in text and not (again or noise) and len(self.errors) < _MOST_ERRORS:
             self.errors += parse_tracebacks(text)
         if len(self._alike) > _MOST_KINDS:
             self._alike.clear()
         alike = self._alike.setdefault(_NUMBERS.sub("#", key)[-200:], _Allowance(burst=100, rate=5))
         lines = text.count("\n") + len(text) // 400
-        if not (alike.take(lines, now) and self._all.take(lines, now)):
+        if not ((self.verbatim or alike.take(lines, now)) and self._all.take(lines, now)):
             self._cut += 1
             return ""
         if len(self._repeats) < _MOST_KINDS:
-            self._repeats[key] = 0
+            self._repeats.setdefault(key, 0)
         return text
 
 

@@ -163,6 +163,7 @@ class Host:
     oom_kills: int = 0  # since the run began
     holders: tuple[Holder, ...] = ()
     open_files: tuple[str, ...] = ()  # examples, when ordinary files fill the descriptor table
+    held: int = 0  # bytes of memory, by this process with its workers and ranks
 
     def gauge(self, resource: Resource) -> Gauge | None:
         matching = [gauge for gauge in self.gauges if gauge.resource == resource]

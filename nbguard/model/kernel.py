@@ -9,7 +9,16 @@ from nbguard.model import codec
 from nbguard.model.report import SCHEMA, Report
 
 Verdict = Literal[
-    "training", "slow", "at-risk", "stuck", "frozen", "died", "not-guarded", "remote", "unreadable"
+    "training",
+    "retrying",
+    "slow",
+    "at-risk",
+    "stuck",
+    "frozen",
+    "died",
+    "not-guarded",
+    "remote",
+    "unreadable",
 ]
 
 
@@ -19,7 +28,7 @@ class Point:
 
     at: float
     rate: float = 0  # batches a second
-    rss: int = 0  # of the kernel and its workers
+    rss: int = 0  # of the kernel, its workers and its ranks, with each shared page counted once
     gpu_utilisation: int | None = None  # of the busiest GPU
     gpu_memory: int | None = None  # in use on all of ours
 
@@ -36,6 +45,8 @@ class KernelStatus:
     problem: str = ""  # why the record cannot be read
     report: Report | None = None  # of the cell that is running, or else of the last one
     timeline: tuple[Point, ...] = ()
+    idle: bool = False  # it is known to be running no cell
+    death: str = ""  # the run in which its last process died, until that report is safe in the notebook
 
     def to_json(self) -> dict[str, Any]:
         value: dict[str, Any] = codec.encode(self)

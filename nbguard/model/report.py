@@ -15,7 +15,16 @@ MIME = "application/vnd.nbguard.report+json"
 Severity = Literal["error", "warning", "note"]
 Action = Literal["", "workers-zero", "save", "free-gpu", "experiment"]
 State = Literal[
-    "running", "finished", "failed", "stopped", "interrupted", "frozen", "died", "inspected", "explained"
+    "running",
+    "finished",
+    "failed",
+    "stopped",
+    "interrupted",
+    "frozen",
+    "died",
+    "ended",
+    "inspected",
+    "explained",
 ]
 Health = Literal["busy", "idle", "stuck", "dead", "ended"]
 
@@ -43,6 +52,7 @@ class Finding:
     repaired: bool = False  # its evidence lists what was done
     restart: bool = False  # the kernel's CUDA context is dead
     forecast: bool = False  # it tells of what will happen if nothing changes
+    retrying: bool = False  # its workers have been replaced, and no batch has come since
 
     @property
     def alarm(self) -> bool:
@@ -100,10 +110,16 @@ class Report:
     checkpoint: Checkpoint | None = None
     can_save: bool = False  # it ended early with no finding to offer `%nbguard save`, which has work to do
     memory: tuple[int, ...] = ()  # bytes in use and their limit, once that matters
+    run: str = ""  # names this guard in its kernel's flight record
+    rerun: bool = False  # a button has run the cell again, without workers
 
     @property
     def alarms(self) -> tuple[Finding, ...]:
         return tuple(finding for finding in self.findings if finding.alarm)
+
+    @property
+    def retrying(self) -> bool:
+        return any(finding.retrying for finding in self.findings)
 
     @property
     def trains(self) -> bool:
@@ -118,7 +134,7 @@ class Report:
             self.trains,
             bool(self.where),
             self.checkpoint and (self.checkpoint.notes, bool(self.checkpoint.at)),
-            [(f.code, f.severity) for f in self.findings],
+            [(f.code, f.severity, f.retrying) for f in self.findings],
         )
 
     def to_json(self) -> dict[str, Any]:

@@ -1,36 +1,49 @@
-"""The card: one output, updated in place from the watchdog's thread."""
+"""The card: one output, updated in place. It appears only where and when it disturbs no other."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import os
+import re
+import sys
 import time
 import uuid
+from collections.abc import Callable
 from typing import Any
 
+from nbguard.agent.objects import is_a
 from nbguard.companion.kernel_stderr import KernelStderr
+from nbguard.log import optional
 from nbguard.model.report import Report
 from nbguard.notebook import compat
+from nbguard.notebook.iopub import Content, IoPub
+from nbguard.notebook.outputs import Outputs
 from nbguard.views.bundle import bundle
 from nbguard.views.text import printable
 
 _HEALTHY_EVERY_S = 0.9
 _ALARMED_EVERY_S = 5.0  # each update undoes a selection, and can swallow a click on Stop
+_STILL_BAR_S = 9.0  # a bar that has not moved for this long no longer says that the cell lives
+_CAPTURED = re.compile(r"\s*(%%.*\n\s*)*%%capture\b")
 
 
 class Card:
     """Sends its own messages. IPython's `display` would take the output streams' locks from our
     thread, keep every update in the history, and follow whichever request came last."""
 
-    def __init__(self, shell: Any, always: bool, stderr: KernelStderr) -> None:
+    def __init__(self, shell: Any, iopub: IoPub, cell: str, always: bool, stderr: KernelStderr) -> None:
         self.always = always  # else only for a cell with a loader, a finding or a long silence
-        self.shown = False
-        self.parent = shell.parent_header
-        self._kernel = shell.kernel
-        self._sent_at = 0.0
-        self._gist: object = None
-        self._cleared = False
+        self.shown = False  # or will be, where there is room for it
+        self.trains: Callable[[], bool] = bool  # known sooner than any report says so
+        self._shell, self._iopub, self._cell = shell, iopub, cell
+        self._parent, self._request = shell.parent_header, shell.parent_header.get("header", {}).get("msg_id")
+        self._outputs = Outputs(iopub, self._parent)
+        self._began, self._sent_at = time.time(), 0.0
+        self._latest = Report()
+        self._gist: object = None  # of the report that was last offered
+        self._seen: object = None  # and of the one that was last on screen
         self._log = None if compat.takes_input(shell) else stderr.terminal
         self._logged: set[tuple[str, str]] = set()
 
@@ -38,14 +51,20 @@ class Card:
     def _id(self) -> str:
         return uuid.uuid4().hex
 
-    @property
-    def wants_report(self) -> bool:
-        return self.always
+    def open(self, report: Report) -> None:
+        self._latest = report
+        self._iopub.later(lambda: self._iopub.listen(self._request, self._on_output))
 
-    def on_clear_output(self) -> None:
-        self._cleared = self.shown
+    def close(self, report: Report) -> None:
+        def leave() -> None:
+            self._iopub.listen(self._request, None)
+            if self._outputs.has_card and self._seen != report.gist:  # it came ahead of a bar, for nothing
+                self._outputs.update_card(self._content(report))
+
+        self._iopub.later(leave)
 
     def show(self, report: Report) -> None:
+        self._latest = report
         if not (self.shown or self.always or report.trains or report.findings or report.where):
             return
         self._tell_the_log(report)
@@ -53,12 +72,50 @@ class Card:
         every = _ALARMED_EVERY_S if report.alarms else _HEALTHY_EVERY_S
         if gist == self._gist and time.monotonic() - self._sent_at < every:
             return
-        # After the cell's own clear_output, a new output could wipe its plot, so only an alarm returns.
-        again = self._cleared and bool(report.alarms) and gist != self._gist
-        kind = "update_display_data" if self.shown and not again else "display_data"
-        self._send(kind, {"data": bundle(report), "metadata": {}, "transient": {"display_id": self._id}})
-        self.shown, self._cleared = True, self._cleared and not again
-        self._gist, self._sent_at = gist, time.monotonic()
+        self.shown, self._gist, self._sent_at = True, gist, time.monotonic()
+        if report.state != "running" and not self._outputs.has_card:  # a bar's last newline is still buffered
+            with optional("Flushing the streams"):
+                sys.stdout.flush()
+                sys.stderr.flush()
+        self._iopub.later(functools.partial(self._put, report, self._content(report)))
+
+    def _content(self, report: Report) -> Content:
+        return {"data": bundle(report), "metadata": {}, "transient": {"display_id": self._id}}
+
+    def _put(self, report: Report, content: Content) -> None:
+        outputs, last = self._outputs, report.state != "running"
+        wiped_by_the_panel = last and report.alarms and outputs.clears_next
+        if outputs.has_card and not wiped_by_the_panel:
+            outputs.update_card(content)
+        elif report.gist != self._seen and self._may_appear(report):
+            outputs.add_card(content, last)
+        else:
+            return
+        self._seen = report.gist
+
+    def _may_appear(self, report: Report) -> bool:
+        outputs = self._outputs
+        if report.alarms or (self.always and self._seen is None):
+            return True
+        if outputs.clears_next or self._is_captured():
+            return False
+        if report.state != "running":
+            return not outputs.was_cleared
+        if report.where:
+            return outputs.open_line_age >= _STILL_BAR_S
+        return not outputs.was_cleared and outputs.open_line_age == math.inf
+
+    def _is_captured(self) -> bool:
+        in_a_block = is_a(self._shell.display_pub, "IPython", "CapturingDisplayPublisher")
+        return in_a_block or bool(_CAPTURED.match(self._cell))
+
+    def _on_output(self, kind: str, content: bytes) -> None:
+        """Once a bar has begun there is no room for the card, so it goes ahead of one that will need it."""
+        if self._seen is None and kind == "stream" and b"\\r" in content:
+            report = self._latest
+            if self._may_appear(report) and (self.trains() or _bar_counts_batches(self._began)):
+                self._put(report, self._content(report))
+        self._outputs.note(kind, content)
 
     def _tell_the_log(self, report: Report) -> None:
         """With no user, nobody sees the card. papermill logs streams, and nbclient the kernel's stderr."""
@@ -71,9 +128,13 @@ class Card:
                     os.write(self._log, line.encode())
 
     def print_hidden(self, text: str) -> None:
-        self._send("stream", {"name": "stderr", "text": text})
+        self._iopub.publish("stream", {"name": "stderr", "text": text}, self._parent)
 
-    def _send(self, kind: str, content: dict[str, Any]) -> None:
-        self._kernel.session.send(
-            self._kernel.iopub_socket, kind, content, parent=self.parent, ident=kind.encode()
-        )
+
+def _bar_counts_batches(since: float) -> bool:
+    """tqdm draws its bar before it asks the loader for anything."""
+    with contextlib.suppress(AttributeError, KeyError, RuntimeError):
+        bars = [vars(bar) for bar in sys.modules["tqdm"].tqdm._instances]
+        fresh = [bar for bar in bars if bar.get("start_t", since) >= since]
+        return any(is_a(bar.get("iterable"), "torch", "DataLoader") for bar in fresh)
+    return False

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import linecache
 import sys
+from collections.abc import Callable
 from typing import Any
 
 from nbguard.companion.kernel_stderr import KernelStderr
@@ -63,6 +64,34 @@ def stderr_of(shell: Any) -> KernelStderr:
             # On Linux both ends of a pipe are one file, so even an earlier redirect shows.
             return KernelStderr.now(terminal, getattr(stream, "_fid", 2) if sys.platform == "linux" else 2)
     return KernelStderr.now(2, 2)
+
+
+def intercept_iopub(
+    kernel: Any, overhear: Callable[[list[bytes]], None]
+) -> tuple[Callable[[list[bytes]], None], Callable[[Callable[[], None]], None], Callable[[], None]]:
+    """Gives three functions: to send unheard, to have work done in the sending thread, and to stop."""
+    thread = getattr(kernel, "iopub_thread", None)
+    if not hasattr(thread, "_really_send"):  # another kind of kernel, whose outputs are not followed
+        return kernel.iopub_socket.send_multipart, lambda work: work(), lambda: None
+    assert thread is not None
+    stock, former = thread._really_send, vars(thread).get("_really_send")
+
+    def send(frames: list[bytes], *args: Any, **kwargs: Any) -> None:
+        overhear(frames)
+        stock(frames, *args, **kwargs)
+
+    def restore() -> None:
+        if vars(thread).get("_really_send") is send:
+            del thread._really_send
+            vars(thread).update({"_really_send": former} if former else {})
+
+    thread._really_send = send
+    return stock, thread.schedule, lambda: thread.schedule(restore)
+
+
+def shell_ident(kernel: Any) -> Any:
+    """The address of the front end whose message is being served, to which `input()` would go."""
+    return kernel._parent_ident["shell"]
 
 
 def accordion(title: str, child: Any) -> Any:

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 _USAGE = f"Usage: %nbguard auto {flags.SYNOPSIS} | off | scan NAME | save [PATH] | report | doctor | free"
 _extension: Extension | None = None
+_unloaded: tuple[int, Extension] | None = None  # and by which cell: %reload_ext unloads, and then loads
 
 
 class Extension:
@@ -45,6 +46,7 @@ class Extension:
         self._magics = (
             ("cell", "guarded_train", self.guarded_train),
             ("line", "guarded_train", self._misplaced),
+            ("line", "%guarded_train", self._not_first),  # what IPython makes of it below a comment
             ("line", transform.START, self._start),
             ("line", "nbguard", self.nbguard),
         )
@@ -75,6 +77,11 @@ class Extension:
         for kind, name, _ in self._magics:
             self.shell.magics_manager.magics[kind].pop(name, None)
 
+    def take_over_from(self, former: Extension) -> None:
+        self._auto_flags, self._told = former._auto_flags, former._told
+        for name in self.config.trait_names(config=True):
+            setattr(self.config, name, getattr(former.config, name))
+
     @property
     def _running(self) -> list[Any]:
         return self._cells.setdefault(threading.get_ident(), [])
@@ -91,6 +98,8 @@ class Extension:
             if always:
                 print("nbguard is busy with another cell, so this one runs unguarded.", file=sys.stderr)
             return
+        if identity.is_a_rerun(self.shell):
+            given, always = given | {"workers": 0, "rerun": True}, True
         self.session.begin(self.config.options(**given), self.cell_source, always).begin()
 
     def _end_if_owner(self, error: BaseException | None) -> None:
@@ -115,7 +124,7 @@ class Extension:
         self._running.append(info)
         process.note_earlier_error()
         self.tell_of_last_kernel()
-        if self.config.auto and process.guard is None:
+        if (self.config.auto or identity.is_a_rerun(self.shell)) and process.guard is None:
             self._begin(self._auto_flags, always=False)
         elif self._is_outermost() and self.config.record_every_cell and in_kernel(self.shell):
             source = self.cell_source
@@ -159,6 +168,11 @@ class Extension:
 
     def _misplaced(self, line: str) -> None:
         raise UsageError("Write %%guarded_train, with two percent signs, as the very first line of the cell.")
+
+    def _not_first(self, line: str) -> None:
+        raise UsageError(
+            "%%guarded_train must be the very first line of the cell. Move it above any comment or code."
+        )
 
     def guarded_train(self, line: str, cell: str) -> None:
         """Watch this cell's DataLoaders, and say why if it hangs.
@@ -232,15 +246,18 @@ def current() -> Extension | None:
 
 
 def load(shell: Any) -> None:
-    global _extension
+    global _extension, _unloaded
     unload(shell)
-    _extension = Extension(shell)
+    _extension, unloaded, _unloaded = Extension(shell), _unloaded, None
+    if unloaded and unloaded[0] == shell.execution_count:
+        _extension.take_over_from(unloaded[1])
     _extension.register()
     _extension.tell_of_last_kernel()
 
 
 def unload(shell: Any) -> None:
-    global _extension
+    global _extension, _unloaded
     extension, _extension = _extension, None
     if extension:
+        _unloaded = shell.execution_count, extension
         extension.unregister()

@@ -16,6 +16,7 @@ from nbguard.record.owner import Owner
 if TYPE_CHECKING:
     from nbguard.record.flight import Cell
 
+RERUN = "nbguardRerun"
 _DEFINES = re.compile(r"\b(def|lambda|for)\b")
 
 
@@ -37,6 +38,12 @@ def kernel_id_of(shell: Any) -> str:
 def cell_id_of(shell: Any) -> str:
     request = getattr(shell, "parent_header", None) or {}
     return str(request.get("metadata", {}).get("cellId") or "")[:200]
+
+
+def is_a_rerun(shell: Any) -> bool:
+    """A Rerun button says so in its request, which leaves the cell's text as it is."""
+    request = getattr(shell, "parent_header", None) or {}
+    return request.get("metadata", {}).get(RERUN) is True
 
 
 def request_of(shell: Any) -> str:

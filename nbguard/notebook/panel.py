@@ -1,4 +1,7 @@
-"""The ipywidgets panel. It comes when the cell has ended, since a busy kernel hears no clicks."""
+"""The panel. It comes when the cell has ended, since a busy kernel hears no clicks.
+
+One output holds it twice: as data, which the Lab extension draws, and as widgets for other front ends.
+"""
 
 from __future__ import annotations
 
@@ -10,20 +13,21 @@ from nbguard.model.report import Report
 from nbguard.notebook import compat
 from nbguard.notebook.freeing import free_gpu_memory
 from nbguard.notebook.rerun import Rerun
-from nbguard.views import html, markdown
+from nbguard.views import html
+from nbguard.views.offers import MIME, Offers, offers_for
 
 RERUN = "Rerun with num_workers=0"
-_INSERT = {"experiment": "Insert a cell that sets CUDA_LAUNCH_BLOCKING"}
 
 
 def _rerun_row(shell: Any, source: str) -> Any:
     rerun = Rerun(shell, source)
-    button = widgets.Button(description=RERUN, button_style="primary", layout={"width": "auto"})
+    button = widgets.Button(description=RERUN, layout={"width": "auto"})
     label = widgets.Label(
-        "A rerun starts this cell from the top, so it repeats the training steps already done."
+        "A rerun starts this cell from the top, without later edits, so it repeats the training steps."
     )
 
     def done(succeeded: bool) -> None:
+        button.disabled = False
         label.value = "The rerun finished." if succeeded else "The rerun ended early. Its output is below."
 
     def clicked(_: object) -> None:
@@ -36,29 +40,25 @@ def _rerun_row(shell: Any, source: str) -> Any:
 
 
 def _free_row(shell: Any) -> Any:
-    button = widgets.Button(description="Free GPU memory", button_style="primary", layout={"width": "auto"})
+    button = widgets.Button(description="Free GPU memory", layout={"width": "auto"})
     label = widgets.Label("Drops the tensors that this error's traceback still holds.")
     button.on_click(lambda _: setattr(label, "value", free_gpu_memory(shell)))
     return widgets.HBox([button, label], layout={"flex_flow": "row wrap"})
 
 
-def make_panel(shell: Any, report: Report) -> Any:
-    fixes = [fix for fix in report.findings[0].fixes if fix.cell]
-    rows = [_rerun_row(shell, fix.cell) for fix in fixes if fix.action == "workers-zero"]
-    rows += [_free_row(shell) for fix in report.findings[0].fixes if fix.action == "free-gpu"]
-    offers = [
-        (_INSERT.get(fix.action, "Insert the fixed cell"), fix) for fix in fixes if fix.action != "save"
-    ][:1]
-    offers += [("Insert a cell that saves the model", fix) for fix in fixes if fix.action == "save"]
-    if offers:
-        buttons = [html.insert_button(label, fix.cell, hint=fix is offers[0][1]) for label, fix in offers]
+def _widgets(shell: Any, offers: Offers) -> Any:
+    rows = [_rerun_row(shell, offers.rerun)] if offers.rerun else []
+    rows += [_free_row(shell)] if offers.free else []
+    if inserts := offers.inserts:
+        buttons = [html.insert_button(each.label, each.source, hint=each is inserts[0]) for each in inserts]
         rows.append(widgets.HBox(list(map(widgets.HTML, buttons))))
-    text = widgets.Textarea(markdown.render(report), rows=12, layout={"width": "98%"})
+    text = widgets.HTML(html.copyable(offers.markdown))
     rows.append(compat.accordion("Report to paste in a forum (home paths and tokens removed)", text))
     return widgets.VBox(rows, layout={"max_width": "900px"})
 
 
 def show_panel(shell: Any, report: Report) -> None:
-    data = compat.bundle_of(make_panel(shell, report))
+    offers = offers_for(report)
+    data = compat.bundle_of(_widgets(shell, offers)) | {MIME: offers.to_json()}
     data["text/plain"] = "nbguard: run %nbguard report for a copy of this report to paste in a forum."
     shell.display_pub.publish(data)

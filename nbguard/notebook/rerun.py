@@ -6,7 +6,7 @@ import asyncio
 from collections.abc import Callable
 from typing import Any
 
-from nbguard.notebook import compat
+from nbguard.notebook import compat, identity
 
 
 class Rerun:
@@ -15,19 +15,21 @@ class Rerun:
 
     def __init__(self, shell: Any, source: str) -> None:
         self._kernel, self._source = shell.kernel, source
-        self._parent = shell.parent_header
+        request = shell.parent_header
+        self._parent = request | {"metadata": request.get("metadata", {}) | {identity.RERUN: True}}
         self._loop = compat.event_loop(self._kernel)
 
     def start(self, done: Callable[[bool], None]) -> None:
-        self._future = asyncio.run_coroutine_threadsafe(self._run(done), self._loop)
+        clicker = compat.shell_ident(self._kernel)
+        self._future = asyncio.run_coroutine_threadsafe(self._run(clicker, done), self._loop)
 
-    async def _run(self, done: Callable[[bool], None]) -> None:
+    async def _run(self, clicker: Any, done: Callable[[bool], None]) -> None:
         kernel, succeeded = self._kernel, False
-        kernel.set_parent([], self._parent)
+        kernel.set_parent(clicker, self._parent)
         self._status("busy")
         kernel.pre_handler_hook()  # an idle kernel ignores interrupts
         try:
-            reply = await kernel.do_execute(self._source, silent=False, store_history=False)
+            reply = await kernel.do_execute(self._source, silent=False, store_history=False, allow_stdin=True)
             succeeded = reply["status"] == "ok"
         finally:
             kernel.post_handler_hook()

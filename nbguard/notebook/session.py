@@ -21,6 +21,7 @@ from nbguard.model.report import Report
 from nbguard.notebook import compat, identity, transform
 from nbguard.notebook.card import Card
 from nbguard.notebook.config import NbGuard, in_kernel
+from nbguard.notebook.iopub import IoPub
 from nbguard.probes.sources import Sources
 from nbguard.run import current
 from nbguard.run.cell_context import CellContext
@@ -53,7 +54,7 @@ class Session:
         self._cells = identity.Cells(shell)
         self._guard: Guard | None = None
         self._surface: Card | Console | None = None
-        self._undo = contextlib.ExitStack()
+        self._iopub = IoPub(shell.kernel) if self.in_kernel else None
         self._interrupts = Interrupts()
         self._plain_cell: str | None = None  # the source of the running cell, if it has no guard
 
@@ -101,14 +102,18 @@ class Session:
         """Start a guard. Where one is running already, give it these options instead."""
         guard: Guard | None = current.guard
         if guard is None:
-            self._surface = Card(self.shell, always, self._stderr) if self.in_kernel else Console(always)
+            card = self._iopub and Card(self.shell, self._iopub, cell, always, self._stderr)
+            self._surface = card or Console(always)
             self._interrupts = Interrupts()
             self._interrupts.take()
             self._stop_recording()
             guard = self._guard = Guard(options, self._context(cell), self.resources, self._surface)
             self._interrupts.on_arrival = guard.note_interrupt
-            self._watch_clear_output()
             guard.start()
+            if card:
+                tap = guard.scene.tap
+                card.trains = lambda: bool(tap.tracks)
+                card.open(guard.report)
         guard.configure(options)
         if always and self._surface and guard is self._guard:
             self._surface.always = True
@@ -132,8 +137,9 @@ class Session:
         guard, surface, self._guard, self._surface = self._guard, self._surface, None, None
         if guard is None or surface is None:
             return
-        self._undo.close()
         report = guard.finish(error)
+        if isinstance(surface, Card):
+            surface.close(report)
         if surface.shown or (report.error and not (self.last and self.last.alarms)):
             self.last, self.failure = report, None
         # nbclient and papermill take no input, and nothing will be there to answer a button.
@@ -155,16 +161,5 @@ class Session:
         self.record(None)
         self.end(None)
         self.resources.close()
-
-    def _watch_clear_output(self) -> None:
-        card, publisher = self._surface, self.shell.display_pub
-        if not isinstance(card, Card) or "clear_output" in vars(publisher):
-            return
-        stock = publisher.clear_output
-
-        def clear_output(*args: Any, **kwargs: Any) -> None:
-            stock(*args, **kwargs)
-            card.on_clear_output()
-
-        publisher.clear_output = clear_output
-        self._undo.callback(vars(publisher).pop, "clear_output", None)
+        if self._iopub:
+            self._iopub.close()

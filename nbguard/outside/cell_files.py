@@ -19,7 +19,7 @@ def sources_for(pid: int, files: Iterable[str], notebook: Path | None) -> Source
     wanted = {
         PurePath(file).stem: file for file in files if PurePath(file).parent.name.startswith("ipykernel_")
     }
-    texts, labels = {}, dict.fromkeys(wanted.values(), "A cell")
+    texts, labels = {}, dict.fromkeys(wanted.values(), "a cell")
     with contextlib.suppress(psutil.Error, OSError, ValueError, LookupError, TypeError, ImportError):
         from ipykernel.compiler import murmur2_x86
 

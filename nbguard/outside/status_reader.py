@@ -54,7 +54,7 @@ class StatusReader:
             "not-guarded",
             owner.notebook,
             owner.kernel_id,
-            f"{record.folder.name}.{record.pulse[layout.RUN] if record.running else state.run}",
+            layout.run_name(record.folder.name, record.pulse[layout.RUN] if record.running else state.run),
             state.cell_id if state.run or not record.running else record.run.cell_id,
             round(max(0.0, now - record.heartbeat), 1),
             report=state.report if state.run else None,
@@ -63,10 +63,14 @@ class StatusReader:
         if not record.alive(now):
             report = post_mortem(record, exit_code, unasked)
             if not record.running:
-                status = replace(status, cell_id=record.run.cell_id if record.recording else "", timeline=())
-            return replace(status, state="died", report=report) if report else None
+                cell_id, run = (
+                    record.run.cell_id if record.recording else "",
+                    layout.run_name(record.folder.name, 0),
+                )
+                status = replace(status, run=run, cell_id=cell_id, timeline=())
+            return replace(status, state="died", report=replace(report, run=status.run)) if report else None
         if not record.running:
-            return status
+            return replace(status, idle=not record.recording)
         report = status.report or Report()
         if owner.here and status.age >= freeze_probe.SILENT_S:
             if not (spell and spell.continues(record, now)):
@@ -74,7 +78,7 @@ class StatusReader:
             self._freezes[record.folder] = spell
             if kernel := spell.observe(record, now):
                 report = _while_silent(record, kernel, now)
-        return replace(status, state=verdict(report), report=report)
+        return replace(status, state=verdict(report), report=replace(report, run=status.run))
 
 
 def _while_silent(record: Record, kernel: Process, now: float) -> Report:

@@ -68,6 +68,7 @@ class FlightRecord:
         make_root(root)
         self.folder = Path(tempfile.mkdtemp(prefix=f"{owner.pid}-", dir=root)).absolute()
         self.ranks, self.mailbox = self.folder / layout.RANKS, self.folder / layout.MAILBOX
+        self._owner = json.dumps({"format": layout.FORMAT, **codec.encode(owner)})
         self._slots = itertools.count()
         self._saved: dict[str, int] = {}  # a cell's file, to the journal's cursor at its note
         try:
@@ -77,18 +78,29 @@ class FlightRecord:
                 self._allocate(layout.GPU, 4096 if small else layout.GPU_CAPACITY), writable=False
             )
             self.trail = Notes(self._allocate(layout.TRAIL, layout.TRAIL_CAPACITY))
-            flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
-            self.faults = os.open(self.folder / layout.FAULTS, flags, 0o600)
-            write_whole(
-                self.folder / layout.OWNER, json.dumps({"format": layout.FORMAT, **codec.encode(owner)})
-            )
+            self.faults = self._open_faults()
+            write_whole(self.folder / layout.OWNER, self._owner)
         except OSError:
             shutil.rmtree(self.folder, ignore_errors=True)
             raise
 
     @property
     def exists(self) -> bool:
-        return os.access(f"{self.folder}/{layout.OWNER}", os.F_OK)
+        return os.access(f"{self.folder}/{layout.OWNER}", os.F_OK) and os.access(self.journal.path, os.F_OK)
+
+    def _open_faults(self) -> int:
+        return os.open(self.folder / layout.FAULTS, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+
+    def restore(self) -> None:
+        """Make again, in the same place, what has been deleted. The rings are still in memory."""
+        make_root(self.folder.parent)
+        for folder in (self.folder, self.mailbox):
+            folder.mkdir(mode=0o700, exist_ok=True)
+        for ring in (self.journal, self.gpu, self.trail):
+            ring.restore()
+        os.dup2(faults := self._open_faults(), self.faults, inheritable=False)
+        os.close(faults)
+        write_whole(self.folder / layout.OWNER, self._owner)
 
     def _allocate(self, name: str, capacity: int = layout.RING_CAPACITY) -> str:
         RingFile.allocate(str(self.folder / name), capacity)
@@ -107,10 +119,11 @@ class FlightRecord:
         """False also for one that the ring will soon overwrite."""
         return file in self._saved and self.journal.written - self._saved[file] < layout.RING_CAPACITY // 2
 
-    def _begin(self, cells: Iterable[Cell], began: float) -> None:
-        """`cells` has the most important first. Nothing here needs room on the disk."""
-        journal, start = self.journal, self.journal.written
+    def _begin(self, cells: Iterable[Cell], began: float) -> str:
+        """`cells` has the running one first, whose file this gives. Nothing here needs room on the disk."""
+        journal, start, first = self.journal, self.journal.written, ""
         for cell in cells:
+            first = first or cell.file
             if journal.written - start > layout.RING_CAPACITY // 4:
                 break
             self._saved[cell.file] = journal.written
@@ -119,19 +132,25 @@ class FlightRecord:
         for index in (layout.EPOCH, layout.BATCH, layout.TOTAL, layout.INTERRUPTED_AT):
             journal.words[index] = 0
         journal.words[layout.HEARTBEAT] = int(began * 1000)
+        return first
 
     def begin_run(self, cells: Iterable[Cell], cell_id: str, began: float, options: dict[str, Any]) -> int:
-        self._begin(cells, began)
+        file = self._begin(cells, began)
         run = self.journal.words[layout.RUN] + 1
-        self.journal.note("run", run=run, cell_id=cell_id, began=began, options=options)
+        self.journal.note("run", run=run, cell_id=cell_id, file=file, began=began, options=options)
         self.journal.words[layout.RUN], self.journal.words[layout.RUNNING] = run, 1
         return run
 
     def begin_plain(self, cells: Iterable[Cell], cell_id: str, began: float) -> None:
         """The last guard's report stays as it is."""
-        self._begin(cells, began)
-        self.journal.note("plain", cell_id=cell_id, began=began)
+        file = self._begin(cells, began)
+        self.journal.note("plain", cell_id=cell_id, file=file, began=began)
         self.journal.words[layout.RECORDING] = int(began * 1000)
+
+    def note_outcome(self, report: Report) -> None:
+        """The next guard replaces the state, but the journal keeps this for as long as it has room."""
+        if len(codec.dumps(report)) <= layout.RING_CAPACITY // 8:
+            self.journal.note("outcome", run=self.journal.words[layout.RUN], report=report.to_json())
 
     def write_plain(self, evidence: Evidence) -> None:
         text = codec.dumps({"began": self.journal.words[layout.RECORDING], "evidence": evidence})

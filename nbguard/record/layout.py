@@ -45,3 +45,8 @@ PASSED_ON = 6  # how often the companion has said that all text so far has been 
 
 # The GPU ring's word: when the NVML call in progress began, or 0.
 CALL_BEGAN = 0
+
+
+def run_name(folder: str, run: int) -> str:
+    """Run 0 is any cell that has no guard."""
+    return f"{folder}.{run}"

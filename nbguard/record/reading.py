@@ -44,6 +44,7 @@ class Run:
     run: int = 0
     cell_id: str = ""
     began: float = 0
+    file: str = ""  # of its cell
 
 
 @dataclass(frozen=True)
@@ -144,6 +145,21 @@ class Record:
     def run(self) -> Run:
         kind = "plain" if self.recording else "run"
         return codec.decode(Run, next((note for note in reversed(self._notes) if note["kind"] == kind), {}))
+
+    @property
+    def source(self) -> str:
+        """Of the latest run's cell."""
+        file = self.run.file
+        return next((cell.source for cell in reversed(self.cells) if cell.file == file), "")
+
+    def outcome(self, run: int) -> Report | None:
+        """The last report of a guard that has ended, if it is still there."""
+        if self.state.run == run and self.state.report.state != "running":
+            return self.state.report
+        notes = (
+            note for note in reversed(self._notes) if note["kind"] == "outcome" and note.get("run") == run
+        )
+        return next((Report.from_json(note.get("report")) for note in notes), None)
 
     @property
     def options(self) -> dict[str, Any]:

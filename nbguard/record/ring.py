@@ -19,7 +19,11 @@ _CLAIMED, _WRITTEN = WORDS - 2, WORDS - 1
 
 class RingFile:
     def __init__(self, path: str, writable: bool = True) -> None:
-        self.path = path
+        self.path, self._writable = path, writable
+        self._open()
+
+    def _open(self) -> None:
+        path, writable = self.path, self._writable
         with open(path, "r+b" if writable else "rb") as file:
             self._map = mmap.mmap(
                 file.fileno(), 0, access=mmap.ACCESS_WRITE if writable else mmap.ACCESS_READ
@@ -31,17 +35,23 @@ class RingFile:
         self.words = memoryview(self._map)[:_HEAD].cast("q")
 
     @staticmethod
-    def allocate(path: str, capacity: int) -> None:
+    def allocate(path: str, capacity: int, content: bytes = b"") -> None:
         # Real zeros, not a sparse file: touching an unbacked page on a full disk is a SIGBUS.
         flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL | getattr(os, "O_BINARY", 0)
         descriptor = os.open(path, flags, 0o600)
         try:
             with open(descriptor, "wb") as file:
-                file.write(bytes(_HEAD + capacity))
+                file.write(content or bytes(_HEAD + capacity))
         except OSError:
             with contextlib.suppress(OSError):
                 os.unlink(path)
             raise
+
+    def restore(self) -> None:
+        """If its file has been deleted, go on in a copy. `words` is then another object."""
+        if not os.path.exists(self.path):
+            self.allocate(self.path, self._capacity, self._map[:])
+            self._open()
 
     @property
     def written(self) -> int:

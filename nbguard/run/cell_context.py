@@ -14,9 +14,7 @@ from nbguard.record.flight import Cell
 class Surface(Protocol):
     """Where a guard's output goes. Both methods are called from the watchdog's thread too."""
 
-    @property
-    def wants_report(self) -> bool:
-        """Even of a run with no loader and no finding."""
+    always: bool  # the guard was asked for by name, and reports even a run with no loader and no finding
 
     def show(self, report: Report) -> None: ...
 

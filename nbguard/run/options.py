@@ -18,6 +18,7 @@ class Options:
     resume: bool = False
     checkpoint_every: float | None = None
     checkpoint_dir: str = ""
+    rerun: bool = False  # a button has run the cell again, without workers
 
     @property
     def keeps_checkpoints(self) -> bool:

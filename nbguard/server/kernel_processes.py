@@ -14,6 +14,7 @@ from nbguard.record.flight import note_collected
 from nbguard.record.place import default_root
 
 _NOTICED_WITHIN_S = 6.0  # the restarter looks every 3 s
+_AT_WORK_S = 2.5  # longer than a front end's own requests take
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,9 @@ class Exit:
     born: float
     at: float
     oom_kills: int | None
+    left_behind: bool = False  # the next process has been put to work
+    cell_id: str = ""  # that was running, by a front end's account
+    source: str = ""
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,7 @@ class Managed:
     pid: int = 0  # 0 for a kernel on another machine
     born: float = 0  # no later than the start of its present process
     last_exit: Exit | None = None
+    busy_for: float | None = None  # None until it has been idle: the manager's "busy" outlives a death
 
 
 class KernelProcesses:
@@ -59,9 +64,19 @@ class KernelProcesses:
                     else None
                 )
                 known = Managed(kernel_id, pid, self._scanned, last)
-            kernels[kernel_id] = known
+            kernels[kernel_id] = self._with_activity(known)
         self._kernels, self._scanned = kernels, time.time()
         return kernels
+
+    def _with_activity(self, kernel: Managed) -> Managed:
+        if getattr(self._manager.get_kernel(kernel.id), "execution_state", None) != "busy":
+            return replace(kernel, busy_for=0)
+        if kernel.busy_for is None:
+            return kernel
+        busy_for, ended = kernel.busy_for + time.time() - self._scanned, kernel.last_exit
+        if ended and ended.pid != kernel.pid and busy_for > _AT_WORK_S:
+            ended = replace(ended, left_behind=True)
+        return replace(kernel, busy_for=busy_for, last_exit=ended)
 
     def _count_kills(self) -> None:
         now = time.monotonic()
@@ -72,6 +87,10 @@ class KernelProcesses:
 
     def forget_exit(self, kernel_id: str) -> None:
         self._kernels[kernel_id] = replace(self._kernels[kernel_id], last_exit=None)
+
+    def amend_exit(self, kernel_id: str, **changes: Any) -> None:
+        if ended := self._kernels[kernel_id].last_exit:
+            self._kernels[kernel_id] = replace(self._kernels[kernel_id], last_exit=replace(ended, **changes))
 
     def _process(self, kernel_id: str) -> Any:
         process = getattr(getattr(self._manager.get_kernel(kernel_id), "provisioner", None), "process", None)

@@ -15,6 +15,7 @@ import psutil
 from nbguard.logs.fold import Folder
 from nbguard.model import codec
 from nbguard.model.kernel import KernelStatus
+from nbguard.model.report import Report
 from nbguard.outside import inspection
 from nbguard.outside.postmortem import without_record
 from nbguard.outside.status_reader import StatusReader
@@ -24,6 +25,8 @@ from nbguard.record.files import read_json
 from nbguard.record.mailbox import Reply
 from nbguard.record.place import default_root
 from nbguard.record.reading import Record
+from nbguard.server import accounts
+from nbguard.server.accounts import Account
 from nbguard.server.kernel_processes import Managed
 from nbguard.views import markdown, text
 from nbguard.views.bundle import bundle
@@ -59,29 +62,56 @@ class KernelService:
         self._owners = owners
         self._deaths = {folder: status for folder, status in self._deaths.items() if folder in owners}
 
-    def _status(self, kernel: Managed) -> tuple[KernelStatus, Path | None]:
-        made = sorted(
+    def _records_of(self, kernel: Managed) -> list[tuple[float, Path]]:
+        """Oldest first."""
+        return sorted(
             (at, folder)
             for folder, (kernel_id, at) in self._owners.items()
             if kernel_id == kernel.id or (not kernel_id and folder.name.startswith(f"{kernel.pid}-"))
         )
-        ended, status = kernel.last_exit, None
+
+    def _status(self, kernel: Managed) -> tuple[KernelStatus, Path | None]:
+        made, ended = self._records_of(kernel), kernel.last_exit
         since = max(kernel.born - 1, ended.at if ended else 0)
         folder = next((folder for at, folder in reversed(made) if at >= since), None)
         self._dismiss(older for at, older in made if at < since and not ended)
-        if folder:
+        status, death = self._reader.look(folder) if folder else None, self._death(kernel)
+        if status is None and death and ended and not ended.left_behind:
+            status, folder = death
+        status = status or KernelStatus(kernel.pid, "not-guarded" if kernel.pid else "remote", idle=True)
+        idle = status.idle and not kernel.busy_for
+        return replace(status, kernel_id=kernel.id, idle=idle, death=death[0].run if death else ""), folder
+
+    def _death(self, kernel: Managed) -> tuple[KernelStatus, Path | None] | None:
+        """Of its last process."""
+        if (ended := kernel.last_exit) is None:
+            return None
+        made = reversed(self._records_of(kernel))
+        folder = next((folder for at, folder in made if ended.born - 1 <= at < ended.at), None)
+        if folder and folder not in self._deaths:
+            self._deaths[folder] = self._reader.look(folder, ended.code, unasked=True)
+        status = self._deaths[folder] if folder else None
+        if status is None or status.state != "died":
+            run = f"{ended.pid}-exit"
+            report = replace(without_record(ended.pid, ended.code, ended.oom_kills), run=run)
+            status = KernelStatus(ended.pid, "died", run=run, report=report)
+        age = round(time.time() - ended.at, 1)
+        return replace(status, age=age, cell_id=status.cell_id or ended.cell_id), folder
+
+    def account(self, kernels: Iterable[Managed], run: str, shown: Report | None) -> Account:
+        """What has become of a run, which may be an earlier server's. `shown` is what its cell says."""
+        with self._lock:
+            self._index()
+            for kernel in kernels:
+                if (death := self._death(kernel)) and death[0].run == run and kernel.last_exit:
+                    return accounts.of_status(*death, kernel.last_exit.source)
+            folder = default_root() / run.rpartition(".")[0]
+            if folder not in self._owners:
+                return accounts.unknown(shown)
             status = self._reader.look(folder)
-        if status is None and ended:
-            folder = next((folder for at, folder in reversed(made) if ended.born - 1 <= at < ended.at), None)
-            if folder and folder not in self._deaths:
-                self._deaths[folder] = self._reader.look(folder, ended.code, unasked=True)
-            status = self._deaths[folder] if folder else None
-            if status is None or status.state != "died":
-                report = without_record(ended.pid, ended.code, ended.oom_kills)
-                status = KernelStatus(ended.pid, "died", run=f"{ended.pid}-exit", report=report)
-            status = replace(status, age=round(time.time() - ended.at, 1))
-        status = status or KernelStatus(kernel.pid, "not-guarded" if kernel.pid else "remote")
-        return replace(status, kernel_id=kernel.id), folder
+            if status and status.run == run and status.state != "not-guarded":
+                return accounts.of_status(status, folder)
+            return accounts.of_outcome(folder, run) or accounts.unknown(shown)
 
     def _dismiss(self, folders: Iterable[Path]) -> None:
         """These processes were replaced without dying unasked, so the user restarted them."""
@@ -134,7 +164,9 @@ class KernelService:
 
     def mark_seen(self, kernel: Managed) -> None:
         """The death is in its cell now, so the next `%load_ext` need not tell of it."""
-        status, folder = self._find(kernel)
+        with self._lock:
+            self._index()
+            status, folder = self._death(kernel) or self._status(kernel)
         if folder and status.state == "died":
             with contextlib.suppress(OSError, ValueError):
                 Record(folder).mark_seen()

@@ -16,7 +16,7 @@ from jupyter_server.utils import url_path_join
 from tornado import ioloop, web
 
 from nbguard.model import codec
-from nbguard.model.report import SCHEMA
+from nbguard.model.report import SCHEMA, Report
 from nbguard.outside import servers
 from nbguard.probes import pyspy
 from nbguard.server.kernel_processes import KernelProcesses, Managed
@@ -40,13 +40,19 @@ class Handler(APIHandler):
 
     def prepare(self, *args: Any, **kwargs: Any) -> Any:
         # Polling is no sign of life, and must not keep an idle server from being shut down.
-        self._track_activity = self.request.method != "GET"
+        self._track_activity = isinstance(self, Action)
         return super().prepare(*args, **kwargs)
 
     def managed(self, kernel_id: str) -> Managed:
         if (kernel := self.processes.scan().get(kernel_id)) is None:
             raise web.HTTPError(404, "This server has no such kernel.")
         return kernel
+
+    def named_run(self) -> str:
+        body = self.get_json_body()
+        if not isinstance(body, dict) or not isinstance(run := body.get("run"), str):
+            raise web.HTTPError(400, 'The body must name the run, as in {"run": "..."}.')
+        return run
 
     @staticmethod
     async def aside(threads: ThreadPoolExecutor, work: Callable[[], T]) -> T:
@@ -78,6 +84,19 @@ class Kernel(Handler):
         self.answer(await self.aside(self.quick, lambda: self.service.detail(kernel)))
 
 
+class Card(Handler):
+    @web.authenticated
+    @authorized(action="read")  # type: ignore[untyped-decorator]
+    async def post(self) -> None:
+        run, kernels = self.named_run(), list(self.processes.scan().values())
+        try:
+            given = (self.get_json_body() or {}).get("report")
+            shown = None if given is None else Report.from_json(given)
+        except codec.FormatError as error:
+            raise web.HTTPError(400, "%s", error) from None
+        self.answer(await self.aside(self.quick, lambda: self.service.account(kernels, run, shown).to_json()))
+
+
 class Action(Handler):
     @web.authenticated
     @authorized(action="execute")  # type: ignore[untyped-decorator]
@@ -89,11 +108,15 @@ class Action(Handler):
             await self.aside(self.quick, lambda: self.service.mark_seen(kernel))
             if action == "dismiss":
                 self.processes.forget_exit(kernel_id)
+            elif isinstance(body := self.get_json_body(), dict):
+                cell = {name: body[name] for name in ("cell_id", "source") if isinstance(body.get(name), str)}
+                self.processes.amend_exit(kernel_id, **cell)
+            self.answer({})
+        elif action == "used":
+            self.processes.amend_exit(kernel_id, left_behind=True)
             self.answer({})
         else:
-            body = self.get_json_body()
-            if not isinstance(body, dict) or not isinstance(run := body.get("run"), str):
-                raise web.HTTPError(400, 'The body must name the run, as in {"run": "..."}.')
+            run = self.named_run()
             self.answer(
                 codec.encode(await self.aside(self.slow, lambda: self.service.command(kernel, action, run)))
             )
@@ -122,7 +145,8 @@ def load(server: Any) -> None:
     routes = [
         (base, Kernels),
         (kernel, Kernel),
-        (kernel + "/(stop|stacks|recover|inspect|seen|dismiss)", Action),
+        (url_path_join(server.web_app.settings["base_url"], "nbguard", "card"), Card),
+        (kernel + "/(stop|stacks|recover|inspect|seen|used|dismiss)", Action),
     ]
     server.web_app.add_handlers(".*$", [(pattern, handler, shared) for pattern, handler in routes])
 

@@ -22,7 +22,17 @@ def render(checks: Iterable[Check]) -> str:
 def kernel(each: KernelStatus) -> str:
     figures = status.figures(each.report) if each.report and each.state != "not-guarded" else []
     lines = [
-        " · ".join(filter(None, [f"pid {each.pid}", each.state.replace("-", " "), each.notebook, *figures]))
+        " · ".join(
+            filter(
+                None,
+                [
+                    f"pid {each.pid}",
+                    "idle" if each.idle else each.state.replace("-", " "),
+                    each.notebook,
+                    *figures,
+                ],
+            )
+        )
     ]
     lines += [f"  {each.problem}"] if each.problem else []
     lines += [f"  {f.severity} [{f.code}] {f.title}" for f in (each.report.findings if each.report else ())]

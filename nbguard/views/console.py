@@ -17,10 +17,6 @@ class Console:
         self.shown = False
         self._printed: set[object] = set()
 
-    @property
-    def wants_report(self) -> bool:
-        return self.always
-
     def show(self, report: Report) -> None:
         final = report.state != "running"
         # A long wait in a collective is only a note, but it may be all that this rank ever has to say.

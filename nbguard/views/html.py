@@ -36,3 +36,8 @@ def insert_button(label: str, source: str, hint: bool) -> str:
         "args": {"text": source},
     }
     return _template("insert.html.j2").render(label=label, hint=hint, commands=json.dumps(commands))
+
+
+def copyable(text: str) -> str:
+    """With a Copy button that needs no kernel."""
+    return _template("copy.html.j2").render(text=text)

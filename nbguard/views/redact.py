@@ -8,6 +8,14 @@ from collections.abc import Mapping
 
 _HIDDEN = "[removed]"
 _SECRET = r"(?:token|secret|passw(?:or)?d|pwd|credential|signature|(?:api|access|private|account)[_-]?key)"
+# What comes before a quoted secret. "key: 'label'" is how errors speak of a dict, and is none.
+_NAMED = "|".join(
+    [
+        rf"{_SECRET}(?:_\w{{1,30}})?['\"]?\]?\s*[=:]",
+        r"(?<![a-z])(?:key|auth|pass|pw)(?:['\"]?\]?\s*=|['\"]\s*:)",
+        r"login\(",
+    ]
+)
 _HOMES = re.compile(
     r"""(?ix)
     (?: [a-z]: | /mnt/[a-z] ) [\\/]+ (?: Users | Documents\ and\ Settings ) [\\/]+
@@ -20,10 +28,8 @@ _CREDENTIALS = (
     (re.compile(r"(?i)\b(Bearer|Basic) +[\w.~+/=-]{8,}"), rf"\1 {_HIDDEN}"),
     (re.compile(r"(?i)\b(Authorization\W{1,4}token) +\S+"), rf"\1 {_HIDDEN}"),
     (re.compile(r"(?i)([?&](?:key|sig|auth|code)=)[^\s&'\"]+"), rf"\1{_HIDDEN}"),
-    (
-        re.compile(rf"(?i)({_SECRET}(?:_\w{{1,30}})?['\"]?\]?\s*[=:]\s*)(['\"])[^'\"\n]+\2"),
-        rf"\1\2{_HIDDEN}\2",
-    ),
+    # A long line of source is cut short, and may lose its closing quote.
+    (re.compile(rf"(?i)((?:{_NAMED})\s*[rbfu]{{0,2}}(['\"]))(?:(?!\2).)+"), rf"\1{_HIDDEN}"),
     # Unquoted, it could be code such as `token = batch[0]`; a credential has no spaces round its sign.
     (re.compile(rf"(?i)({_SECRET}(?:=|: ))(?![\w.]+[(\[])[\w.~+/%=-]{{6,}}"), rf"\1{_HIDDEN}"),
     (re.compile(r"\b(?:hf_|gh[pousr]_|github_pat_|glpat-|sk-|xox[abps]-|AIza)[\w-]{16,}"), _HIDDEN),

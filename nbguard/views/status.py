@@ -16,7 +16,7 @@ _MOST_DOTS, _MOST_GPUS, _MOST_RANKS = 32, 2, 16
 def verdict(report: Report) -> str:
     if report.state != "running":
         return report.state
-    return "needs attention" if report.alarms else "running"
+    return "needs attention" if report.alarms else "retrying" if report.retrying else "running"
 
 
 def figures(report: Report) -> list[str]:
@@ -49,6 +49,15 @@ def _progress(loader: LoaderStatus) -> list[str]:
 def further_lines(report: Report) -> list[str]:
     """Under the figures: where the cell is, and each rank."""
     lines = [report.where] if report.where else []
+    if report.state == "ended":
+        lines.append(
+            "nbguard did not see how this cell ended. Its kernel was probably restarted or shut down."
+        )
+    if report.rerun:
+        lead = "The rerun finished. It used" if report.state == "finished" else "This is a rerun, with"
+        lines.append(
+            f"{lead} num_workers=0. The cell is unchanged, so its next run will have its workers again."
+        )
     lines += report.checkpoint.notes if report.checkpoint else ()
     lines += ["To keep the training so far, run %nbguard save."] * report.can_save
     if report.error and not any(finding.severity == "error" for finding in report.findings):

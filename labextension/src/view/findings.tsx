@@ -1,7 +1,7 @@
 import * as React from 'react';
 
-import { Finding, Verdict } from '../api';
-import { VERDICTS } from '../words';
+import { Finding, Status } from '../api';
+import { verdictOf, VERDICTS } from '../words';
 
 const SEVERITIES = {
   error: '✕ Error',
@@ -10,7 +10,8 @@ const SEVERITIES = {
   unknown: '? Unknown severity',
 };
 
-export function VerdictMark({ state }: { state: Verdict }): JSX.Element {
+export function VerdictMark({ status }: { status: Status }): JSX.Element {
+  const state = verdictOf(status);
   return (
     <span className="nbg-verdict" data-state={state}>
       <span aria-hidden="true">{VERDICTS[state].mark}</span> {VERDICTS[state].word}

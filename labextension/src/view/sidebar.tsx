@@ -41,16 +41,23 @@ function Actions({ ids, monitor, commands }: Props & { ids: string[] }): JSX.Ele
   );
 }
 
-function summary({ state, report, problem }: Detail): string {
+function summary({ state, report, problem, run, idle }: Detail): string {
   switch (state) {
     case 'remote':
       return 'This kernel runs on another machine, so its flight record and its processes are out of this server’s reach. The card in the cell still works.';
     case 'unreadable':
       return problem;
     case 'not-guarded':
-      return report
-        ? `The last guarded cell: ${report.state} after ${duration(report.elapsed)}.`
-        : 'Run %load_ext nbguard, and put %%guarded_train at the top of the training cell.';
+      if (!run) {
+        return 'Run %load_ext nbguard, and put %%guarded_train at the top of the training cell.';
+      }
+      return [
+        idle ? 'No cell is running.' : 'The running cell has no guard.',
+        report && `The last guarded cell: ${report.state} after ${duration(report.elapsed)}.`,
+        run.endsWith('.0') && 'Put %%guarded_train at the top of the training cell.',
+      ]
+        .filter(Boolean)
+        .join(' ');
     default:
       return report?.elapsed ? `${duration(report.elapsed)} into the cell` : '';
   }
@@ -95,7 +102,7 @@ function Followed({ detail, ...props }: Props & { detail: Detail }): JSX.Element
       <section>
         <h3>{props.monitor.nameOf(detail.kernel_id)}</h3>
         <div className="nbg-headline" role="status">
-          <VerdictMark state={detail.state} />
+          <VerdictMark status={detail} />
         </div>
         <p className="nbg-quiet">{summary(detail)}</p>
         {isRunning(detail) && report?.where && <p className="nbg-where">{report.where}</p>}
@@ -174,10 +181,14 @@ export function Sidebar(props: Props): JSX.Element {
       {others.length > 0 && (
         <section>
           <h3>Other kernels</h3>
-          {others.map(({ kernel_id: id, state }) => (
-            <button key={id} className="nbg-kernel nbg-row" onClick={() => monitor.choose(id)}>
-              <span>{monitor.nameOf(id)}</span>
-              <VerdictMark state={state} />
+          {others.map(other => (
+            <button
+              key={other.kernel_id}
+              className="nbg-kernel nbg-row"
+              onClick={() => monitor.choose(other.kernel_id)}
+            >
+              <span>{monitor.nameOf(other.kernel_id)}</span>
+              <VerdictMark status={other} />
             </button>
           ))}
         </section>

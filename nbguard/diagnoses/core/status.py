@@ -34,7 +34,7 @@ def loader_statuses(evidence: Evidence, findings: tuple[Finding, ...]) -> tuple[
             loader.epoch if loader.trainers_epoch is None else loader.trainers_epoch,
             loader.batch,
             loader.total,
-            0 if has_left(loader, evidence) else round(loader.rate, 2),
+            0 if has_left(loader, evidence) else round(loader.rate, 4),
             0 if has_left(loader, evidence) else round(loader.wait_share, 3),
             loader.start_method,
             tuple(
@@ -65,6 +65,8 @@ def verdict(report: Report) -> Verdict:
         return "stuck"
     if codes:
         return "at-risk"
+    if report.retrying:
+        return "retrying"
     traits = (Trait.SLOW, Trait.STALL) if report.where else (Trait.SLOW,)
     return (
         "slow" if any(has(finding, trait) for finding in report.findings for trait in traits) else "training"

@@ -1,0 +1,54 @@
+"""What a cell should show of a run whose kernel can no longer update its card."""
+
+from __future__ import annotations
+
+import contextlib
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from nbguard.model.kernel import KernelStatus
+from nbguard.model.report import Report
+from nbguard.record.reading import Record
+from nbguard.views.bundle import bundle
+
+
+@dataclass(frozen=True)
+class Account:
+    report: Report | None
+    known: bool = True  # else the report is only the cell's own, marked as ended
+    cell_id: str = ""
+    source: str = ""  # finds the cell in a notebook that keeps no ids
+    age: float = 0
+
+    def to_json(self) -> dict[str, Any]:
+        facts = {name: value for name, value in vars(self).items() if name != "report"}
+        return facts | {"card": self.report and bundle(self.report)}
+
+
+def of_status(status: KernelStatus, folder: Path | None, source: str = "") -> Account:
+    with contextlib.suppress(OSError, ValueError):
+        if folder and (record := Record(folder)).in_a_cell:
+            source = record.source
+    return Account(status.report, True, status.cell_id, source, status.age)
+
+
+def of_outcome(folder: Path, run: str) -> Account | None:
+    with contextlib.suppress(OSError, ValueError):
+        if report := Record(folder).outcome(int(run.rpartition(".")[2])):
+            return Account(report)
+    return None
+
+
+def unknown(shown: Report | None) -> Account:
+    """The findings stay, and the figures that held only while it ran go."""
+    if shown is None:
+        return Account(None, False)
+    loaders = tuple(replace(each, rate=0, wait_share=0, workers=()) for each in shown.loaders)
+    findings = tuple(each for each in shown.findings if not each.retrying)
+    return Account(
+        replace(
+            shown, state="ended", findings=findings, loaders=loaders, ranks=(), gpus=(), where="", memory=()
+        ),
+        False,
+    )
