@@ -28,7 +28,7 @@ class KeepCheckpoints(Action):
     name = "checkpointing"
     _keeper: Keeper | None = None
     _interrupted_at = 0.0
-    _warned_of_memory = False
+    _warned_of_memory = _told_of_a_copy = False
 
     def begin(self) -> None:
         """A refusal to resume is raised from here, into the cell."""
@@ -92,10 +92,12 @@ class KeepCheckpoints(Action):
             and (keeper.is_due or self.scene.tap.latest.trainer())
         ):
             self.scene.tap.at_next_batch(self._between_batches)
-        return False
+        # A post-mortem offers to resume only if the record knows of a copy.
+        return bool(keeper and not self._told_of_a_copy and keeper.status.at)
 
     def consider(self, findings: Findings, evidence: Evidence, state: State) -> Findings:
         if keeper := self._keeper:
+            self._told_of_a_copy = bool(evidence.checkpoint and evidence.checkpoint.at)
             in_a_group = evidence.place is not None and evidence.place.rank is not None
             if in_a_group or (evidence.ranks and not keeper.loops.used):
                 keeper.refuse(_RANKS)

@@ -242,10 +242,16 @@ def test_healthy_pools_stay_silent_under_a_timeout(kernel):
 
 
 def test_an_interrupt_is_no_death(kernel):
-    cell = kernel.start(
-        "%%guarded_train\nwith fork.Pool(2) as pool:\n    pool.map(len, names); print(flush=True)\n    pool.map(time.sleep, [99] * 2)"
-    )
-    cell.wait(lambda cell: cell.stdout)
+    """Each worker has its task by then. An idle one can die holding the queue's lock, guard or no guard."""
+    cell = kernel.start("""
+        %%guarded_train
+        def nap(number):
+            open(f"napping-{number}", "w").close()
+            time.sleep(99)
+        with fork.Pool(2) as pool:
+            pool.map(nap, range(2), 1)
+    """)
+    cell.wait(lambda cell: len(list(kernel.folder.glob("napping-*"))) == 2)
     kernel.manager.interrupt_kernel()
 
     assert (cell.wait().report["state"], cell.alarms) == ("interrupted", set())
