@@ -45,7 +45,5 @@ def run(folder: Path) -> None:
         compare(kernel, "a sample, in a worker", "in_worker()", 20, "µs")
         for workers in (0, 2):
             compare(kernel, f"CNN step, {workers} workers", f"cnn({workers})", 40, "ms", ratio=True)
-        compare(kernel, "starting 2 workers, fork", "starting('fork', 7)", 50, "ms", ratio=True)
-        compare(kernel, "starting 2 workers, spawn", "starting('spawn', 1)", 16, "ms", ratio=True)
         kernel.ok("globals().update({f'v{n}': [n] for n in range(10 * len(globals()))})")
         empty_cells(kernel, "an empty cell, at ten times the variables")

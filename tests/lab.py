@@ -36,6 +36,7 @@ class Server:
 
     def __init__(self, folder, *options, env=None):
         self.folder, self.token = folder, secrets.token_hex(16)
+        self._given = options, env
         self.env = environment(folder) | (env or {})
         self._names = itertools.count()
         (folder / "notebooks").mkdir(exist_ok=True)
@@ -95,12 +96,22 @@ class Server:
             is_json = "json" in response.headers.get("Content-Type", "")
             return response.status, json.loads(response.read() or "null") if is_json else None
 
-    def new_notebook(self, *cells):
+    def successor(self):
+        """Another, on the same files, once this one has ended."""
+        for path in (self.folder / "jupyter_runtime_dir").glob("jpserver-*.json"):
+            path.unlink()
+        options, env = self._given
+        return Server(self.folder, *options, env=env)
+
+    def new_notebook(self, *cells, minor=5):
         name = f"test-{next(self._names)}.ipynb"
         notebook = nbformat.v4.new_notebook(
             cells=[nbformat.v4.new_code_cell(textwrap.dedent(cell).strip("\n")) for cell in cells],
             metadata={"kernelspec": {"name": "python3", "display_name": "Python 3"}},
         )
+        notebook.nbformat_minor = minor
+        for cell in notebook.cells if minor < 5 else ():
+            del cell["id"]
         nbformat.write(notebook, self.folder / "notebooks" / name)
         return name
 
@@ -116,14 +127,22 @@ class Server:
 class Tab:
     """A new notebook whose first cell has loaded nbguard and run. Cells count from there."""
 
-    def __init__(self, server, page, *cells, app="lab", first=f"%load_ext nbguard\n{PRELUDE}"):
+    def __init__(self, server, page, *cells, app="lab", first=f"%load_ext nbguard\n{PRELUDE}", minor=5):
         self.server, self.page = server, page
-        self.name = server.new_notebook(first, *cells)
+        self.name = server.new_notebook(first, *cells, minor=minor)
+        page.on("dialog", lambda dialog: dialog.accept())  # whether to leave with changes unsaved
+        self.open(app)
+        self.finish(0)
+
+    def open(self, app="lab"):
+        """As in a new tab."""
         route = f"lab/workspaces/{secrets.token_hex(4)}/tree" if app == "lab" else "notebooks"
-        page.goto(f"{server.url}{route}/{self.name}?token={server.token}")
+        self.page.goto(f"{self.server.url}{route}/{self.name}?token={self.server.token}")
         self.await_kernel()
-        self.run(0)
-        page.wait_for_function(f"{self._model(0)}.executionCount")
+
+    def reload(self):
+        self.page.reload()
+        self.await_kernel()
 
     def await_kernel(self):
         self.page.wait_for_function(
@@ -144,6 +163,17 @@ class Tab:
         self.page.evaluate(f"jupyterapp.shell.currentWidget.content.activeCellIndex = {index}")
         self.command("notebook:run-cell")
         return self.output(index)
+
+    def finish(self, index):
+        before = self.page.evaluate(f"{self._model(index)}.executionCount")
+        output = self.run(index)
+        self.page.wait_for_function(
+            f"before => ![null, before].includes({self._model(index)}.executionCount)", arg=before
+        )
+        return output
+
+    def edit(self, index, source):
+        self.page.evaluate(f"source => {self._model(index)}.sharedModel.setSource(source)", source)
 
     def open_sidebar(self):
         self.command("nbguard:open")

@@ -8,10 +8,10 @@ import pytest
 from nbguard.record.flight import FlightRecord
 from nbguard.record.owner import Owner
 from nbguard.record.reading import Record
-from tests.kernel import eventually
+from tests.kernel import MIME, eventually
 from tests.lab import Server
 
-ACTIONS = ("stop", "stacks", "recover", "inspect", "seen", "dismiss")
+ACTIONS = ("stop", "stacks", "recover", "inspect", "seen", "used", "dismiss")
 READ_ONLY = """
 from jupyter_server.auth import Authorizer
 
@@ -43,6 +43,7 @@ def test_every_route_needs_a_token(server):
     assert server.request("nbguard/kernels")[0] == 200
     assert server.request("nbguard/kernels", token=False)[0] == 403
     assert server.request(f"nbguard/kernels/{server.kernel}", token=False)[0] == 403
+    assert server.request("nbguard/card", {"run": ""}, token=False)[0] == 403
     for action in ACTIONS:
         assert server.request(f"nbguard/kernels/{server.kernel}/{action}", {"run": ""}, token=False)[0] == 403
 
@@ -58,6 +59,20 @@ def test_a_command_must_name_a_live_run(server):
 
     assert server.request(route, [])[0] == 400
     assert server.request(route, {"run": "../x.1"})[1]["text"] == "That cell has already ended."
+
+
+@pytest.mark.parametrize("run", ["", "1-gone.3", "../../x.1", "a\0b.x"])
+def test_a_card_whose_run_is_unknown_has_ended(server, run):
+    status, answer = server.request("nbguard/card", {"run": run, "report": {"schema": 1, "state": "running"}})
+
+    assert (status, answer["known"], answer["card"][MIME]["state"]) == (200, False, "ended")
+
+
+@pytest.mark.parametrize(
+    "body", [[], {"run": 1}, {"run": "", "report": 3}, {"run": "", "report": {"schema": 9}}]
+)
+def test_a_wrong_question_about_a_card_is_refused(server, body):
+    assert server.request("nbguard/card", body)[0] == 400
 
 
 def test_a_newer_record_is_said_to_be_so(server):

@@ -46,7 +46,7 @@ class StderrRelay:
         self._cursor: int | None = None
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self.skipped = 0  # bytes of this guard's that came too fast to read
-        self.deaths = self._failures = 0  # of companions: all, and early ones in a row
+        self.replaced = self._failures = 0  # companions that died; and early deaths in a row
         self._closed, self._restoring = threading.Event(), False
         self.companion, self.has_companion = self._launch(), True
         self._standby = threading.Thread(target=self._stand_by, name="nbguard-standby", daemon=True)
@@ -82,15 +82,15 @@ class StderrRelay:
         while self.companion:
             began = time.monotonic()
             _keep_running(self.companion)
-            self.deaths += not self._restoring
             self._failures = (self._failures + 1) * (time.monotonic() - began < _LASTING_S)
-            self._restoring = False
+            asked, self._restoring = self._restoring, False
             # The pause lets a kernel that is shutting down, and ends its children, see that it has none.
             if self._closed.wait(_PAUSE_S) or self._failures >= _TRIES:
                 break
             with contextlib.suppress(OSError):
                 self._ring.restore()
             self.companion = self._launch()
+            self.replaced += bool(self.companion) and not asked
         self.has_companion = False
         terminal, former = main.sink(self._terminal), main.sink(self._former)
         with contextlib.suppress(OSError):

@@ -28,7 +28,8 @@ class Throughput:
         ):
             points.popleft()
         if len(points) < 2:  # the first batch's time is not known, and a round's worth comes at once
-            return (delivered - 1) / (arrived + silence) if delivered > max(1, workers) else 0.0
+            known = delivered > max(1, workers) and silence <= max(_OVERDUE_S, _OVERDUE * arrived)
+            return (delivered - 1) / (arrived + silence) if known else 0.0
         longest = max(later[0] - earlier[0] for earlier, later in itertools.pairwise(points))
         if silence > max(_OVERDUE_S, _OVERDUE * longest) or not longest:
             return 0.0

@@ -54,7 +54,7 @@ class Guard:
         sources = Sources(context.cell_label)
         self.scene = scene = Scene(options, context, surface, faults, tap, sources, record, relay, steps.ask)
         self._recorder = record and (PlainRecorder if context.plain else Recorder)(record, scene)
-        self._deaths = relay.deaths if relay else 0
+        self._replaced = relay.replaced if relay else 0
         commands: dict[str, Handler] = {}
         kinds = [kind for kind in OBSERVERS if kind.in_every_cell or not context.plain]
         made = (faults.attempt(kind.name, "open", functools.partial(kind, scene), None) for kind in kinds)
@@ -209,7 +209,7 @@ class Guard:
                 notify("nbguard's flight record was deleted, and has been made again.")
             except OSError as error:
                 notify(f"nbguard has lost its flight record, so a crash would go unexplained. ({error})")
-        elif relay and relay.deaths != self._deaths and relay.has_companion:
+        elif relay and relay.replaced != self._replaced and relay.has_companion:
             notify("nbguard's helper process was ended, and has been started again.")
         elif relay and not relay.has_companion:
             notify("nbguard's helper process does not run, so it will see less of GPUs and of a crash.")

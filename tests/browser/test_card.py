@@ -1,5 +1,8 @@
+import nbformat
 import pytest
 from playwright.sync_api import expect
+
+from tests.kernel import eventually
 
 pytestmark = [pytest.mark.browser, pytest.mark.slow]
 
@@ -11,15 +14,39 @@ print("got", sum(len(batch) for batch in loader), "samples")
 """
 
 
-def test_rerun_without_workers_finishes_the_cell(open_tab):
-    output = open_tab(LOST_BATCH).run(1)
+def test_rerun_runs_the_cell_as_it_is_now_even_after_a_reload(open_tab):
+    tab = open_tab(LOST_BATCH)
+    output = tab.run(1)
     expect(output).to_contain_text("Worker 1 could not send batch 5")
     expect(output).to_contain_text("repeats the training steps")
+    output.get_by_role("button", name="Copy the report").click()
+    eventually(lambda: "`batch-lost`" in tab.page.evaluate("navigator.clipboard.readText()"))
+    tab.edit(1, LOST_BATCH.strip().replace('"samples"', 'input("Of what? ")'))
+    tab.save(), tab.reload()
 
     output.get_by_role("button", name="Rerun with num_workers=0").click()
+    output.locator(".jp-Stdin-input").fill("rows"), tab.page.keyboard.press("Enter")
 
-    expect(output).to_contain_text("got 64 samples")
+    expect(output).to_contain_text("got 64 rows")
     expect(output).to_contain_text("The rerun finished.")
+
+
+def test_the_buttons_of_a_notebook_that_is_not_trusted(open_tab, server):
+    tab = open_tab(LOST_BATCH)
+    output = tab.finish(1)
+    notebook = tab.save()
+    notebook.cells[0].source += "\n# changed outside Jupyter, so the signature no longer fits"
+    nbformat.write(notebook, server.folder / "notebooks" / tab.name)
+    tab.open()
+    assert not tab.page.evaluate("jupyterapp.shell.currentWidget.content.widgets[1].model.trusted")
+
+    output.get_by_role("button", name="Insert the fixed cell").click()
+
+    eventually(lambda: len(tab.sources) == 3)
+    expect(tab.page.locator(".jp-Dialog")).to_have_count(0)
+    output.get_by_role("button", name="Rerun with num_workers=0").click()
+    tab.page.locator(".jp-Dialog").get_by_role("button", name="Run").click()
+    expect(output).to_contain_text("got 64 samples")
 
 
 def test_buttons_insert_cells_that_work(open_tab, server):

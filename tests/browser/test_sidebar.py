@@ -68,8 +68,7 @@ def test_a_healthy_run_and_a_reload(open_tab, server):
     assert [kernel["execution_state"] for kernel in server.request("api/kernels")[1]] == ["busy"]
 
     tab.save()
-    tab.page.reload()
-    tab.await_kernel()
+    tab.reload()
     sidebar = tab.open_sidebar()
 
     expect(sidebar).to_contain_text("of 2,250")
@@ -94,7 +93,8 @@ def test_a_stuck_worker_is_stopped_from_the_keyboard(open_tab, app):
     tab = open_tab(STUCK, app=app)
     output, sidebar = tab.run(1), tab.open_sidebar()
     expect(verdict(sidebar)).to_contain_text("Stuck")
-    expect(tab.page.locator(".Toastify__toast")).to_contain_text("Worker 1 is stuck on sample 21")
+    expect(output).to_contain_text("Worker 1 is stuck on sample 21")
+    expect(tab.page.locator(".Toastify__toast")).to_have_count(0)  # it would cover the card
     sidebar.get_by_role("button", name="Show stacks").click()
     expect(sidebar.locator(".nbg-outcome")).to_contain_text("in fetch: queue.Queue().get()")
     sidebar.get_by_role("button", name="Copy the report").click()
@@ -105,7 +105,7 @@ def test_a_stuck_worker_is_stopped_from_the_keyboard(open_tab, app):
     tab.page.keyboard.press("Enter")
 
     expect(output).to_contain_text("TrainingStopped: Stopped at your request.")
-    expect(verdict(sidebar)).to_contain_text("Not guarded")
+    expect(verdict(sidebar)).to_contain_text("Idle")
 
 
 def test_the_palette_and_the_status_bar_follow_the_notebook_in_front(open_tab):
@@ -134,10 +134,20 @@ def test_recover_from_the_sidebar(open_tab):
             return 21
         print("samples:", sum(map(len, DataLoader(Rows(fetch), batch_size=4, num_workers=2))))
     """)
-    output = tab.run(1)
+    output, sidebar = tab.run(1), tab.page.locator("#nbguard-sidebar")
+    tab.command("launcher:create")
+    expect(tab.page.locator(".Toastify__toast")).to_contain_text("Worker 1 is stuck on sample 21")
+    tab.page.keyboard.press("Control+Shift+C")
+    tab.page.keyboard.type("Show the nbguard sidebar")
+    expect(tab.page.locator(".lm-CommandPalette-item").first).to_contain_text("Show the nbguard sidebar")
+    tab.page.keyboard.press("Enter")
+    expect(sidebar).to_be_focused()
 
-    tab.open_sidebar().get_by_role("button", name="Recover").click()
+    sidebar.get_by_role("button", name="Recover").click()
 
+    expect(verdict(sidebar)).to_contain_text("Idle")
+    expect(sidebar).to_be_focused()
+    tab.command("docmanager:open", path=tab.name)
     expect(output).to_contain_text("samples: 64")
     expect(output).to_contain_text("Replaced the workers")
 
@@ -180,14 +190,16 @@ def test_a_segfault_is_explained_in_its_cell(open_tab, app, source, words):
 
 
 def test_why_is_an_unguarded_kernel_stuck(open_tab):
-    tab = open_tab(STUCK.replace("%%guarded_train", ""))
-    tab.run(1)
+    tab = open_tab(STUCK.replace("%%guarded_train", "").replace("():", "():\n    print('here', flush=True)"))
+    expect(tab.run(1)).to_contain_text("here")
     sidebar = tab.open_sidebar()
 
     sidebar.get_by_role("button", name="Why is this stuck?").click()
 
     expect(sidebar).to_contain_text("worker-stuck")
     expect(sidebar).to_contain_text("in fetch: queue.Queue().get()")
+    tab.command("notebook:interrupt-kernel")
+    expect(sidebar).not_to_contain_text("worker-stuck")
 
 
 def test_markup_stays_text(open_tab):

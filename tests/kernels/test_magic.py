@@ -119,6 +119,21 @@ def test_auto_shows_a_card_only_for_a_cell_with_a_loader(kernel):
     assert not kernel.ok("n = len(list(DataLoader(Rows())))").cards
 
 
+def test_reloading_keeps_auto_and_its_flags(kernel):
+    kernel.ok("%nbguard auto --workers 0"), kernel.ok("%reload_ext nbguard")
+    cell = kernel.ok("{each for each in DataLoader(Rows(os.getpid, 0, 1), None, num_workers=1)}")
+    kernel.ok("%nbguard off")
+
+    assert (cell.result, cell.report["state"]) == (str({kernel.pid}), "finished")
+
+
+def test_a_comment_above_the_magic_gets_a_hint(kernel):
+    cell = kernel.run("# train\n%%guarded_train\nran = True")
+
+    assert "must be the very first line" in cell.stderr
+    assert kernel.ok("'ran' in dir()").result == "False"
+
+
 def test_config_gives_defaults_and_refuses_nonsense(kernel):
     kernel.ok("%config NbGuard.workers = 0")
     default = kernel.quiet("%%guarded_train\nlist(DataLoader(Rows(size=2), num_workers=2));")

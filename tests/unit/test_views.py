@@ -61,6 +61,10 @@ def test_a_healthy_run_is_one_line():
         ("login('hf_" + "a" * 30 + "')", "login('[removed]')"),
         ("api_key = 'sesame'", "api_key = '[removed]'"),
         ("token = batch[0]", "token = batch[0]"),
+        ('wandb.login(key="a1b2c3")', 'wandb.login(key="[removed]")'),
+        ("login('a1b2c3')", "login('[removed]')"),
+        ("sorted(rows, key=len)", "sorted(rows, key=len)"),
+        ("KeyError for key: 'label'", "KeyError for key: 'label'"),
     ],
 )
 def test_redaction(private, public):

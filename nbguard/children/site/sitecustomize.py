@@ -1,26 +1,48 @@
 """Python imports this at start-up, because a guarded cell has put its folder on PYTHONPATH.
 
 It may be any Python, with or without nbguard, so nothing here may fail or need a recent version.
+Most children never import torch, and for those nothing is imported here that Python has not loaded itself.
 """
 
-import contextlib
-import importlib
 import os
 import sys
+
+
+def _guard():  # type: () -> None
+    from nbguard.guarding.child_guard import guard_this_process
+
+    guard_this_process()
+
+
+class _AwaitTorch:
+    """A finder that finds nothing. It stays on the list, since the importer is going through that."""
+
+    waiting = True
+
+    def find_spec(self, name, path=None, target=None):  # type: (str, object, object) -> None
+        if name == "torch" and self.waiting:
+            self.waiting = False
+            try:
+                from nbguard.children.traps import await_training
+
+                await_training(_guard)
+            except Exception:
+                return
+
 
 _here = os.path.normcase(os.path.dirname(os.path.abspath(__file__)))
 sys.path[:] = [folder for folder in sys.path if os.path.normcase(os.path.abspath(folder)) != _here]
 
-with contextlib.suppress(Exception):
-    importlib.import_module("nbguard.children.traps").await_training(
-        lambda: importlib.import_module("nbguard.guarding.child_guard").guard_this_process()
-    )
+if "torch" in sys.modules:
+    _AwaitTorch().find_spec("torch")
+elif sys.version_info >= (3, 10):  # noqa: UP036
+    sys.meta_path.insert(0, _AwaitTorch())
 
 # Hand over to the module that this one hides, if there is one.
 _ours = sys.modules.pop("sitecustomize")
 try:
-    importlib.import_module("sitecustomize")
+    __import__("sitecustomize")
 except ImportError as error:
     sys.modules["sitecustomize"] = _ours
-    if error.name != "sitecustomize":
+    if getattr(error, "name", "sitecustomize") != "sitecustomize":
         raise

@@ -1,0 +1,91 @@
+"""What the card and the sidebar say of a run is what is happening in it."""
+
+import shutil
+
+import psutil
+import pytest
+
+from nbguard.outside.status_reader import StatusReader
+from tests.kernel import eventually
+
+pytestmark = pytest.mark.linux
+UNTIL_TOLD = "while not os.path.exists('go'):\n    time.sleep(0.05)\nos.remove('go')"
+
+
+def status(kernel):
+    return StatusReader().look(kernel.records[-1])
+
+
+def test_memory_counts_shared_pages_once(kernel):
+    kernel.ok("ballast = torch.ones(50_000_000)")
+    cell = kernel.start(
+        f"%%guarded_train\nbatches = iter(DataLoader(Rows(), num_workers=4))\nnext(batches)\n{UNTIL_TOLD}"
+    )
+    cell.wait(lambda cell: cell.cards and cell.report["elapsed"] > 4)
+    root = psutil.Process(kernel.pid)
+    family = [root, *(child for child in root.children() if "nbguard.companion" not in str(child.cmdline()))]
+    memory = [process.memory_full_info() for process in family]
+    shown = status(kernel).timeline[-1].rss
+    (kernel.folder / "go").touch()
+    cell.wait(), kernel.ok("del ballast, batches")
+
+    assert sum(each.rss for each in memory) > 3 * shown
+    assert shown == pytest.approx(sum(each.pss for each in memory), rel=0.3)
+
+
+def test_a_sample_that_always_hangs_is_being_retried(kernel):
+    loader = "DataLoader(Rows(lambda: queue.Queue().get()), num_workers=1)"
+    cell = kernel.start(f"%%guarded_train --recover --timeout 2\nlist({loader})")
+
+    cell.wait(lambda cell: cell.cards and "retrying" in cell.text)
+
+    assert "every sample still arrives" not in cell.text
+    eventually(lambda: status(kernel).state == "retrying")
+    assert cell.wait().report["state"] == "stopped"
+
+
+@pytest.mark.usefixtures("impatient")
+@pytest.mark.parametrize(
+    ("afterwards", "state", "lead"),
+    [("pass", "interrupted", "Worker 0"), ("list(DataLoader(Rows()))", "finished", "Interrupted, and")],
+)
+def test_a_hang_ended_by_a_caught_interrupt_did_not_pass(kernel, afterwards, state, lead):
+    cell = kernel.start(f"""
+        %%guarded_train
+        try:
+            list(DataLoader(Rows(lambda: queue.Queue().get()), num_workers=1))
+        except KeyboardInterrupt:
+            {afterwards}
+    """).wait_for_alarm()
+
+    kernel.manager.interrupt_kernel()
+
+    assert (cell.wait().report["state"], cell.finding["title"][: len(lead)]) == (state, lead)
+    assert "Passed" not in cell.text
+
+
+def test_a_deleted_record_is_mentioned_and_still_explains_a_crash(start_kernel):
+    kernel = start_kernel(prelude="import ctypes, os, time")
+    cell = kernel.start(f"%%guarded_train\n{UNTIL_TOLD}\nctypes.string_at(0)").wait(lambda cell: cell.cards)
+
+    shutil.rmtree(kernel.records[0])
+
+    cell.wait(lambda cell: "was deleted, and has been made again" in cell.text)
+    (kernel.folder / "go").touch()
+    assert cell.wait().status == "died"
+    assert "line 5: ctypes.string_at(0)" in kernel.restart(now=True).text
+
+
+def test_a_dead_companion_is_mentioned_and_replaced(start_kernel):
+    kernel = start_kernel(prelude="import os, time")
+    cell = kernel.start(f"%%guarded_train\n{UNTIL_TOLD}\nos.write(2, b'heard');").wait(
+        lambda cell: cell.cards
+    )
+    (companion,) = psutil.Process(kernel.pid).children()
+
+    companion.kill()
+
+    cell.wait(lambda cell: "has been started again" in cell.text)
+    (successor,) = psutil.Process(kernel.pid).children()
+    (kernel.folder / "go").touch()
+    assert (successor != companion, cell.wait().stderr.strip()) == (True, "heard")
