@@ -21,7 +21,7 @@ def with_no_loader():
     for start in range(0, 120, 40): net(images.tensors[0][start : start + 40]).sum().backward()
 def with_a_loader():
     for x, y in DataLoader(Subset(images, range(120)), 40): net(x).sum().backward()
-def trials(trial, count=20):
+def trials(trial, count=100):
     began = time.perf_counter()
     for _ in range(count):
         process = multiprocessing.Process(target=trial)
@@ -35,7 +35,9 @@ def run(folder: Path) -> None:
         kernel.ok(SETUP + CHILDREN)
         kernel.ok(GUARD + "cnn(2)")
         compare(kernel, "a Python child's CPU", "scripts()", 16, "ms")
-        compare(kernel, "a forked trial of 3 steps", "trials(with_no_loader)", 20, "ms", ratio=True)
-        compare(kernel, "  from a DataLoader", "trials(with_a_loader)", 20, "ms", ratio=True)
+        compare(
+            kernel, "each of 100 forked trials of 3 steps", "trials(with_no_loader)", 12, "ms", ratio=True
+        )
+        compare(kernel, "  from a DataLoader", "trials(with_a_loader)", 12, "ms", ratio=True)
         compare(kernel, "starting 2 workers, fork", "starting('fork', 7)", 50, "ms", ratio=True)
         compare(kernel, "starting 2 workers, spawn", "starting('spawn', 1)", 16, "ms", ratio=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import functools
 import os
@@ -13,7 +14,7 @@ from typing import Any
 
 from nbguard.agent import shipped, tasks
 from nbguard.agent.labels import name_of
-from nbguard.children import helpers
+from nbguard.children import helpers, traps
 from nbguard.children.helpers import HelperHandle
 from nbguard.children.task_shipping import TaskShipment
 from nbguard.loader import shipping
@@ -31,6 +32,7 @@ _METHODS = (
 _PLACES: Places = {"multiprocessing.process": _METHODS, "multiprocess.process": _METHODS}
 _LOCKS = type(threading.Lock()), type(threading.RLock())
 _SWEEP_EVERY_S = 0.02
+_BRIEF_S, _BRIEF_TRIALS = 1.0, 4  # a guard of its own costs a child some 15 ms, which only such trials notice
 
 
 def _start_method(process: Any, package: str) -> str:
@@ -50,6 +52,8 @@ class Starter:
         self._new_slot, self._may_ship = new_slot, may_ship
         self.shipments: list[TaskShipment] = []
         self._pid, self._swept_at = os.getpid(), 0.0
+        self._trials: collections.deque[tuple[float, HelperHandle]] = collections.deque(maxlen=16)
+        self._spare: Slot | None = None
         wrappers = {"start": self._wrap_start, "end": _wrap_end}
         self._patches = Patches(_PLACES, wrappers, lambda error: logger.debug("No Process tap: %r", error))
 
@@ -59,6 +63,10 @@ class Starter:
     def remove(self) -> None:
         self._pid = 0  # a wrapper that someone has wrapped in turn stays
         self._patches.remove()
+        self._trials.clear()
+        spare, self._spare = self._spare, None
+        if spare:
+            spare.remove()
 
     def ship_to(self, queue: Any) -> TaskShipment | None:
         """To a spawned pool, by its queue of tasks, for as long as it runs. With None, to one Process."""
@@ -89,13 +97,31 @@ class Starter:
         start.__module__ = stock.__module__
         return start
 
-    def _equip(self, process: Any, package: str, undo: contextlib.ExitStack) -> None:
-        if process._popen is not None or "run" in vars(process):
-            return
+    def _trials_are_brief(self) -> bool:
+        ended = [(began, handle) for began, handle in list(self._trials) if handle.gone]
+        brief = (not handle.died and handle.ended_at - began < _BRIEF_S for began, handle in ended)
+        return len(ended) >= _BRIEF_TRIALS and all(brief)
+
+    def _sweep(self) -> None:
         if time.monotonic() - self._swept_at > _SWEEP_EVERY_S:
             self._swept_at = time.monotonic()
             helpers.sweep()
+
+    def _prepare_for_the_next(self) -> None:
+        """While this trial runs, so that the cell does not wait for it."""
+        self._sweep()
+        if self._pid and not self._spare and len(helpers.living) < helpers.MOST_EQUIPPED:
+            self._spare = self._new_slot()
+
+    def _equip(self, process: Any, package: str, undo: contextlib.ExitStack) -> None:
+        if process._popen is not None or "run" in vars(process):
+            return
         kind, method = helpers.kind_of(process), _start_method(process, package)
+        if brief := kind == "process" and method == "fork" and self._trials_are_brief():
+            undo.callback(setattr, traps, "next_grace", 0)
+            traps.next_grace = _BRIEF_S
+        else:
+            self._sweep()
         queue, pooled = None if kind == "process" else process._args[0], kind != "process"
         # joblib and multiprocess send definitions themselves.
         ships = package == "multiprocessing" and method in ("spawn", "forkserver")
@@ -103,7 +129,8 @@ class Starter:
             undo.enter_context(shipment.open())
         if len(helpers.living) >= helpers.MOST_KNOWN:
             return
-        slot = self._new_slot() if len(helpers.living) < helpers.MOST_EQUIPPED else None
+        slot, self._spare = self._spare, None
+        slot = slot or (self._new_slot() if len(helpers.living) < helpers.MOST_EQUIPPED else None)
         target = "" if pooled else name_of(vars(process).get("_target") or type(process))
         held = _held_locks() if method == "fork" else ()
 
@@ -118,6 +145,10 @@ class Starter:
                 handle.target, handle.held_locks = target, held
                 helpers.living[handle.pid] = handle
                 handle.channels.update(channels)
+                if not pooled:
+                    self._trials.append((time.monotonic(), handle))
+                if brief:
+                    self._prepare_for_the_next()
             return None
 
         undo.callback(enrol)

@@ -12,6 +12,7 @@ import contextlib
 import functools
 import os
 import sys
+import time
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -23,7 +24,9 @@ _SITE = os.path.join(os.path.dirname(os.path.abspath(__file__)), "site")
 
 _undo: list[Callable[[], object]] = []
 _start_guard: Callable[[], object] = object
+_unguarded_until = 0.0  # by time.monotonic
 cell_label: Callable[[str], str] | None = None  # a forked child runs the kernel's cells
+next_grace = 0.0  # for the child that is being forked
 
 
 def announce(record: str) -> Callable[[], None]:
@@ -46,8 +49,10 @@ def announce(record: str) -> Callable[[], None]:
     return withdraw
 
 
-def await_training(start_guard: Callable[[], None]) -> None:
-    global _start_guard
+def await_training(start_guard: Callable[[], None], grace: float = 0) -> None:
+    """For `grace` seconds, a loader with no workers is not worth a guard."""
+    global _start_guard, _unguarded_until
+    _unguarded_until = time.monotonic() + grace
     if _undo or VARIABLE not in os.environ:
         return
     _start_guard = start_guard
@@ -92,6 +97,11 @@ def _too_early(process: object, arguments: tuple[object, ...]) -> bool:
     return hasattr(process, "_inheriting") and (spawned or not doomed)
 
 
+def _in_grace(arguments: tuple[object, ...]) -> bool:
+    alone = any(getattr(loader, "num_workers", None) == 0 for loader in arguments[:1])
+    return alone and time.monotonic() < _unguarded_until
+
+
 def _trap(owner: type | ModuleType, name: str) -> None:
     if (stock := vars(owner).get(name)) is None:
         return
@@ -101,7 +111,8 @@ def _trap(owner: type | ModuleType, name: str) -> None:
         __tracebackhide__ = True
         processes = sys.modules.get("multiprocessing")
         process = processes and processes.current_process()
-        if not _undo or _too_early(process, args):  # with no `_undo`, somebody has wrapped this in turn
+        # With no `_undo`, somebody has wrapped this in turn.
+        if not _undo or _too_early(process, args) or _in_grace(args):
             return stock(*args, **kwargs)
         in_place = vars(owner)[name] is sprung
         while _undo:

@@ -96,12 +96,14 @@ def guard_this_process() -> None:
 
 def _after_fork() -> None:
     guard, recording, current.guard, current.recording = current.guard, current.recording, None, None
+    grace, traps.next_grace = traps.next_grace, 0
     fault_log.stand_down()
     if recording:
         recording.abandon()
     if guard and guard.abandon():
         traps.cell_label = guard.scene.context.cell_label
-        traps.await_training(guard_this_process)
+        flags = guard.scene.options
+        traps.await_training(guard_this_process, grace * (flags.workers is None and flags.timeout is None))
 
 
 @functools.cache

@@ -79,3 +79,45 @@ def test_a_script_without_the_main_guard(kernel, method):
     cell = kernel.run("%%guarded_train\n!{sys.executable} bare.py")
 
     assert cell.finding["code"] == "missing-main-guard"
+
+
+def test_a_python_that_never_imports_torch_loads_nothing_more(kernel):
+    listing = "!{sys.executable} -c 'import sys; print(sorted(set(sys.modules) - set([\"sitecustomize\"])))'"
+
+    assert kernel.quiet(f"%%guarded_train\n{listing}").stdout == kernel.ok(listing).stdout
+
+
+SWEEP = """
+%%guarded_train {flags}
+def trial(number):
+    {last}
+    list(DataLoader(Rows()))
+for number in range(12):
+    process = multiprocessing.Process(target=trial, args=[number], name=f"trial {{number}}")
+    process.start(), process.join()
+last = process.pid
+"""
+
+
+@pytest.mark.parametrize(
+    ("flags", "last", "guarded"),
+    [
+        ("", "pass", False),
+        ("--workers 0", "pass", True),
+        ("", "time.sleep(1.1 * (number == 11))", True),
+        ("", "number == 11 and list(DataLoader(Rows(), num_workers=1))", True),
+    ],
+    ids=["brief", "with a flag", "longer", "with workers"],
+)
+def test_which_trials_of_a_brisk_sweep_get_a_guard(kernel, flags, last, guarded):
+    cell = kernel.quiet(SWEEP.format(flags=flags, last=last))
+
+    pids = [rank["pid"] for rank in cell.report["ranks"]]
+    assert (len(pids) >= 4, int(kernel.ok("last").result) in pids) == (True, guarded)
+    assert not list(kernel.records[-1].glob("*.slot"))
+
+
+def test_a_brief_trial_that_crashes_is_still_explained(kernel):
+    cell = kernel.run(SWEEP.format(flags="", last="number == 11 and ctypes.string_at(0)"))
+
+    assert "ctypes.string_at(0)" in cell.text
