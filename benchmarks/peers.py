@@ -12,7 +12,7 @@ import sys
 from pathlib import Path
 
 from benchmarks.figures import show
-from benchmarks.workloads import SETUP, in_turns, value
+from benchmarks.workloads import EPOCHS, SETUP, cpu_time, in_turns, value
 from tests.kernel import Kernel, end_tree
 
 TRACEML = """
@@ -24,6 +24,8 @@ MEASURES = (
     ("empty loop, a batch", "empty()", "µs", 60),
     ("CNN step, 0 workers", "cnn(0)", "ms", 20),
     ("CNN step, 2 workers", "cnn(2)", "ms", 20),
+    ("CPU time of 480 steps, 0 workers", EPOCHS.format(workers=0), "s", 20),
+    ("CPU time of 480 steps, 2 workers", EPOCHS.format(workers=2), "s", 20),
 )
 
 
@@ -56,15 +58,22 @@ def run(folder: Path) -> None:
         kernels["nbguard"].ok("%nbguard auto")
         pid = kernels["py-spy record"].pid
         spy = start_program(program("py-spy"), "record", "--subprocesses", "-o", "out.svg", "--pid", pid)
+        helpers = {"py-spy record": [spy.pid]}
         if importlib.util.find_spec("traceml_ai"):
             port = free_port()
-            start_program(program("traceml"), "serve", "--aggregator-port", port, "--run-name", "peers")
+            words = "serve", "--aggregator-port", port, "--run-name", "peers"
+            helpers["TraceML"] = [start_program(program("traceml"), *words).pid]
             kernels["TraceML"] = start_kernel("TraceML")
             kernels["TraceML"].ok(TRACEML.format(port=port))
         else:
             print("TraceML is left out. Add it with: pip install traceml-ai")
         for name, call, unit, turns in MEASURES:
-            ways = {tool: functools.partial(value, kernel, call) for tool, kernel in kernels.items()}
+            ways = {
+                tool: functools.partial(cpu_time, kernel, call, *helpers.get(tool, ()))
+                if unit == "s"
+                else functools.partial(value, kernel, call)
+                for tool, kernel in kernels.items()
+            }
             readings = in_turns(ways, turns)
             alone = readings.pop("alone")
             show(f"{name}: alone", alone, unit)

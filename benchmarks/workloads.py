@@ -9,10 +9,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 import nbguard
 from tests.kernel import Kernel
 
 GUARD = "%%guarded_train\n"
+EPOCHS = "for _ in range(6): cnn({workers})"
 SETUP = """
 import contextlib, gc, psutil, statistics
 torch.set_num_threads(1)
@@ -72,6 +75,18 @@ def value(kernel: Kernel, source: str) -> Any:
     return ast.literal_eval(kernel.ok(source).result)
 
 
+def cpu_time(kernel: Kernel, source: str, *helpers: int) -> float:
+    """Seconds for the whole cell: of the kernel, its workers, its companion, and those other processes."""
+
+    def so_far() -> float:
+        roots = map(psutil.Process, (kernel.pid, *helpers))
+        return sum(sum(each.cpu_times()[:4]) for root in roots for each in (root, *root.children(True)))
+
+    before = so_far()
+    kernel.ok(source)
+    return so_far() - before
+
+
 def in_turns(ways: dict[str, Callable[[], Any]], turns: int) -> dict[str, list[Any]]:
     """Each way once a turn, in a shuffled order, so that the machine's drift hits all alike."""
     dice = random.Random(0)
@@ -82,8 +97,10 @@ def in_turns(ways: dict[str, Callable[[], Any]], turns: int) -> dict[str, list[A
     return readings
 
 
-def pairs(kernel: Kernel, call: str, turns: int) -> list[tuple[Any, Any]]:
+def pairs(
+    kernel: Kernel, call: str, turns: int, measure: Callable[[Kernel, str], Any] = value
+) -> list[tuple[Any, Any]]:
     """With no guard and no record, and guarded."""
     kernel.ok("%config NbGuard.record_every_cell = False")
-    ways = {"plain": lambda: value(kernel, call), "guarded": lambda: value(kernel, GUARD + call)}
+    ways = {"plain": lambda: measure(kernel, call), "guarded": lambda: measure(kernel, GUARD + call)}
     return list(zip(*in_turns(ways, turns).values(), strict=True))

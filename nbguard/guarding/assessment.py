@@ -56,6 +56,11 @@ class Assessor:
         self.evidence, self.pace, self._history = Evidence(), Pace(), History()
         self._paused = False
 
+    def may_rest(self) -> bool:
+        scene = self._scene
+        silence = time.perf_counter() - scene.tap.latest.last_seen
+        return not scene.stacks_wanted_by and self.pace.may_rest(scene.clock.advance(self._paused), silence)
+
     def is_due(self) -> bool:
         scene = self._scene
         poll = Poll(scene.clock.advance(self._paused), cpu=time.process_time())

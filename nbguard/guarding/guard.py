@@ -192,8 +192,11 @@ class Guard:
     def _tick(self) -> float:
         faults = self.scene.faults
         faults.ticking = True
+        rests = not self.report.alarms and faults.attempt("watchdog", "rest", self._assessor.may_rest, False)
         if self._recorder:
-            faults.run("record", "beat", self._recorder.beat)
+            faults.run("record", "beat", self._recorder.stamp if rests else self._recorder.beat)
+        if rests:
+            return CALM_TICK_S
         if faults.attempt("watchdog", "poll", self._assessor.is_due, True) or self.report.alarms:
             faults.run("record", "mend", self._mend)
             self._assess("running", None)

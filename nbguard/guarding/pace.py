@@ -10,6 +10,7 @@ TICK_S, CALM_TICK_S = 0.2, 0.4
 _CALM_S, _WARY_S, _STILL_S = 1.95, 0.95, 0.35  # between assessments; each is just short of a whole tick
 _STILL_AFTER_S = 0.7
 _BUSY = 0.3  # of a core
+_FLOWING_S, _RESTS_S = 0.08, 1.1  # since the last batch; and the longest time with no poll while they flow
 
 
 class Pace:
@@ -21,6 +22,10 @@ class Pace:
 
     def assessed(self, now: float) -> None:
         self._assessed_at = now
+
+    def may_rest(self, now: float, silence: float) -> bool:
+        """From a poll. `silence` is the time since the last batch: nothing hangs where one has just come."""
+        return self.calm and silence < _FLOWING_S and now - self._last.now < _RESTS_S
 
     def wants_assessment(self, poll: Poll, timeout: float | None) -> bool:
         last, self._last, now = self._last, poll, poll.now

@@ -64,9 +64,12 @@ class Recorder:
         """Jupyter interrupts a kernel just before it kills it, which tells a restart from a kill."""
         self.pulse[layout.INTERRUPTED_AT] = int(time.time() * 1000)
 
-    def beat(self) -> None:
+    def stamp(self) -> None:
         self.pulse[layout.HEARTBEAT] = int(time.time() * 1000)
         self.pulse[layout.LEAVING] = self._scene.context.leaving()
+
+    def beat(self) -> None:
+        self.stamp()
         if self._scene.running:
             self._trail.extend()
 

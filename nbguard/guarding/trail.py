@@ -1,4 +1,4 @@
-"""Where the cell is and how much memory it has, at each tick, since a kill leaves no stack."""
+"""Where the cell is and how much memory it has, at each poll, since a kill leaves no stack."""
 
 from __future__ import annotations
 

@@ -38,3 +38,20 @@ def test_news_is_looked_at_within_half_a_second(onset):
     found = looks(lambda now: {"place": now, "news": now >= onset})
 
     assert min(at for at in found if at >= onset) - onset < 0.5
+
+
+@pytest.mark.parametrize(
+    ("glance", "since_poll", "silence", "rests"),
+    [
+        ({}, 0.8, 0.01, True),
+        ({}, 1.2, 0.01, False),
+        ({}, 0.4, 0.1, False),
+        ({"wary": True}, 0.2, 0.01, False),
+        ({"news": True}, 0.2, 0.01, False),
+    ],
+)
+def test_polls_are_left_out_only_while_batches_flow_calmly(glance, since_poll, silence, rests):
+    pace = Pace()
+    pace.wants_assessment(Poll(10, **glance), None)
+
+    assert pace.may_rest(10 + since_poll, silence) is rests
