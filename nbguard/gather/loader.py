@@ -116,6 +116,7 @@ class LoaderReader:
             own_timeout=track.own_timeout,
             has_init_fn=track.has_init_fn,
             site=self._site,
+            spare=track.spare and not track.delivered and not track.waiter,
             epoch=track.epoch,
             batch=track.batch,
             total=track.total,

@@ -17,10 +17,12 @@ class Throughput:
         self._points: collections.deque[tuple[float, int]] = collections.deque(maxlen=_MOST_POINTS)
 
     def read(self, arrived: float, delivered: int, silence: float, workers: int) -> float:
-        """`arrived`: when the last batch did. `silence`: the seconds since then."""
+        """`arrived`: when the last wait for a batch ended. `silence`: the seconds since then."""
         points = self._points
         if delivered > (points[-1][1] if points else 0):
             points.append((arrived, delivered))
+        elif points:  # that wait ended with no batch
+            arrived, silence = points[-1][0], silence + arrived - points[-1][0]
         while (
             len(points) > 2
             and points[-1][0] - points[1][0] >= _WINDOW_S

@@ -89,7 +89,8 @@ class Recorder:
         at, gist = self._written or (0.0, None)
         if report.gist != gist or report.elapsed - at >= _EVERY_S:
             self._written = report.elapsed, report.gist
-            self._extend_timeline(evidence)
+            if report.state == "running":  # the last report's rate is the whole run's
+                self._extend_timeline(evidence)
             self._record.write(self._scene.context.cell_id, report, _kept(evidence), tuple(self._timeline))
             if report.state != "running" and self._scene.context.cell_id:  # a page may have missed it
                 self._record.note_outcome(report)

@@ -24,7 +24,7 @@ from nbguard.loader.pool import Pool
 from nbguard.loader.repair.override import WorkerOverride
 from nbguard.loader.repair.reach import Reach
 from nbguard.loader.repair.repairs import Repairs
-from nbguard.loader.repair.teardown import await_hung_up, retire
+from nbguard.loader.repair.teardown import await_hung_up, end_unreachable, retire
 from nbguard.loader.track import NO_TRACK, Track
 from nbguard.loader.tracks import Tracks, find_pool
 from nbguard.log import logger
@@ -312,6 +312,8 @@ class Tap:
             with self._careful():
                 for member in members:
                     member.dismiss()
+                if pool and self.repairs.allowed:
+                    end_unreachable(iterator, pool)
             try:
                 with self.repairs.shutting_down(iterator):
                     stock(iterator)

@@ -49,6 +49,7 @@ class Track:
     steps_before: int = 0  # the tap's count when this epoch began
     exhausted: bool = False
     starting: bool = False
+    spare: bool = False  # its iterator was made by a progress bar, which will make another to use
     waiter: int = 0  # the thread that is inside the loader
     waited: float = 0.0  # seconds inside the loader
     _began: float = field(default_factory=time.perf_counter)

@@ -10,7 +10,9 @@ import collections
 import inspect
 import itertools
 import sys
+import traceback
 import weakref
+from types import FrameType
 from typing import Any
 
 from nbguard.agent.facts import frames_from
@@ -51,9 +53,15 @@ class Tracks:
 
     def begin_epoch(self, loader: Any, iterator: Any) -> Track:
         track, key = self.by_iterator.get(iterator), id(loader)
-        if track is None and (last := self._by_loader.get(key)) and last.loader() is loader:
-            track = last if last.free else None
-        track = self._by_loader[key] = track or self._at(frames_from(sys._getframe(3)))
+        spare = _is_a_new_bars(sys._getframe(3))
+        if track is None and spare:
+            track = Track(next(self._keys), frames_from(sys._getframe(3)))
+        else:
+            if track is None and (last := self._by_loader.get(key)) and last.loader() is loader:
+                track = last if last.free else None
+            track = self._by_loader[key] = track or self._at(frames_from(sys._getframe(3)))
+        track.epoch -= track.spare and not track.batch  # persistent workers' one iterator begins twice
+        track.spare = spare
         if (earlier := track.iterator()) is not None and earlier is not iterator:
             self.by_iterator[earlier] = Track(0, ())  # it is exhausted; keep it off the card
         while self._failed:  # the cell goes on, so that exception was handled
@@ -94,6 +102,15 @@ class Tracks:
             track.loader = track.iterator = NO_TRACK.iterator  # their callbacks lead back here
             if track.pool:
                 track.pool.state = None
+
+
+def _is_a_new_bars(frame: FrameType) -> bool:
+    """`tqdm.auto` calls `iter` as a bar is made, in case it is used in an `async for`."""
+    callers = (each for each, _ in itertools.islice(traceback.walk_stack(frame), 6))
+    return any(
+        each.f_code.co_name == "__init__" and each.f_globals.get("__name__") == "tqdm.asyncio"
+        for each in callers
+    )
 
 
 def _is_unwinding() -> bool:

@@ -42,8 +42,9 @@ class WorkerHandle:
         self.unequipped = slot is None  # it will never have an agent
         self._slot, self._slots = slot, slots
         self._lock = threading.RLock()
+        self._last_words: list[int] = []
         if slot:
-            self._remove = weakref.finalize(self, _remove_slot, slot, os.getpid())
+            self._remove = weakref.finalize(self, _remove_slot, slot, os.getpid(), self._last_words)
 
     @property
     def has_agent(self) -> bool:
@@ -63,6 +64,7 @@ class WorkerHandle:
                 self._check_life()
             # In a cycle, the collector removes the slot before torch's __del__ gets here.
             if (slot := self._slot) is None or not self._remove.alive:
+                self.words = self._last_words or self.words
                 return
             self.words = list(slot.words)
             self.pid = self.pid or self.words[word.PID]
@@ -157,6 +159,7 @@ def _exists(pid: int) -> bool:
     return False
 
 
-def _remove_slot(slot: Slot, owner: int) -> None:
+def _remove_slot(slot: Slot, owner: int, last_words: list[int]) -> None:
     if os.getpid() == owner:  # a forked child may collect its copy of a WorkerHandle
+        last_words += slot.words
         slot.remove()

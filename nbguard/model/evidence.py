@@ -104,6 +104,7 @@ class Loader:
     start_method: str = ""
     own_timeout: float = 0
     has_init_fn: bool = False
+    spare: bool = False  # a progress bar has started it, and nothing uses it
     site: Frame | None = None  # the line that iterates it
     epoch: int = 0
     batch: int = 0

@@ -1,16 +1,20 @@
 """A card says what is true now, whatever became of its kernel, its page or its server."""
 
+import json
 import re
+from pathlib import Path
 
 import nbformat
 import psutil
 import pytest
 from playwright.sync_api import expect
 
+from tests.kernel import eventually
 from tests.lab import Server
 
 pytestmark = [pytest.mark.browser, pytest.mark.linux, pytest.mark.slow]
 
+SAMPLES, PANEL = Path(__file__).parents[1] / "samples", "application/vnd.nbguard.panel+json"
 LOAD = "%load_ext nbguard\nimport ctypes, os, time"
 WAITS = "%%guarded_train\nwhile not os.path.exists('{}'):\n    time.sleep(0.1)"
 CRASH = "%%guarded_train\nctypes.string_at(0)"
@@ -80,8 +84,8 @@ def test_a_crash_report_stays_until_its_cell_is_mended(open_tab, minor):
     assert [each.output_type for each in tab.save().cells[1].outputs] == ["stream"]
 
 
-def test_a_panel_that_a_release_saved_as_widgets_alone(open_tab, server):
-    tab = open_tab("pass", first="pass")
+def test_saved_panels_open_with_their_widgets_gone(open_tab, server):
+    tab = open_tab("pass", "pass", first="pass")
     notebook = tab.save()
     data = {
         "text/plain": "nbguard: run %nbguard report for a copy of this report to paste in a forum.",
@@ -92,8 +96,15 @@ def test_a_panel_that_a_release_saved_as_widgets_alone(open_tab, server):
         },
     }
     notebook.cells[1].outputs = [nbformat.v4.new_output("display_data", data)]
+    offers = json.loads((SAMPLES / "panel-schema-1.json").read_bytes())
+    notebook.cells[2].outputs = [nbformat.v4.new_output("display_data", data | {PANEL: offers})]
     nbformat.write(notebook, server.folder / "notebooks" / tab.name)
 
     tab.open()
 
     expect(tab.output(1)).to_have_text(data["text/plain"])
+    expect(tab.output(2).locator("textarea")).to_have_value(offers["markdown"])
+    tab.output(2).get_by_role("button", name="Free GPU memory").click()
+    expect(tab.output(2).locator("[aria-live]")).not_to_be_empty()
+    tab.output(2).get_by_role("button", name="saves the model").click()
+    assert eventually(lambda: tab.sources[3:]) == ["%nbguard save"]

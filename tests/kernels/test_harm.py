@@ -246,3 +246,22 @@ def test_a_suspended_companion_blocks_no_write(start_kernel):
     companion.suspend()
 
     assert kernel.start("%%guarded_train\nos.write(2, b'x' * 10**6)").wait(limit=20).result == "1000000"
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_collecting_an_iterator_that_a_bar_left_behind_waits_for_no_worker(kernel, method):
+    kernel.quiet(f"""
+        %%guarded_train
+        import gc, tqdm.auto
+        gc.collect(), gc.disable()
+        before = set(multiprocessing.active_children())
+        list(tqdm.auto.tqdm(DataLoader(range(8), num_workers=2, multiprocessing_context={method!r})))
+        left, waits = set(multiprocessing.active_children()) - before, []
+        for process in left:
+            process.join = lambda timeout, p=process: (type(p).join(p, timeout), waits.append(p.is_alive()))
+        time.sleep(1)
+    """)
+
+    cell = kernel.quiet("%%guarded_train\ngc.enable(), gc.collect()\nwaits")
+
+    assert cell.result == "[False, False]"

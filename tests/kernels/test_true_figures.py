@@ -33,6 +33,22 @@ def test_memory_counts_shared_pages_once(kernel):
     assert shown == pytest.approx(sum(each.pss for each in memory), rel=0.3)
 
 
+@pytest.mark.parametrize("bar", ["tqdm.tqdm", "tqdm.auto.tqdm"])
+@pytest.mark.parametrize("options", ["", "num_workers=1", "num_workers=1, persistent_workers=True"])
+def test_epochs_under_a_bar(kernel, bar, options):
+    cell = kernel.quiet(f"""
+        %%guarded_train
+        import gc, tqdm.auto
+        loader = DataLoader(Rows(), 8, {options})
+        for epoch in range(3):
+            list({bar}(loader))
+        del loader
+        gc.collect()
+    """)
+
+    assert [(each["epoch"], each["batch"]) for each in cell.report["loaders"]] == [(3, 8)]
+
+
 def test_a_sample_that_always_hangs_is_being_retried(kernel):
     loader = "DataLoader(Rows(lambda: queue.Queue().get()), num_workers=1)"
     cell = kernel.start(f"%%guarded_train --recover --timeout 2\nlist({loader})")

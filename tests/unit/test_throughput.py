@@ -36,3 +36,9 @@ def test_nor_when_all_batches_came_before_the_first_look():
     rates = readings([0.1, 0.2, 0.3], 12, every=1)
 
     assert (rates[1], rates[11]) == (2, 0)
+
+
+def test_nor_when_a_long_wait_ends_in_an_error():
+    meter = Throughput()
+
+    assert [meter.read(at, count, 0, 0) for at, count in [(1, 5), (2, 10), (20, 10)]] == [4, 5, 0]

@@ -26,6 +26,8 @@ def _health(worker: Worker, stuck: bool) -> Health:
 
 def loader_statuses(evidence: Evidence, findings: tuple[Finding, ...]) -> tuple[LoaderStatus, ...]:
     stuck = {(f.loader, f.worker) for f in findings if f.code == "worker-stuck" and f.alarm}
+    troubled = {finding.loader for finding in findings}
+    shown = [loader for loader in evidence.loaders if not loader.spare or loader.key in troubled]
     return tuple(
         LoaderStatus(
             loader.key,
@@ -50,7 +52,7 @@ def loader_statuses(evidence: Evidence, findings: tuple[Finding, ...]) -> tuple[
                 for worker in loader.workers
             ),
         )
-        for loader in evidence.loaders[:_MOST_LOADERS]
+        for loader in shown[:_MOST_LOADERS]
     )
 
 

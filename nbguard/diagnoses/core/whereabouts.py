@@ -72,7 +72,8 @@ def sentence(evidence: Evidence) -> str:
         return ""
     doing = _activity(where, evidence)
     doing, length = doing[0].upper() + doing[1:], duration(where.seconds)
-    there = own.quoted + _library_call(frames)
+    call = _library_call(frames)
+    there = own.quoted + (call.removeprefix(",") if own.quoted.endswith(":") else call)
     if where.loop:
         lines = (
             f"{where.loop[0]} to {where.loop[-1]}" if len(where.loop) > 1 else f"around line {where.loop[0]}"

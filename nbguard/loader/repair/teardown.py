@@ -81,15 +81,34 @@ def retire_interrupted(tracks: Iterable[Track]) -> None:
             retire(iterator)
 
 
+def end_unreachable(iterator: Any, pool: Pool) -> None:
+    """The collector closes a cycle's queues first, so torch cannot tell these workers to leave.
+
+    It would wait five seconds for each, and then do the same. `tqdm.auto` leaves such an iterator behind
+    with each bar, and a guard's own objects make the collector come sooner.
+    """
+    state = vars(iterator)
+    for member, queue in zip(pool.members, state.get("_index_queues", ()), strict=False):
+        cut_off = queue._close is not None and not queue._close.still_active()
+        if cut_off and not state.get("_shutdown") and member.phase == "idle" and member.process:
+            _hide_deaths(iterator)
+            member.process.terminate()
+
+
+def _hide_deaths(iterator: Any) -> None:
+    """From torch's SIGCHLD handler, which would raise."""
+    if vars(iterator).get("_worker_pids_set"):
+        iterator._worker_pids_set = False
+        sys.modules["torch.utils.data._utils.signal_handling"]._remove_worker_pids(id(iterator))
+
+
 def retire(iterator: Any) -> None:
     state = vars(iterator)
     if state.get("_next_data") is _refuse:
         return
     pool: Pool = state.get(ATTRIBUTE) or Pool.from_outside(iterator)
     state.update(_shutdown=True, _next_data=_refuse, _reset=start_afresh)
-    if state.get("_worker_pids_set"):  # or torch's SIGCHLD handler would report these deaths
-        state["_worker_pids_set"] = False
-        sys.modules["torch.utils.data._utils.signal_handling"]._remove_worker_pids(id(iterator))
+    _hide_deaths(iterator)
     if "_pin_memory_thread_done_event" in state:
         state["_pin_memory_thread_done_event"].set()
     kill(pool.members)
