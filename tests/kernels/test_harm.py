@@ -265,3 +265,19 @@ def test_collecting_an_iterator_that_a_bar_left_behind_waits_for_no_worker(kerne
     cell = kernel.quiet("%%guarded_train\ngc.enable(), gc.collect()\nwaits")
 
     assert cell.result == "[False, False]"
+
+
+def test_an_interrupt_that_leaves_a_queues_lock_taken_ends_the_cell(kernel):
+    cell = kernel.run("""
+        %%guarded_train
+        from unittest import mock
+        def put(queue, task, stock=multiprocessing.queues.Queue.put, kernel=os.getpid()):
+            stock(queue, task)
+            if os.getpid() == kernel:
+                queue._notempty.acquire()
+                raise KeyboardInterrupt
+        with mock.patch.object(multiprocessing.queues.Queue, "put", put):
+            iter(DataLoader(Rows(), num_workers=1))
+    """)
+
+    assert (cell.report["state"], cell.alarms) == ("interrupted", set())

@@ -171,9 +171,8 @@ def test_interrupts_at_random_moments(storm):
 
         assert not cell.alarms, cell.text
         assert cell.result in (None, storm.expected)
-        assert not endless or (cell.error and cell.report["state"] in ("interrupted", "failed")), (
-            cell.stderr + cell.text
-        )
+        # There may be no error to read: torch's SIGCHLD handler can raise while IPython writes it.
+        assert not endless or cell.report["state"] in ("interrupted", "failed"), cell.stderr + cell.text
 
 
 def test_a_flood_of_broken_text_with_the_gil_held(storm):

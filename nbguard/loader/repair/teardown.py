@@ -114,6 +114,9 @@ def retire(iterator: Any) -> None:
     kill(pool.members)
     bury(pool.members)
     for queue in state.get("_index_queues", ()):
+        # An interrupt inside `put` can leave this taken, and closing would wait for it for ever.
+        queue._notempty.acquire(timeout=_JOIN_S)
+        queue._notempty.release()
         queue.cancel_join_thread()
         queue.close()
     pool.state = None
