@@ -7,6 +7,7 @@ class that has been redefined since, or was defined inside a function.
 
 from __future__ import annotations
 
+import os
 import sys
 import weakref
 from collections.abc import Callable
@@ -19,8 +20,10 @@ _latest: dict[int, int] = {}  # each number's copy, where a pool's tasks bring o
 _versions: dict[str, int] = {}  # of the kernel's globals that this worker has
 
 
-def arrive(number: int, name: str, make: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+def arrive(sender: int, number: int, name: str, make: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
     """In the worker. With a `name`, it is also put in `__main__`, for the dataset's own pickles."""
+    if sender == os.getpid():
+        return originals[number]
     copy = make(*arguments)
     if _versions:
         _copies.pop(_latest.get(number, 0), None)
@@ -33,6 +36,13 @@ def arrive(number: int, name: str, make: Callable[..., Any], arguments: tuple[An
 
 def main_namespace() -> dict[str, Any]:
     return vars(sys.modules["__main__"])
+
+
+def fill_if_abroad(definition: Any, given: tuple[int, Callable[..., None], Any]) -> None:
+    """A Pool that is terminated reads its unsent tasks back. That must change nothing in the kernel."""
+    sender, fill, state = given
+    if sender != os.getpid():
+        fill(definition, state)
 
 
 def fill_function(function: Any, given: tuple[Callable[..., None], Any, dict[str, int]]) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import os
 import types
 from typing import Any
 
@@ -32,10 +33,11 @@ class TaskShipment(Shipment):
             return recipe
         main, is_function = shipped.main_namespace(), type(value) is types.FunctionType
         self.news[id(value.__code__ if is_function else value)] = value
+        make, arguments, state, _, _, fill = recipe
         if is_function and value.__globals__ is main:
-            make, arguments, state, _, _, fill = recipe
             versions = {name: self._version(name, each) for name, each in state[1]["__globals__"].items()}
-            recipe = make, arguments, (fill, state, versions), None, None, shipped.fill_function
+            state, fill = (fill, state, versions), shipped.fill_function
+        recipe = make, arguments, (os.getpid(), fill, state), None, None, shipped.fill_if_abroad
         # There may be a new closure for each task, and those are not worth holding.
         fleeting = is_function and main.get(value.__name__) is not value
         return recipe if fleeting else super()._numbered(value, recipe)

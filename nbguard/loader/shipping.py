@@ -10,6 +10,7 @@ from __future__ import annotations
 import contextlib
 import io
 import marshal
+import os
 import sys
 import threading
 import types
@@ -113,7 +114,7 @@ class Shipment:
             return recipe
         self.sent[id(value)] = shipped.originals[id(value)] = value
         current = vars(sys.modules["__main__"]).get(value.__name__) is value
-        return shipped.arrive, (id(value), value.__name__ * current, *recipe[:2]), *recipe[2:]
+        return shipped.arrive, (os.getpid(), id(value), value.__name__ * current, *recipe[:2]), *recipe[2:]
 
 
 def _needs_shipping(definition: Any) -> bool:

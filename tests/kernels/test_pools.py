@@ -296,6 +296,27 @@ def test_what_a_cell_defines_works_as_if_forked(start_kernel, method):
     assert kernel.ok("'reducer_override' in vars(multiprocessing.reduction.ForkingPickler)").result == "False"
 
 
+def test_a_spawned_pool_that_ends_with_tasks_unsent_leaves_the_kernel_as_it_was(kernel):
+    cell = kernel.quiet("""
+        %%guarded_train
+        history = []
+        class Job:
+            done = []
+            def size(self): return len(history)
+        def slow(job):
+            return time.sleep(9), history
+        mine = lambda: (history, Job, Job.done, Job.size, slow)
+        before, spawn = mine(), multiprocessing.get_context("spawn")
+        with spawn.Pool(1) as pool:
+            pool.map_async(slow, [Job()] * 4, 1), pool.apply_async(lambda: history), time.sleep(0.5)
+        with spawn.Pool(1) as pool:
+            answer = pool.apply(lambda: Job().size())
+        answer, [a is b for a, b in zip(before, mine())]
+    """)
+
+    assert cell.result == "(0, [True, True, True, True, True])"
+
+
 def test_a_spawned_pool_that_is_only_observed(start_kernel):
     kernel = start_kernel(prelude="import multiprocessing\ndef clean_row(row): return row")
 
