@@ -40,6 +40,8 @@ def test_a_refusal_by_the_system_is_explained():
 
 
 def test_doctor_sees_a_disabled_extension_and_mends_it(nbguard, tmp_path):
+    pytest.importorskip("jupyterlab")
+
     def problems():
         checks = json.loads(nbguard("doctor", "--json").stdout)["checks"]
         return {c["name"]: c["mend"] for c in checks if c["status"] == "problem" and "extension" in c["name"]}

@@ -49,13 +49,19 @@ class StackService:
             number = stack_signal()
             faulthandler.register(number, self._faults, all_threads=True)
             slot.words[word.STACK_SIGNAL] = number
+        self._unstarted = threading.Lock()
+        self._unstarted.acquire()
         _thread.start_new_thread(self._answer, ())  # a Thread would make the worker wait for its start
 
     def catch_faults(self) -> None:
         """Call this after torch has installed its handlers; they still run, after ours."""
+        # From 3.13, a thread that has yet to run ends the dump of every stack.
+        if sys.version_info >= (3, 13) and self._unstarted.acquire(timeout=1):
+            self._unstarted.release()
         faulthandler.enable(self._faults, all_threads=True)
 
     def _answer(self) -> None:
+        self._unstarted.release()
         words, answered = self._slot.words, 0
         words[word.AGENT_THREAD] = threading.get_native_id()
         with contextlib.suppress(OSError), open("/proc/thread-self/comm", "wb", buffering=0) as name:

@@ -27,7 +27,7 @@ def test_an_error_stops_run_all_and_keeps_its_line_number(kernel):
     cell = kernel.run("%%guarded_train\nx = 1\n\nraise ValueError('mine')")
 
     assert (cell.status, cell.error, cell.findings) == ("error", "ValueError: mine", [])
-    assert "line 4" in re.sub(r"\x1b\[[\d;]*m", "", "".join(cell.traceback))
+    assert "-> 4 raise" in re.sub(r"\x1b\[[\d;]*m", "", "".join(cell.traceback))
 
 
 def test_debug_opens_in_the_frame_that_failed(kernel):
