@@ -5,4 +5,5 @@ export default [
   { ignores: ['bundle', 'lib'] },
   js.configs.recommended,
   ...typescript.configs.strict,
+  { files: ['bundler.config.js'], languageOptions: { sourceType: 'commonjs' } },
 ];
