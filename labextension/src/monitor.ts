@@ -26,6 +26,7 @@ export class Monitor {
   private latest: Detail | null = null;
   private chosen = '';
   private outcomes = new Map<string, Outcome>();
+  private awaited = new WeakSet<Outcome>();
   private poll: Poll;
 
   constructor(
@@ -94,6 +95,7 @@ export class Monitor {
   /** Gives the function that tells an action's result, unless that cell has ended meanwhile. */
   begin(kernel: string, message: string): (outcome: Outcome | null) => void {
     const waiting = { message };
+    this.awaited.add(waiting);
     this.tell(kernel, waiting);
     return outcome => this.outcomeOf(kernel) === waiting && this.tell(kernel, outcome);
   }
@@ -128,11 +130,11 @@ export class Monitor {
       this.kernels = await this.api.list();
       for (const { kernel_id: id, run, state, idle } of this.kernels) {
         const was = before.get(id);
-        if (
-          was?.run !== run ||
-          (state === 'not-guarded' && was.state !== state) ||
-          was.idle !== idle
-        ) {
+        const outcome = this.outcomeOf(id);
+        const changed =
+          was?.run !== run || (state === 'not-guarded' && was.state !== state) || was.idle !== idle;
+        // A change that is reported while an answer is awaited may be older than the question.
+        if (changed && outcome && !this.awaited.has(outcome)) {
           this.outcomes.delete(id);
         }
       }

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import os
 import sys
 from collections.abc import Callable, Iterator
 from threading import get_ident
@@ -307,6 +308,8 @@ class Tap:
     def _wrap_shutdown(self, stock: Any) -> Any:
         def _shutdown_workers(iterator: Any) -> None:
             __tracebackhide__ = True
+            if any(each._parent_pid != os.getpid() for each in vars(iterator).get("_workers", ())[:1]):
+                return  # a worker collects the kernel's garbage; torch would only print an AssertionError
             pool: Pool | None = vars(iterator).get(pools.ATTRIBUTE) if self._open else None
             members = pool.members if pool else []
             with self._careful():

@@ -86,8 +86,11 @@ def _peer(inode: int) -> int:
     return int(peer) if kind == _BY_FAMILY else 0
 
 
-def lock_holders(status: os.stat_result) -> set[int]:
+def lock_holders(status: os.stat_result, awaited: bool = False) -> set[int]:
+    """`awaited`: none unless somebody still waits, since the waiter may just have become the holder."""
     rows = [line.split() for line in Path("/proc/locks").read_text().splitlines()]
+    if awaited and not any(row[1] == "->" and row[6].endswith(f":{status.st_ino}") for row in rows):
+        return set()
     return {int(row[4]) for row in rows if row[1] != "->" and row[5].endswith(f":{status.st_ino}")}
 
 
@@ -102,7 +105,7 @@ def is_exposed(pid: int, first_argument: int | None, futex: bool, root: int) -> 
         path = f"/proc/{pid}/fd/{first_argument}"
         name, status = os.readlink(path), os.stat(path)
         if stat.S_ISREG(status.st_mode):
-            holders = lock_holders(status)
+            holders = lock_holders(status, awaited=True)
             return not (holders and holders <= _family(root))
         if name.startswith("socket:"):
             name = f"socket:[{_peer(status.st_ino)}]"

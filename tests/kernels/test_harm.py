@@ -267,6 +267,15 @@ def test_collecting_an_iterator_that_a_bar_left_behind_waits_for_no_worker(kerne
     assert cell.result == "[False, False]"
 
 
+def test_a_worker_that_collects_the_kernels_old_iterator_prints_nothing(kernel):
+    kernel.ok("import gc; gc.disable(); ring = [iter(DataLoader(Rows(), num_workers=1))]; ring += [ring]")
+    kernel.ok("del ring")
+
+    cell = kernel.quiet("%%guarded_train\nlist(DataLoader(Rows(gc.collect), num_workers=1))\ngc.enable()")
+
+    assert (cell.stderr, cell.report["noise"]) == ("", 0)
+
+
 def test_an_interrupt_that_leaves_a_queues_lock_taken_ends_the_cell(kernel):
     cell = kernel.run("""
         %%guarded_train
