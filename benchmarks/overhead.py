@@ -45,7 +45,7 @@ def run(folder: Path) -> None:
         compare(kernel, "a sample, in a worker", "in_worker()", 20, "µs")
         for workers in (0, 2):
             compare(kernel, f"CNN step, {workers} workers", f"cnn({workers})", 40, "ms", ratio=True)
-            found = pairs(kernel, EPOCHS.format(workers=workers), 60, cpu_time)
+            found = pairs(kernel, EPOCHS.format(workers=workers), 30, cpu_time)
             show("  the CPU time of a cell of 480 steps", [b / a for a, b in found], "x")
         kernel.ok("globals().update({f'v{n}': [n] for n in range(10 * len(globals()))})")
         empty_cells(kernel, "an empty cell, at ten times the variables")

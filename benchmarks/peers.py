@@ -24,8 +24,8 @@ MEASURES = (
     ("empty loop, a batch", "empty()", "µs", 60),
     ("CNN step, 0 workers", "cnn(0)", "ms", 20),
     ("CNN step, 2 workers", "cnn(2)", "ms", 20),
-    ("CPU time of 480 steps, 0 workers", EPOCHS.format(workers=0), "s", 20),
-    ("CPU time of 480 steps, 2 workers", EPOCHS.format(workers=2), "s", 20),
+    ("CPU time of 480 steps, 0 workers", EPOCHS.format(workers=0), "s", 8),
+    ("CPU time of 480 steps, 2 workers", EPOCHS.format(workers=2), "s", 8),
 )
 
 
