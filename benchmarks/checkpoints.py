@@ -57,7 +57,7 @@ WAYS = {
 }
 LONG = """%%guarded_train --resume --checkpoint-every 0.2
 for step, (x,) in enumerate(DataLoader(TensorDataset(torch.randn(320_000, 8)), 32, True)):
-    if reached is None: reached = time.perf_counter(), step
+    os.environ.setdefault('REACHED', str((time.perf_counter(), step)))  # a variable would be restored
     small(x).sum().backward()
     if step == 9_999: raise EOFError
 """
@@ -91,7 +91,7 @@ def run(folder: Path) -> None:
                     "x",
                 )
                 show("  the memory added", memory, "MiB")
-        kernel.ok("small, reached = nn.Linear(8, 1), None"), kernel.run(LONG)
-        kernel.ok("reached, began = None, time.perf_counter()"), kernel.run(LONG)
-        seconds, step = value(kernel, "reached[0] - began, reached[1]")
+        kernel.ok("small = nn.Linear(8, 1)"), kernel.run(LONG)
+        kernel.ok("del os.environ['REACHED']; began = time.perf_counter()"), kernel.run(LONG)
+        seconds, step = value(kernel, "at, step = eval(os.environ['REACHED']); at - began, step")
         show(f"resuming at batch {step:,} of 10,000", [seconds], "s")
