@@ -276,6 +276,25 @@ def test_a_worker_that_collects_the_kernels_old_iterator_prints_nothing(kernel):
     assert (cell.stderr, cell.report["noise"]) == ("", 0)
 
 
+@pytest.mark.parametrize("delay", [0, 0.2])
+def test_an_interrupt_just_after_a_fork_leaves_no_worker(kernel, delay):
+    kernel.ok("import multiprocessing.popen_fork as forking; from unittest import mock")
+    cell = kernel.run(f"""
+        %%guarded_train
+        def launch(popen, process, stock=forking.Popen._launch):
+            run = process.run
+            process.run = lambda: (time.sleep({delay}), run())
+            stock(popen, process)
+            print(popen.pid)
+            raise KeyboardInterrupt
+        with mock.patch.object(forking.Popen, "_launch", launch):
+            iter(DataLoader(Rows(), num_workers=1, multiprocessing_context="fork"))
+    """)
+
+    assert (cell.report["state"], cell.alarms) == ("interrupted", set())
+    assert not psutil.pid_exists(int(cell.stdout))
+
+
 def test_an_interrupt_that_leaves_a_queues_lock_taken_ends_the_cell(kernel):
     cell = kernel.run("""
         %%guarded_train

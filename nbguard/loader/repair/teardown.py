@@ -111,6 +111,8 @@ def retire(iterator: Any) -> None:
     _hide_deaths(iterator)
     if "_pin_memory_thread_done_event" in state:
         state["_pin_memory_thread_done_event"].set()
+    if pool.start_method == "fork" and pool.members:
+        _await_pid(pool.members[-1])
     kill(pool.members)
     bury(pool.members)
     for queue in state.get("_index_queues", ()):
@@ -123,6 +125,15 @@ def retire(iterator: Any) -> None:
     # A traceback may keep the iterator for a long time; it need not keep pipes and batches too.
     state.pop(rebuilding.ATTRIBUTE, None)
     state.update(_workers=[], _index_queues=[], _task_info={})
+
+
+def _await_pid(member: WorkerHandle) -> None:
+    """After an interrupt inside `start()`, only the agent can tell whether there is a child, and which."""
+    deadline = time.monotonic() + _GRACE_S
+    member.refresh()
+    while member.process and not member.pid and time.monotonic() < deadline:
+        time.sleep(0.01)
+        member.refresh()
 
 
 def kill(members: list[WorkerHandle]) -> None:
@@ -161,6 +172,7 @@ def _reap(member: WorkerHandle) -> None:
     if member.process is not None and member.process._popen is not None:
         member.process.join(_JOIN_S)
     elif member.process is not None and member.pid and sys.platform != "win32":
+        _kill(member)  # its pid may have become known only since the first try
         with contextlib.suppress(ChildProcessError):
             os.waitpid(member.pid, 0)
 
