@@ -44,10 +44,13 @@ def ours(steps):
         train(steps, lambda: setattr(keeper, "wanted", "soon"))
 def theirs(steps):
     import ravex
-    @ravex.train_loop(checkpoint_every=steps * 2 // 3 - steps // 10, resume=False)
+    @ravex.train_loop(checkpoint_every=steps * 2 // 3 - steps // 10, resume=False, backend="torch_save", checkpoint_on_exit=False)
     def run():
+        global optimizer
+        optimizer = torch.optim.SGD(model[0].parameters(), 1e-4)  # Ravex follows each in one run only
         ravex.track(model, optimizer), train(steps)
-    run()
+    try: run()
+    finally: assert len([*__import__("pathlib").Path("checkpoints").glob("*.pt")]) == 1
 """
 WAYS = {
     "no copy": "lambda: train({steps})",
