@@ -2,6 +2,7 @@
 
 import copy
 import re
+import sys
 from pathlib import Path
 
 import nbformat
@@ -11,11 +12,23 @@ from nbclient.exceptions import DeadKernelError
 
 from tests.kernel import MIME, environment
 
+TOUR = Path(__file__).parents[1] / "notebooks/tour.ipynb"
+
+
+def test_the_tour_says_what_to_install():
+    cells = nbformat.read(TOUR, 4).cells
+    code = "\n".join(cell.source for cell in cells if cell.cell_type == "code")
+
+    imported = set(re.findall(r"^(?:from|import) (\w+)", code, re.MULTILINE))
+
+    assert imported - sys.stdlib_module_names - {"torch", "tour_data"} == {"sklearn"}  # it writes that one
+    assert "%pip install scikit-learn" in cells[0].source
+
 
 @pytest.mark.slow
 @pytest.mark.timeout(400)
 def test_the_tour(tmp_path):
-    notebook = nbformat.read(Path(__file__).parents[1] / "notebooks/tour.ipynb", 4)
+    notebook = nbformat.read(TOUR, 4)
 
     with pytest.raises(DeadKernelError):
         NotebookClient(notebook, timeout=120).execute(cwd=str(tmp_path), env=environment(tmp_path))

@@ -1,3 +1,5 @@
+import re
+
 import nbformat
 import pytest
 from playwright.sync_api import expect
@@ -29,6 +31,25 @@ def test_rerun_runs_the_cell_as_it_is_now_even_after_a_reload(open_tab):
 
     expect(output).to_contain_text("got 64 rows")
     expect(output).to_contain_text("The rerun finished.")
+
+
+def luminance(colour):
+    """As WCAG defines it."""
+    parts = [int(part) / 255 for part in re.findall(r"\d+", colour)[:3]]
+    linear = [part / 12.92 if part <= 0.04045 else ((part + 0.055) / 1.055) ** 2.4 for part in parts]
+    return sum(weight * part for weight, part in zip((0.2126, 0.7152, 0.0722), linear, strict=True))
+
+
+def test_the_rerun_button_is_readable_in_both_themes(open_tab):
+    tab = open_tab(LOST_BATCH)
+    button = tab.finish(1).get_by_role("button", name="Rerun with num_workers=0")
+    for theme in ("JupyterLab Dark", "JupyterLab Light"):
+        tab.set_theme(theme)
+
+        colours = button.evaluate("e => [getComputedStyle(e).color, getComputedStyle(e).backgroundColor]")
+
+        darker, lighter = sorted(map(luminance, colours))
+        assert (lighter + 0.05) / (darker + 0.05) >= 4.5, (theme, colours)
 
 
 def test_the_buttons_of_a_notebook_that_is_not_trusted(open_tab, server):

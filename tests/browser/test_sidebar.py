@@ -108,6 +108,19 @@ def test_a_stuck_worker_is_stopped_from_the_keyboard(open_tab, app):
     expect(verdict(sidebar)).to_contain_text("Idle")
 
 
+def test_an_action_says_that_the_server_does_not_answer(open_tab):
+    tab = open_tab(STUCK)
+    tab.run(1)
+    sidebar = tab.open_sidebar()
+    expect(verdict(sidebar)).to_contain_text("Stuck")
+    tab.page.route("**/nbguard/**", lambda route: route.abort())
+
+    sidebar.get_by_role("button", name="Show stacks").click()
+
+    expect(sidebar).to_contain_text("The Jupyter server does not answer. Check that it is still running")
+    expect(sidebar).not_to_contain_text("Failed to fetch")
+
+
 def test_the_palette_and_the_status_bar_follow_the_notebook_in_front(open_tab):
     other, front = open_tab(HEALTHY), open_tab(STUCK)
     running, stuck, sidebar = other.run(1), front.run(1), front.open_sidebar()

@@ -33,6 +33,26 @@ def test_memory_counts_shared_pages_once(kernel):
     assert shown == pytest.approx(sum(each.pss for each in memory), rel=0.3)
 
 
+def test_memory_includes_the_ranks(kernel):
+    cell = kernel.start("""
+        %%guarded_train
+        def work(rank):
+            ballast = torch.ones(100_000_000)
+            for _ in DataLoader(range(10**6)):
+                if os.path.exists("go"): return
+                time.sleep(0.05)
+        torch.multiprocessing.start_processes(work, nprocs=2, start_method="fork")
+        os.remove("go")
+    """)
+    wanted = pytest.approx(psutil.Process(kernel.pid).memory_info().rss + 2 * 400e6, abs=200e6)
+
+    eventually(lambda: cell.wait(lambda cell: cell.cards) and status(kernel).timeline[-1:] != ())
+    eventually(lambda: status(kernel).timeline[-1].rss == wanted)
+    (kernel.folder / "go").touch()
+
+    assert (cell.wait().report["state"], len(cell.report["ranks"])) == ("finished", 2)
+
+
 @pytest.mark.parametrize("bar", ["tqdm.tqdm", "tqdm.auto.tqdm"])
 @pytest.mark.parametrize("options", ["", "num_workers=1", "num_workers=1, persistent_workers=True"])
 def test_epochs_under_a_bar(kernel, bar, options):
