@@ -1,6 +1,7 @@
 """Abuse. NBGUARD_STORM=full gives the long form."""
 
 import ast
+import contextlib
 import os
 import random
 import shutil
@@ -139,11 +140,14 @@ def test_an_interrupt_during_set_up_still_stops_the_cell(storm):
     storm.ok("""
         from nbguard.loader.tap import Tap
         install = Tap.install
-        Tap.install = lambda tap: (signal.raise_signal(signal.SIGINT), install(tap))
+        def interrupted_once(tap):
+            Tap.install = install
+            signal.raise_signal(signal.SIGINT), install(tap)
+        Tap.install = interrupted_once
         %nbguard auto
     """)
 
-    cell = storm.run("Tap.install = install; time.sleep(60)")
+    cell = storm.run("time.sleep(60)")
 
     assert cell.error.startswith("KeyboardInterrupt")
     storm.ok("%nbguard off")
@@ -185,6 +189,13 @@ def test_a_flood_of_broken_text_with_the_gil_held(storm):
     assert len(cell.stderr) < 100_000
 
 
+def lead_to_a_full_disk(path):
+    """The name is taken for a moment in each write."""
+    with contextlib.suppress(FileExistsError):
+        path.symlink_to("/dev/full")
+        return True
+
+
 @pytest.mark.parametrize("blow", ["deleted", "full", "companion"])
 def test_a_blow_in_mid_run(storm, blow):
     storm.quiet("%%guarded_train\npass")
@@ -196,7 +207,7 @@ def test_a_blow_in_mid_run(storm, blow):
     elif blow == "deleted":
         shutil.rmtree(storm.records[0].parent, ignore_errors=True)
     else:
-        (storm.records[0] / "state.json.new").symlink_to("/dev/full")
+        eventually(lambda: lead_to_a_full_disk(storm.records[0] / "state.json.new"))
 
     assert (cell.wait().result, cell.alarms) == (storm.expected, set())
     assert (cell.report["state"], cell.report["loaders"][0]["epoch"]) == ("finished", 3)

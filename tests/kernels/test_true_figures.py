@@ -37,6 +37,7 @@ def test_memory_includes_the_ranks(kernel):
     cell = kernel.start("""
         %%guarded_train
         def work(rank):
+            torch.set_num_threads(1)  # the kernel's OpenMP threads are not forked
             ballast = torch.ones(100_000_000)
             for _ in DataLoader(range(10**6)):
                 if os.path.exists("go"): return
