@@ -23,7 +23,7 @@ class Awaited:
     thread: Any = None  # that it joins
     result: Any = None  # of a Pool's job
     queue: Any = None  # of the Pool that it is terminating
-    process: int = 0  # the pid of the Process that it joins
+    processes: tuple[int, ...] = ()  # the pids of those that it joins
     channel: Any = None  # one of multiprocessing's queues, pipes or events
     package: str = ""  # a library that polls its pool
     command: Any = None  # a Popen, or pexpect's like of it
@@ -59,7 +59,11 @@ def awaited_by(thread: int) -> Awaited:
             case "multiprocessing.pool", "_terminate_pool":
                 found.queue = frame.f_locals.get("inqueue")
             case "multiprocessing.process", "join":
-                found.process = getattr(_self(frame, found)._popen, "pid", 0)
+                found.processes = (getattr(_self(frame, found)._popen, "pid", 0),)
+            case "torch.multiprocessing.spawn", "join" if not found.processes:
+                launch = _self(frame, found)
+                ranks = [launch.processes[rank] for rank in list(launch.sentinels.values())]
+                found.processes = tuple(rank._popen.pid for rank in ranks if found.endless)
             case "multiprocessing.queues" | "multiprocessing.connection", "get" | "join" | "recv":
                 found.channel = _self(frame, found)
             case "multiprocessing.synchronize", "wait":

@@ -40,6 +40,18 @@ def _start_method(process: Any, package: str) -> str:
     return str(method or sys.modules[f"{package}.context"]._default_context.get_start_method())
 
 
+def _is_launched(process: Any) -> bool:
+    """By torch's `start_processes`, whose own target takes the user's function as its first argument."""
+    return getattr(vars(process).get("_target"), "__module__", None) == "torch.multiprocessing.spawn"
+
+
+def _runs_the_users_work(process: Any, package: str, caller: str) -> bool:
+    """A library's own processes, a DataLoader's among them, are that library's business."""
+    if helpers.kind_of(process) != "process" or origin_of(caller) == "user":
+        return True
+    return _is_launched(process) and _start_method(process, package) == "fork"
+
+
 def _held_locks() -> tuple[str, ...]:
     variables = list(shipped.main_namespace().items())
     return tuple(
@@ -87,9 +99,8 @@ class Starter:
         def start(process: Any) -> None:
             __tracebackhide__ = True
             with contextlib.ExitStack() as undo:
-                kind, caller = helpers.kind_of(process), sys._getframe(1).f_code.co_filename
-                # A library's own processes, a DataLoader's among them, are that library's business.
-                if os.getpid() == self._pid and (kind != "process" or origin_of(caller) == "user"):
+                caller = sys._getframe(1).f_code.co_filename
+                if os.getpid() == self._pid and _runs_the_users_work(process, package, caller):
                     with optional("Equipping a process"):
                         self._equip(process, package, undo)
                 stock(process)
@@ -131,7 +142,8 @@ class Starter:
             return
         slot, self._spare = self._spare, None
         slot = slot or (self._new_slot() if len(helpers.living) < helpers.MOST_EQUIPPED else None)
-        target = "" if pooled else name_of(vars(process).get("_target") or type(process))
+        function = process._args[0] if _is_launched(process) else vars(process).get("_target")
+        target = "" if pooled else name_of(function or type(process))
         held = _held_locks() if method == "fork" else ()
 
         known = [*process._args, *process._kwargs.values(), *shipped.main_namespace().values()] * (not pooled)

@@ -14,7 +14,9 @@ from nbguard.model.report import Finding, Fix
 from nbguard.model.units import duration
 
 _POOLS_OWN = ("/pool.py", "/futures/process.py", "/loky/", "/queues.py")
-_SPAWN = Fix('Or spawn them instead of forking, with multiprocessing.get_context("spawn")')
+_ONE_THREAD = Fix(
+    "Begin the function that they run with torch.set_num_threads(1), and for OpenCV with cv2.setNumThreads(0)"
+)
 _DRAIN = Fix("Take every item from the queue with get() first, and call join() only after that")
 
 
@@ -87,7 +89,7 @@ def _stuck_helper(crew: Crew, helper: Helper, seconds: float) -> Finding:
     lines += [f"{helper.name} (pid {process.pid}) is {waits.doing(process)}", *filter(None, [fork])]
     own = own_frame(frames)
     fixes = (
-        [stuck.before_forking(process), _SPAWN]
+        _after_a_fork(crew, process)
         if fork
         else [stuck.give_a_limit(own.place if own else "that task", True)]
     )
@@ -101,6 +103,15 @@ def _stuck_helper(crew: Crew, helper: Helper, seconds: float) -> Finding:
         tuple(fixes),
         "It is waiting, and nothing that could end its wait is running.",
     )
+
+
+def _after_a_fork(crew: Crew, process: Process) -> list[Fix]:
+    """Unlike a loader's workers, these start with as many native threads as the kernel."""
+    native = process.subject is not None and waits.in_native_code(process.subject)
+    launched = any(frame.within("/torch/multiprocessing/spawn.py") for frame in crew.awaited)
+    how = 'start_method="spawn"' if launched else 'multiprocessing.get_context("spawn")'
+    first = _ONE_THREAD if native else stuck.before_forking(process)
+    return [first, Fix(f"Or spawn them instead of forking, with {how}")]
 
 
 def _blocked_script(script: Script, evidence: Evidence) -> Finding | None:

@@ -123,7 +123,7 @@ class CrewObserver(Observer):
         ]
         for kind in ("pool", "executor"):
             crews.append(self._crew([h for h in ended if h.kind == kind], [], Crew(kind), moment))
-        crews.append(self._processes(awaited, moment))
+        crews.append(self._processes(awaited, {rank.pid for rank in evidence.ranks}, moment))
         for shipment in self._starter.shipments:
             news, shipment.news = shipment.news, {}
             if len(self._shipped) < _MOST_PARTS:
@@ -166,18 +166,19 @@ class CrewObserver(Observer):
             and unchanged >= _QUIET_S * (3 if crew.helpers[-1:] and not crew.helpers[-1].death else 1),
         )
 
-    def _processes(self, awaited: Awaited, moment: Moment) -> Crew:
+    def _processes(self, awaited: Awaited, guarded: set[int], moment: Moment) -> Crew:
+        """Those that have a guard of their own tell of their waits themselves."""
         channel = awaited.channel
         members = [h for h in self._members(None) if h not in self._earlier or channel in h.channels]
-        needed = [each for each in members if each.pid == awaited.process]
+        needed = [each for each in members if each.pid in awaited.processes and each.pid not in guarded]
         crew = Crew("process", for_a_message=channel is not None)
         if needed or (crew.for_a_message and members):
-            crew = self._with_wait(crew, awaited.process, awaited, moment)
+            crew = self._with_wait(crew, awaited.processes, awaited, moment)
         self._missed |= crew.for_a_message and any(each.gone for each in members)
         crew = replace(crew, for_a_message=crew.for_a_message or (self._missed and not crew.awaited))
         return self._crew(needed or members, needed, crew, moment)
 
-    def _with_wait(self, crew: Crew, key: int, awaited: Awaited, moment: Moment) -> Crew:
+    def _with_wait(self, crew: Crew, key: object, awaited: Awaited, moment: Moment) -> Crew:
         scene = self.scene
         frames = scene.sources.frames(frames_from(scene.top_frame()))
         at = [frame for frame in frames if frame.origin == "user"], scene.tap.delivered

@@ -178,6 +178,64 @@ def test_a_worker_that_was_forked_with_a_lock_held(kernel, impatient):
     assert "cache_lock was already locked when this worker was forked" in " ".join(finding["evidence"])
 
 
+LAUNCHES = {
+    "Process": "child = fork.Process(target=work, args=(0,)); child.start(); child.join()",
+    "start_processes": "torch.multiprocessing.start_processes(work, nprocs=2, start_method='fork')",
+}
+
+
+@pytest.mark.linux
+@pytest.mark.slow
+@pytest.mark.parametrize("launch", LAUNCHES)
+def test_a_process_blocked_in_the_kernels_openmp_and_its_fix(kernel, launch):
+    kernel.ok("threads = torch.get_num_threads(); torch.set_num_threads(2); _ = torch.ones(5_000_000)")
+    source = "%%guarded_train --timeout 3\ndef work(rank):\n    {}\n    torch.ones(5_000_000)\n{}"
+
+    cell = kernel.run(source.format("pass", LAUNCHES[launch]))
+    kernel.ok(
+        "for child in multiprocessing.active_children(): 'Loky' in child.name or (child.kill(), child.join())"
+    )
+    kernel.quiet(source.format("torch.set_num_threads(1)", LAUNCHES[launch]))
+    kernel.ok("torch.set_num_threads(threads)")
+
+    assert (cell.alarms, cell.report["state"]) == ({"worker-stuck"}, "stopped")
+    assert "in work: torch.ones(5_000_000)" in cell.finding["evidence"][0]
+    assert "It was running work" in cell.finding["evidence"]
+    assert "fork is the likely cause" in cell.text
+    assert "with torch.set_num_threads(1)" in cell.text
+
+
+@pytest.mark.linux
+@pytest.mark.slow
+def test_launched_processes_that_wait_for_each_other_or_the_cell_are_healthy(kernel):
+    kernel.quiet("""
+        %%guarded_train --timeout 1
+        passed, fed = fork.Queue(), fork.Queue()
+        def work(rank):
+            if rank == 0:
+                for _ in DataLoader(range(30)): time.sleep(0.1)
+                passed.put(1)
+            else:
+                passed.get()
+        torch.multiprocessing.start_processes(work, nprocs=2, start_method="fork")
+        launch = torch.multiprocessing.start_processes(lambda rank: fed.get(), join=False, start_method="fork")
+        launch.join(3), fed.put(1), launch.join()
+    """)
+
+
+@pytest.mark.slow
+def test_a_wait_for_a_process_is_not_called_the_network(kernel):
+    cell = kernel.start("""
+        %%guarded_train
+        launch = torch.multiprocessing.start_processes(lambda rank: time.sleep(99), join=False, start_method="fork")
+        launch.join(90)
+    """)
+    where = cell.wait(lambda cell: cell.cards and cell.report["where"]).report["where"]
+    kernel.manager.interrupt_kernel(), cell.wait()
+
+    assert where.startswith("Waiting for another process for ")
+
+
 def test_an_idle_pool_does_not_hide_a_blocked_cell(kernel):
     kernel.ok(
         "import joblib; joblib.Parallel(2)(joblib.delayed(abs)(n) for n in range(4)); idle = fork.Pool(1)"

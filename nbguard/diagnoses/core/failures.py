@@ -132,6 +132,14 @@ def _deaths(loader: Loader, evidence: Evidence) -> Iterator[Failure]:
         yield Failure(loader, death.error, hopeless=hopeless, dead=worker)
 
 
+def _told_as_a_rank(helper: Helper, evidence: Evidence) -> bool:
+    """Its own record says more, unless the system has killed for lack of memory."""
+    return not evidence.host.oom_kills and any(
+        rank.pid == helper.process.pid and rank.place.rank is not None and (rank.alive or rank.death)
+        for rank in evidence.ranks
+    )
+
+
 def _helper_deaths(crew: Crew, evidence: Evidence) -> Iterator[Failure]:
     for helper, hopeless in crews.losses(crew, evidence):
         death = helper.death or Death(None)
@@ -143,7 +151,7 @@ def _helper_deaths(crew: Crew, evidence: Evidence) -> Iterator[Failure]:
             yield Failure(
                 None, death.error, "warning" if spare else "error", hopeless, crew=crew, helper=helper
             )
-        elif death.signal and death.signal != "SIGPIPE":
+        elif death.signal and death.signal != "SIGPIPE" and not _told_as_a_rank(helper, evidence):
             name = f"{helper.name} ({helper.function})" if helper.function else helper.name
             child = DeadChild(name, helper.process.pid, death, oom_kills=evidence.host.oom_kills)
             yield Failure(None, None, child=child)

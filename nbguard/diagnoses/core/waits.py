@@ -25,6 +25,7 @@ LAUNCHERS = (
     "/IPython/core/magics/script.py",
     "/google/colab/_system_commands.py",
 )
+_CONNECTIONS = ("/multiprocessing/connection.py", "/multiprocess/connection.py")
 _BY_WCHAN: tuple[tuple[str, Kind], ...] = (
     ("nanosleep|sigtimedwait|pause", "sleep"),
     ("pipe_(read|write|wait)|wait_for_partner|fifo_open", "pipe"),
@@ -64,11 +65,7 @@ def kind_of(thread: Thread) -> Kind:
         return "disk" if thread.state == "D" else "running"
     if "futex" in thread.wchan:
         return "sleep" if (_has_deadline(thread.frames) if thread.timed is None else thread.timed) else "lock"
-    on_a_pipe = (
-        top is not None
-        and top.within("/multiprocessing/connection.py", "/multiprocess/connection.py")
-        and top.function != "accept"
-    )
+    on_a_pipe = top is not None and top.within(*_CONNECTIONS) and top.function != "accept"
     if on_a_pipe and top is not None and top.function != "wait" and not top.function.endswith("_wait"):
         return "pipe"  # a duplex Pipe is a socket underneath, but only a relative writes to it
     if any(f.function == "_wait_for_updates" and f.within("/multiprocessing/pool.py") for f in thread.frames):
@@ -170,6 +167,9 @@ def doing(process: Process) -> str:
         return "stopped by a signal (SIGSTOP)"
     if process.still_for < _RECENT_S and process.cpu_percent >= 5:
         return f"computing ({process.cpu_percent:.0f}% of a core)"
+    frames = process.subject.frames if process.subject else ()
+    if any(frame.function == "wait" and frame.within(*_CONNECTIONS) for frame in frames):
+        return "waiting for another process"
     phrases: dict[Kind, str] = {
         "lock": "waiting for a lock or a queue",
         "pipe": "waiting on a pipe",
