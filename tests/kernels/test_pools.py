@@ -2,6 +2,7 @@
 
 import re
 
+import psutil
 import pytest
 
 pytestmark = pytest.mark.linux
@@ -188,6 +189,8 @@ LAUNCHES = {
 @pytest.mark.slow
 @pytest.mark.parametrize("launch", LAUNCHES)
 def test_a_process_blocked_in_the_kernels_openmp_and_its_fix(kernel, launch):
+    if not any("libgomp" in each.path for each in psutil.Process(kernel.pid).memory_maps()):
+        pytest.skip("only GNU's OpenMP hangs after a fork")
     kernel.ok("threads = torch.get_num_threads(); torch.set_num_threads(2); _ = torch.ones(5_000_000)")
     source = "%%guarded_train --timeout 3\ndef work(rank):\n    {}\n    torch.ones(5_000_000)\n{}"
 

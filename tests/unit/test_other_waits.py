@@ -2,6 +2,7 @@
 
 import pytest
 
+from nbguard.diagnoses.core import waits
 from nbguard.diagnoses.core.engine import diagnose
 from nbguard.model.children import Crew, Helper, Script
 from nbguard.model.code import Frame, Thread
@@ -32,6 +33,18 @@ WAITS = {
 
 def seen(**evidence):
     return [(finding.code, finding.severity, finding.stop) for finding in diagnose(Evidence(**evidence))]
+
+
+@pytest.mark.parametrize(
+    ("wchan", "source", "kind"),
+    [
+        ("do_select", "time.sleep(99)", "sleep"),  # Python 3.10
+        ("do_select", "select.select([server], [], [])", "socket"),
+        ("", "for taskseq, set_length in iter(taskqueue.get, None):", "lock"),
+    ],
+)
+def test_a_wait_that_only_its_source_tells(wchan, source, kind):
+    assert waits.kind_of(Thread("", (Frame("cell", 1, "f", source),), wchan=wchan)) == kind
 
 
 @pytest.mark.parametrize("code", WAITS)

@@ -26,6 +26,7 @@ LAUNCHERS = (
     "/google/colab/_system_commands.py",
 )
 _CONNECTIONS = ("/multiprocessing/connection.py", "/multiprocess/connection.py")
+_SLEEP = r"\bsleep\("
 _BY_WCHAN: tuple[tuple[str, Kind], ...] = (
     ("nanosleep|sigtimedwait|pause", "sleep"),
     ("pipe_(read|write|wait)|wait_for_partner|fifo_open", "pipe"),
@@ -34,7 +35,8 @@ _BY_WCHAN: tuple[tuple[str, Kind], ...] = (
     ("poll|select|unix_stream|wait_woken|sk_wait|sock_|inet_|skb_", "socket"),
 )
 _BY_SOURCE: tuple[tuple[str, Kind], ...] = (
-    (r"\bsleep\(", "sleep"),
+    (_SLEEP, "sleep"),
+    (r"in iter\(taskqueue\.get, None\):", "lock"),  # a Pool's own thread, with no task to hand out
     (r"\.(recv|recv_into|recvfrom|accept|connect|sendall|select)\(", "socket"),
     (
         r"^with [\w.\[\]'\"]+:|\.acquire\(|_semlock\.|mutex_lock\(|_wait_for_tstate_lock|_handle\.join\(",
@@ -70,6 +72,8 @@ def kind_of(thread: Thread) -> Kind:
         return "pipe"  # a duplex Pipe is a socket underneath, but only a relative writes to it
     if any(f.function == "_wait_for_updates" and f.within("/multiprocessing/pool.py") for f in thread.frames):
         return "pipe"
+    if "select" in thread.wchan and top is not None and re.search(_SLEEP, top.source):
+        return "sleep"  # as Python 3.10 does it
     for pattern, kind in _BY_WCHAN:
         if re.search(pattern, thread.wchan):
             return kind
@@ -159,6 +163,11 @@ def only_awaits_children(process: Process) -> bool:
     if (subject := process.subject) is None or any(releasers(replace(process, children=()))):
         return False
     return kind_of(subject) in BLOCKING or any(frame.within(*LAUNCHERS) for frame in subject.frames)
+
+
+def in_a_sleep(thread: Thread) -> bool:
+    """And not in some other wait that has a time limit."""
+    return kind_of(thread) == "sleep" and bool(re.search("nanosleep|select", thread.wchan))
 
 
 def doing(process: Process) -> str:

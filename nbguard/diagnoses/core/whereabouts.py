@@ -51,7 +51,7 @@ def _activity(where: Whereabouts, evidence: Evidence) -> str:
         return "reading"
     if where.subject.cpu_percent >= _COMPUTES or kind == "running":
         return "computing"
-    return "sleeping" if subject and "nanosleep" in subject.wchan else waits.doing(where.subject)
+    return "sleeping" if subject and waits.in_a_sleep(subject) else waits.doing(where.subject)
 
 
 def _library_call(frames: Frames) -> str:
