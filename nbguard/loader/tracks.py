@@ -7,6 +7,7 @@ watchdog is shown only the few that were used last, and those that have workers 
 from __future__ import annotations
 
 import collections
+import dis
 import inspect
 import itertools
 import sys
@@ -22,6 +23,7 @@ from nbguard.loader.recent import Recent
 from nbguard.loader.track import NO_TRACK, Track
 from nbguard.model.code import Frames
 
+_ONLY_DROP = ("POP_TOP", "STORE_FAST", "STORE_NAME", "STORE_GLOBAL", "RETURN_VALUE")  # none of these raises
 _MOST_RECENT, _MOST_SITES = 12, 256
 
 
@@ -122,7 +124,10 @@ def _is_unwinding() -> bool:
     usual, frame = sys.getrefcount(frame), sys._getframe(2).f_back
     while frame and frame.f_code.co_flags & inspect.CO_GENERATOR:  # tqdm's, which even a `break` closes so
         frame = frame.f_back
-    return frame is not None and sys.getrefcount(frame) > usual
+    if frame is None or sys.getrefcount(frame) <= usual:
+        return False
+    # On Python 3.12, a generator that is being freed refers to that frame too.
+    return dis.opname[frame.f_code.co_code[frame.f_lasti]] not in _ONLY_DROP
 
 
 def find_pool(track: Track, iterator: Any) -> None:
