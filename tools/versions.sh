@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Run the kernel tests on the versions that nbguard supports, at 7 minutes a stack. Needs micromamba.
+# Run the kernel tests on the versions that nbguard supports, at 12 minutes a stack. Needs micromamba.
 # Usage: tools/versions.sh [oldest|colab|middle|newest-torch|newest]... [-- pytest options]
 set -euo pipefail
 cd "$(dirname "$0")/.."
