@@ -47,7 +47,11 @@ def test_the_end_is_an_undisturbed_runs(start_kernel, workers):
 
     kernel = start_kernel(prelude=PRELUDE + BUILD)
     kernel.ok(f"build(99, {workers})")
-    resumed = kernel.quiet(cell)
+    limit = 90 + 5 * kills  # the run has an epoch for each
+    resumed = kernel.start(cell).wait(limit=limit)
+    outcome = kernel.ok("outcome()").result
+    undisturbed = kernel.start(f"build(0, {workers}){body}outcome()").wait(limit=limit)
 
+    assert (resumed.status, resumed.alarms, resumed.report["notices"]) == ("ok", set(), [])
     assert resumed.report["checkpoint"]["notes"][0].startswith("Resumed")
-    assert kernel.ok("outcome()").result == kernel.ok(f"build(0, {workers}){body}outcome()").result
+    assert (undisturbed.status, undisturbed.result) == ("ok", outcome)
