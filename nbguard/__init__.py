@@ -12,15 +12,17 @@ if TYPE_CHECKING:
 
     from nbguard.actions.stopper import TrainingStopped
     from nbguard.api import guard
-    from nbguard.checkpoint.files import CheckpointError
+    from nbguard.checkpoint.errors import CheckpointError
+    from nbguard.checkpoint.storage.state_dicts import load
 
 __version__ = "0.1.0"
-__all__ = ["CheckpointError", "TrainingStopped", "guard"]
+__all__ = ["CheckpointError", "TrainingStopped", "guard", "load"]
 
 _HOMES = {
     "guard": "nbguard.api",
     "TrainingStopped": "nbguard.actions.stopper",
-    "CheckpointError": "nbguard.checkpoint.files",
+    "CheckpointError": "nbguard.checkpoint.errors",
+    "load": "nbguard.checkpoint.storage.state_dicts",
 }
 
 
@@ -37,9 +39,9 @@ def __dir__() -> list[str]:
 
 
 def load_ipython_extension(shell: InteractiveShell) -> None:
-    from nbguard.notebook.extension import load
+    from nbguard.notebook import extension
 
-    load(shell)
+    extension.load(shell)
 
 
 def unload_ipython_extension(shell: InteractiveShell) -> None:
@@ -53,6 +55,6 @@ def _jupyter_server_extension_points() -> list[dict[str, str]]:
 
 
 def _load_jupyter_server_extension(server: Any) -> None:
-    from nbguard.server.routes import load
+    from nbguard.server import routes
 
-    load(server)
+    routes.load(server)

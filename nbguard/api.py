@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
+import linecache
 import os
 import signal
 import sys
 import threading
 from dataclasses import replace
 from pathlib import Path
-from types import TracebackType
+from types import FrameType, TracebackType
 from typing import Any
 
 from nbguard.children import traps
@@ -32,6 +34,7 @@ class guard:
     observe: report only; never stop or repair.
     checkpoint: keep a copy of the training state. It may be the folder for that.
     resume: go on from that copy, if there is one.
+    resume_from: go on from the run of this name, whatever has changed since.
 
     In a notebook the report is a card, and elsewhere it goes to stderr. Inside another guard, the
     options that are given here apply until the block ends. While another thread's guard runs, only
@@ -47,6 +50,7 @@ class guard:
         observe: bool | None = None,
         checkpoint: bool | str | os.PathLike[str] | None = None,
         resume: bool | None = None,
+        resume_from: str | None = None,
         checkpoint_every: float | None = None,
     ) -> None:
         Options(timeout, workers, checkpoint_every=checkpoint_every)
@@ -56,7 +60,7 @@ class guard:
             "observe": observe,
             "recover": recover,
         }
-        given |= {"resume": resume, "checkpoint_every": checkpoint_every}
+        given |= {"resume": resume, "resume_from": resume_from, "checkpoint_every": checkpoint_every}
         given |= (
             {"checkpoint": checkpoint}
             if checkpoint in (None, True, False)
@@ -82,6 +86,8 @@ class guard:
 
     def __enter__(self) -> guard:
         shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+        if Options(**self._given).keeps_checkpoints:
+            self._given["block"] = _place_of(sys._getframe(1))
         if (outer := process.guard) and outer.scene.thread != threading.get_ident():
             self._guard = outer
             self._exit.enter_context(outer.shared_with_this_thread(self._given))
@@ -134,6 +140,17 @@ class guard:
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         self._exit.__exit__(kind, error, traceback)
+
+
+def _place_of(frame: FrameType) -> str:
+    """Its function, and which of that function's guards this is. An edit elsewhere does not change it."""
+    code = frame.f_code
+    lines = linecache.getlines(code.co_filename)[: frame.f_lineno]
+    name = "<module>"
+    if code.co_flags & inspect.CO_OPTIMIZED:
+        name = code.co_name
+        lines = lines[code.co_firstlineno - 1 :]
+    return f"{name} {sum('guard(' in line for line in lines)}"
 
 
 def _finish(started: Guard, error: BaseException | None) -> None:

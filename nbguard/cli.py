@@ -14,6 +14,8 @@ from typing import Any
 import psutil
 
 import nbguard
+from nbguard.checkpoint.errors import CheckpointError
+from nbguard.checkpoint.storage import store
 from nbguard.diagnoses.core.whereabouts import CANNOT_TELL
 from nbguard.model import codec
 from nbguard.model.report import SCHEMA, Report
@@ -23,6 +25,7 @@ from nbguard.probes import pyspy
 from nbguard.record import layout, reading
 from nbguard.record.place import default_root
 from nbguard.views import checks, markdown, text
+from nbguard.views import runs as runs_view
 
 _RECENT_S = 24 * 3600  # how long `status` goes on listing a death
 
@@ -116,6 +119,22 @@ def examine(options: argparse.Namespace) -> Answer:
     return {"schema": SCHEMA, "checks": codec.encode(results)}, checks.render(results)
 
 
+def runs(options: argparse.Namespace) -> Answer:
+    root = Path(options.checkpoint_dir).expanduser().absolute()
+    if options.action is None:
+        found = store.Store(root).summaries()
+        return {"schema": SCHEMA, "runs": codec.encode(found)}, runs_view.render(
+            {str(root): found}, "nbguard"
+        )
+    if options.name is None:
+        raise Refusal("Say which run to delete. `nbguard runs` lists them.")
+    try:
+        folder = store.delete([root], options.name)
+    except CheckpointError as error:
+        raise Refusal(str(error)) from None
+    return {"schema": SCHEMA, "deleted": folder}, f"Deleted {folder}"
+
+
 def switch(on: bool, options: argparse.Namespace) -> Answer:
     try:
         file = startup.switch(on)
@@ -155,6 +174,10 @@ def _parser() -> argparse.ArgumentParser:
     add(
         "explain", explain, "diagnose a log, a pasted traceback or a saved notebook", reports=True
     ).add_argument("file", metavar="FILE", help="or - for standard input")
+    saved = add("runs", runs, "list the runs that have checkpoints, or delete one")
+    saved.add_argument("action", nargs="?", choices=["delete"])
+    saved.add_argument("name", nargs="?", metavar="RUN")
+    saved.add_argument("--checkpoint-dir", default=store.DEFAULT_FOLDER, metavar="PATH")
     add("doctor", examine, "check the set-up, and say what mends it")
     add("enable", functools.partial(switch, True), "guard every cell of your future kernels")
     add("disable", functools.partial(switch, False), "undo enable")

@@ -2,116 +2,141 @@
 
 from __future__ import annotations
 
-import functools
-import re
+import contextlib
+import sys
 import time
-from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from nbguard.actions.action import Action, Findings
-from nbguard.checkpoint import hook, rewrite
-from nbguard.checkpoint.keeper import Keeper
-from nbguard.checkpoint.runs import DEFAULT_FOLDER, Shelf
+from nbguard.checkpoint.position import hook
+from nbguard.checkpoint.trainers import patches
+from nbguard.log import logger
+from nbguard.model.checkpoint import Checkpoint
 from nbguard.model.evidence import Evidence
 from nbguard.model.report import State
 from nbguard.run import interrupts
 
+if TYPE_CHECKING:
+    from nbguard.checkpoint.keeper import Keeper
+
 _BOUNDARY_S = 2.0  # that an interrupt waits for the end of the step
-_OWN_RESUMING = {
-    "transformers": "The Trainer resumes by itself: call trainer.train(resume_from_checkpoint=True).",
-    "lightning": 'Lightning resumes by itself: call trainer.fit(..., ckpt_path="last").',
-}
-_RANKS = "nbguard keeps no checkpoint of ranks or scripts yet. Have rank 0 call torch.save."
 
 
 class KeepCheckpoints(Action):
     name = "checkpointing"
     _keeper: Keeper | None = None
     _interrupted_at = 0.0
-    _warned_of_memory = _told_of_a_copy = False
+    _warned_of_memory = False
+    _told: object = None  # what the record has of the checkpoints
 
     def begin(self) -> None:
         """A refusal to resume is raised from here, into the cell."""
-        scene, options = self.scene, self.scene.options
-        context = scene.context
-        if (
-            self._keeper
-            or not options.keeps_checkpoints
-            or (context.program is not None and not context.one_block)
-        ):
+        options, context = self.scene.options, self.scene.context
+        is_a_whole_child = context.program is not None and not context.one_block
+        if self._keeper or not options.keeps_checkpoints or is_a_whole_child:
             return
-        root = (
-            Path(options.checkpoint_dir).expanduser().absolute()
-            if options.checkpoint_dir
-            else context.folder / DEFAULT_FOLDER
+        self._undo = contextlib.ExitStack()
+        self._keeper = keeper = self._make_keeper()
+        self.scene.checkpoint = keeper.context.status.read
+        self._undo.callback(keeper.plan.undo)
+        keeper.context.attempt(keeper.plan.reach_functions)
+        wrappers = patches.for_cell(keeper)
+        wrappers.install()
+        self._undo.callback(wrappers.remove)
+        self.scene.plan = keeper.plan
+        hook.loops = keeper.loops
+        interrupts.postpone = self._postpones
+        self.scene.tap.after_backward = keeper.after_backward
+
+    def _make_keeper(self) -> Keeper:
+        from nbguard.checkpoint.cell import Cell
+        from nbguard.checkpoint.context import Context
+        from nbguard.checkpoint.keeper import Keeper
+        from nbguard.checkpoint.position.plan import Plan
+        from nbguard.checkpoint.status import Status
+        from nbguard.checkpoint.storage import disk, store
+
+        options, context = self.scene.options, self.scene.context
+        root = context.folder / store.DEFAULT_FOLDER
+        flags = "--resume"
+        if options.resume_from:
+            flags = f"--resume-from {options.resume_from}"
+        if options.checkpoint_dir:
+            root = Path(options.checkpoint_dir).expanduser().absolute()
+            flags += f' --checkpoint-dir "{options.checkpoint_dir}"'
+        disk.check_mounted(root)
+        store.used_roots[root] = None
+        if options.resume_from:
+            store.Store(root).find(options.resume_from)  # a wrong name is refused before the cell runs
+        cell = Cell(
+            namespace=context.namespace,
+            resume=options.resume,
+            resume_from=options.resume_from,
+            every=options.checkpoint_every,
+            workers=options.workers,
+            notebook=context.name,
+            id=context.cell_id,
+            source=context.cell,
+            block=options.block,
+            execution=context.execution,
+            earlier_cells=context.earlier_cells,
         )
-        plan = context.plan() or rewrite.Plan(context.namespace)
-        plan.mention(set(re.findall(r"\w+", context.cell) or context.namespace))  # a script's has no source
-        careful = functools.partial(scene.faults.run, self.name, "copy")
-        shelf = Shelf(root, context.name, context.cell_id, context.cell)
-        self._keeper = keeper = Keeper(
-            shelf, plan, context.namespace, scene.tap, options.resume, options.checkpoint_every, careful
-        )
-        flags = "--resume" + f' --checkpoint-dir "{options.checkpoint_dir}"' * bool(options.checkpoint_dir)
-        plan.reach_functions()
-        hook.nbguard_loops = keeper.loops
-        interrupts.postpone, self._plan = self._postpones, plan
-        scene.checkpoint = lambda: replace(keeper.status, flags=flags)
-        if keeper.is_resuming:
-            scene.tap.at_next_batch(self._between_batches)
+        plan = context.plan() or Plan(context.namespace)
+        return Keeper(Context(cell, Status(flags), self._note_fault), store.Store(root), plan)
+
+    def _note_fault(self, error: Exception) -> None:
+        logger.warning("The checkpointing failed", exc_info=error)
+        self.scene.faults.notify(f"nbguard's {self.name} is off; the run goes on. ({error!r})")
+
+    def configure(self) -> None:
+        """A `with` block that asked for checkpoints inside another guard has ended."""
+        if self._keeper and self._keeper.context.cell.block and not self.scene.options.keeps_checkpoints:
+            self.end(sys.exc_info()[1])
 
     def _postpones(self) -> bool:
-        """An interrupt waits a little, for a copy to be taken at the end of the step."""
+        """An interrupt waits a little for the end of the step, and then for as long as the copy takes."""
         keeper, now = self._keeper, time.monotonic()
-        if (
-            keeper is None
-            or not keeper.loops.open
-            or not keeper.loops.path
-            or keeper.loops.fetching
-            or keeper.is_resuming
-        ):
+        if keeper is None:
+            return False
+        if keeper.context.is_working:
+            self._interrupted_at = now - _BOUNDARY_S
+            return True
+        if not keeper.can_copy_soon:
             return False
         if now - self._interrupted_at > 2 * _BOUNDARY_S:
-            self._interrupted_at, keeper.wanted = now, "at once"
-        return (bool(keeper.wanted) or keeper.copying) and now - self._interrupted_at < _BOUNDARY_S
+            self._interrupted_at = now
+            keeper.context.want_a_copy_now()
+        return keeper.context.is_urgent and now - self._interrupted_at < _BOUNDARY_S
 
-    def _between_batches(self) -> None:
-        if (keeper := self._keeper) and keeper.loops.open:
-            if trainer := self.scene.tap.latest.trainer():
-                keeper.refuse(
-                    _OWN_RESUMING["transformers" if hasattr(trainer, "args") else "lightning"]
-                    + " nbguard keeps no checkpoint of it."
-                )
-            else:
-                keeper.between_batches()
+    def _news(self, checkpoint: Checkpoint | None) -> object:
+        return checkpoint and (checkpoint.run, bool(checkpoint.at), checkpoint.mismatch)
 
     def is_pending(self) -> bool:
-        if (
-            (keeper := self._keeper)
-            and not keeper.loops.used
-            and (keeper.is_due or self.scene.tap.latest.trainer())
-        ):
-            self.scene.tap.at_next_batch(self._between_batches)
-        # A post-mortem offers to resume only if the record knows of a copy.
-        return bool(keeper and not self._told_of_a_copy and keeper.status.at)
+        """A post-mortem offers to resume only if the record knows of a copy."""
+        return self._keeper is not None and self._news(self._keeper.context.status.read()) != self._told
 
     def consider(self, findings: Findings, evidence: Evidence, state: State) -> Findings:
         if keeper := self._keeper:
-            self._told_of_a_copy = bool(evidence.checkpoint and evidence.checkpoint.at)
-            in_a_group = evidence.place is not None and evidence.place.rank is not None
-            if in_a_group or (evidence.ranks and not keeper.loops.used):
-                keeper.refuse(_RANKS)
-            if not self._warned_of_memory and any(
-                each.code == "out-of-memory" and each.forecast for each in findings
-            ):
-                self._warned_of_memory, keeper.wanted = True, "at once"
+            self._told = self._news(evidence.checkpoint)
+            is_in_a_group = evidence.place is not None and evidence.place.rank is not None
+            if is_in_a_group or (evidence.ranks and not keeper.context.steps_here):
+                keeper.refuse_ranks()
+            is_short_of_memory = any(each.code == "out-of-memory" and each.forecast for each in findings)
+            if is_short_of_memory and not self._warned_of_memory:
+                self._warned_of_memory = True
+                keeper.context.want_a_copy_now()
         return findings
 
     def end(self, error: BaseException | None) -> None:
         if keeper := self._keeper:
-            interrupts.postpone = bool
-            hook.nbguard_loops = hook.Passive
-            self._plan.undo()
-            if any(track.trainer() for track in self.scene.tap.tracks):
-                self._between_batches()
-            keeper.close(finished=error is None)
+            try:
+                with keeper.context.undisturbed():
+                    keeper.close(finished=error is None)
+            finally:
+                hook.loops = hook.Passive()
+                interrupts.postpone = bool
+                self.scene.tap.after_backward = None
+                self.scene.plan = None
+                self._undo.close()
+                self._keeper = None

@@ -1,124 +1,301 @@
-"""The position in the training's loops, and the way back to one. Rewritten code calls `Loops`."""
+"""The running loops of one cell. Rewritten code calls these methods; `hook.Passive` says what each is for."""
 
 from __future__ import annotations
 
-import threading
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from typing import Any, Protocol
+import collections
+import contextlib
+import itertools
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from threading import get_ident
+from time import monotonic
+from types import TracebackType
+from typing import TYPE_CHECKING, Any
 
-from nbguard.checkpoint.hook import Passive
+from nbguard.checkpoint.context import Context
+from nbguard.checkpoint.position import hook
+from nbguard.checkpoint.position.levels import Ending, Level
+from nbguard.checkpoint.position.sites import Site, site_of
+from nbguard.checkpoint.state.nodes import Graph
 
+if TYPE_CHECKING:
+    from nbguard.checkpoint.stage import Stage
 
-@dataclass
-class Level:
-    """One running loop."""
-
-    ordinal: int  # among those that began in one turn of the loop around it
-    entry: Any  # the random state before its iterable was made
-    count: int = 0  # the turns that are complete
-    inner: int = 0  # the loops that have begun in this turn
-    skipped: bool = False
-    broken: bool = False  # it was left before its end
-
-
-class Listener(Protocol):
-    def random_state(self, anew: bool) -> Any: ...
-
-    def set_random_state(self, state: Any) -> None: ...
-
-    def at_boundary(self) -> None:
-        """Between two turns of the innermost loop."""
-
-    def on_fetch_error(self, state: Any) -> None:
-        """The loop's iterable has raised. `state` is the random state from before it was asked."""
-
-    def on_leaving(self, last: Level) -> None:
-        """The outermost loop is over."""
-
-    def restore(self, arrived: bool) -> None: ...
-
-    def lose_the_way(self, why: str) -> None: ...
+_FREE_MARKS = 3  # of each loop, before its length is known
+_REMEMBERED = 4  # of its lengths
+_END: Any = object()
 
 
-class Loops:
-    turns = staticmethod(Passive.turns)
+class _Durations:
+    """A loop that is soon over needs no marks, since the loop around it will soon allow a copy."""
 
-    def __init__(self, listener: Listener, way_back: list[Level]) -> None:
-        self._listener, self._thread = listener, threading.get_ident()
-        self.way_back, self.path = way_back, list[Level]()
-        self.used = self.turned = self.fetching = False
-        self.open = True
-        self._root = Level(0, None)
-        self._last: Level | None = None  # the outermost loop, just after it has ended
+    def __init__(self) -> None:
+        self._recent: dict[str, collections.deque[float]] = collections.defaultdict(
+            lambda: collections.deque(maxlen=_REMEMBERED)
+        )
 
-    def enter(self) -> Level | None:
-        if not self.open or self.fetching or threading.get_ident() != self._thread:
-            return None
-        outer, depth, self.used = self.path[-1] if self.path else self._root, len(self.path), True
-        ordinal, outer.inner = outer.inner, outer.inner + 1
-        if not self.way_back:
-            return Level(ordinal, self._listener.random_state(anew=True))
-        wanted = self.way_back[depth]
-        if ordinal < wanted.ordinal:
-            self._listener.restore(arrived=False)
-            return Level(ordinal, None, skipped=True)
-        if depth:  # what makes an inner loop's iterable, such as a permutation, may be among the variables
-            self._listener.restore(arrived=False)
-        self._listener.set_random_state(wanted.entry)
-        return Level(ordinal, wanted.entry)
+    def add(self, key: str, seconds: float) -> None:
+        self._recent[key].append(seconds)
 
-    def loop(self, level: Level | None, items: Iterable[Any]) -> Iterable[Any]:
-        return items if level is None else () if level.skipped else self._turns(level, iter(items))
+    def may_last(self, key: str, seconds: float) -> bool:
+        recent = self._recent[key]
+        return len(recent) < _FREE_MARKS or max(recent) >= seconds
 
-    def _turns(self, level: Level, items: Iterator[Any]) -> Iterator[Any]:
+
+class _Entered(contextlib.AbstractContextManager[None]):
+    def __init__(self, loops: Loops, level: Level) -> None:
+        self._loops = loops
+        self._level = level
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
         __tracebackhide__ = True
+        self._loops.close(self._level, failed=kind is not None)
+
+
+class Loops(hook.Passive):
+    def __init__(self, context: Context, begin_stage: Callable[[Site, int], Stage | None]) -> None:
+        self._context = context
+        self._begin_stage = begin_stage
+        self._thread = get_ident()
+        self._begun: collections.Counter[str] = collections.Counter()  # outermost loops, by site
+        self._loop_durations = _Durations()
+        self._turn_durations = _Durations()
+        self._nesting: set[str] = set()  # sites in which another loop has run
+        self._replayed = (0, "", hook.EXHAUSTED)  # the frame, site and exit of the loop that was just skipped
+        self._blocks = 0  # statements that allow no copy
+        self.path: list[Level] = []
+        self.stage: Stage | None = None
+        self.is_fetching = False  # an iterable is being made, or asked for an item
+
+    @property
+    def is_in_a_step(self) -> bool:
+        if not (self._context.is_open and self.stage and self.path) or self.is_fetching:
+            return False
+        return not self.stage.way_back
+
+    def count_outermost(self, key: str) -> int:
+        """For a trainer's loop. Gives how often it has begun before."""
+        self._begun[key] += 1
+        return self._begun[key] - 1
+
+    def _level_of(self, text: str, frame: int) -> Level | None:
+        level = self.path[-1] if self.path else None
+        return level if level and level.frame == frame and level.text == text else None
+
+    def loop(self, site: str) -> contextlib.AbstractContextManager[None]:
+        __tracebackhide__ = True
+        if (
+            not self._context.is_open
+            or self.is_fetching
+            or get_ident() != self._thread
+            or "torch" not in sys.modules
+        ):
+            return hook.NOTHING
+        facts = site_of(site)
+        begun = self.path[-1].begun if self.path else self._begun
+        level = Level(facts, site, id(sys._getframe(1)), begun[facts.key], monotonic())
+        ordinal = begun.total()
+        begun[facts.key] += 1
+        self._replayed = (0, "", hook.EXHAUSTED)
+        if not self.path:
+            self.stage = self._begin_stage(facts, level.occurrence)
+        if self.stage:
+            self._prepare(self.stage, level, ordinal)
         self.path.append(level)
-        level.broken, on_the_way = True, bool(self.way_back)
-        try:
-            if on_the_way and not self._catch_up(level, items):
-                return
-            while True:
-                if self.open and not on_the_way:
-                    self._listener.at_boundary()
-                before, self.fetching = self.open and self._listener.random_state(anew=False), True
-                try:
-                    item = [next(items)]
-                except StopIteration:
-                    level.broken = False
-                    return
-                except BaseException:
-                    if self.open and not self.way_back:
-                        self._listener.on_fetch_error(before)
-                    raise
-                finally:
-                    self.fetching = False
-                level.inner, on_the_way = 0, False
-                yield item.pop()  # so that this frame does not keep the batch alive
-                level.count, self.turned = level.count + 1, True
-                if self.way_back and self.open:
-                    self._listener.lose_the_way("the loop that it was in did not begin again")
-        finally:
-            self.path = [each for each in self.path if each is not level]
-            self._last = None if self.path else level
+        self.is_fetching = True
+        return _Entered(self, level)
 
-    def _catch_up(self, level: Level, items: Iterator[Any]) -> bool:
-        """Take the items of the turns that are done. Gives whether the loop is to go on."""
+    def _prepare(self, stage: Stage, level: Level, ordinal: int) -> None:
         __tracebackhide__ = True
-        wanted, arrived = self.way_back[len(self.path) - 1], len(self.path) == len(self.way_back)
-        for level.count in range(1, wanted.count * (not wanted.broken) + 1):
-            if next(items, self) is self:
-                self._listener.lose_the_way(
-                    f"a loop has {level.count - 1:,} turns, and had done {wanted.count:,}"
-                )
-        level.count = wanted.count
-        self._listener.restore(arrived)
-        self.way_back = [] if arrived else self.way_back
-        return not (arrived and wanted.broken)
+        outer = self.path[-1] if self.path else None
+        if outer:
+            self._nesting.add(outer.site.key)
+            if not outer.is_watched:
+                return
+        if stage.way_back:
+            saved = stage.way_back[len(self.path)]
+            if not outer or (saved.site, saved.occurrence) in (
+                (level.site.key, level.occurrence),
+                ("", ordinal),
+            ):
+                level.saved = saved
+                if saved.exit is None:
+                    stage.resumption.restore_entry(saved, is_outermost=not outer)
+            elif saved.site:
+                level.skip_to = stage.way_back[len(self.path) - 1].endings.get(level.name)
+                return
+            else:
+                level.skip_to = Ending(hook.EXHAUSTED, Graph())
+                return
+        elif outer:
+            is_worth_marks = self._loop_durations.may_last(level.site.key, stage.shortest_marked_s)
+            if outer.turn is None or self._blocks or not is_worth_marks:
+                return
+        level.entry = stage.mark()
+        level.is_watched = True
 
-    def left(self, still_open: int) -> None:
-        """After a loop, or before a `return` from inside so many."""
-        if self.open and threading.get_ident() == self._thread and len(self.path) == still_open:
-            last, self._last = self.path[0] if self.path else self._last, None
-            if last and not self.way_back:
-                self._listener.on_leaving(last)
+    def over(self, site: str, items: Iterable[Any]) -> Iterable[Any]:
+        __tracebackhide__ = True
+        level = self._level_of(site, id(sys._getframe(1)))
+        return self._iterate(level, items) if level else items
+
+    def turns(self, site: str) -> Iterable[bool]:
+        __tracebackhide__ = True
+        level = self._level_of(site, id(sys._getframe(1)))
+        if level is None:
+            return super().turns(site)
+        items = iter(self._is_on_the_way, None) if level.is_watched else super().turns(site)
+        return self._iterate(level, items, is_a_while=True)
+
+    def _is_on_the_way(self) -> bool:
+        return bool(self.stage and self.stage.way_back)
+
+    def _iterate(self, level: Level, items: Iterable[Any], is_a_while: bool = False) -> Iterable[Any]:
+        __tracebackhide__ = True
+        stage = self.stage
+        try:
+            if stage and level.skip_to:
+                stage.resumption.restore_ending(level.skip_to)
+                return self._skip(level, level.skip_to.exit)
+            if stage and level.saved and level.saved.exit is not None:
+                stage.arrive()
+                return self._skip(level, level.saved.exit)
+            if not (stage and level.is_watched):
+                return items
+            if type(items) in (range, list, tuple):
+                level.total = len(items)  # type: ignore[arg-type]
+            elif not is_a_while:
+                level.draws = stage.new_draws()
+            return self._turns(stage, level, iter(items))
+        finally:
+            self.is_fetching = False
+
+    def _skip(self, level: Level, exit: int) -> Iterable[Any]:
+        level.exit = exit
+        self.close(level)
+        self._replayed = (level.frame, level.text, exit)
+        return ()
+
+    def _fetch(self, stage: Stage, level: Level, items: Iterator[Any]) -> Any:
+        __tracebackhide__ = True
+        draws = level.draws
+        self.is_fetching = True
+        try:
+            if draws is None:
+                return next(items, _END)
+            draws.before_fetch()
+            item = next(items, _END)
+            if level.parts is None:
+                stage.look_into(level, items)
+            draws.after_fetch(level.count)
+            return item
+        except BaseException:
+            if self._context.is_open and not stage.way_back:
+                stage.copy_before_failed_fetch(self.path)
+            raise
+        finally:
+            self.is_fetching = False
+
+    def _turns(self, stage: Stage, level: Level, items: Iterator[Any]) -> Iterator[Any]:
+        __tracebackhide__ = True
+        if level.saved:
+            items = self._catch_up(stage, level, items)
+        while True:
+            now = monotonic()
+            if now >= stage.due_at and self._context.is_open and not stage.way_back:
+                stage.at_boundary(self.path)
+            if level.site.nests:
+                self._begin_turn(stage, level)
+            box = [self._fetch(stage, level, items)]
+            if box[0] is _END:
+                level.exit = hook.EXHAUSTED
+                del items  # so that a loader's workers end when they would have
+                self.close(level)
+                return
+            yield box.pop()  # so that this frame does not keep the batch alive
+            level.count += 1
+            if level.site.nests:
+                self._turn_durations.add(level.site.key, monotonic() - now)
+            if stage.way_back and self._context.is_open:
+                stage.resumption.lose_the_way("the inner loop that it was in did not begin again")
+
+    def _begin_turn(self, stage: Stage, level: Level) -> None:
+        level.begun.clear()
+        level.endings = {}
+        key = level.site.key
+        shortest = stage.shortest_marked_s if key in self._nesting else float("inf")
+        is_wanted = stage.way_back or self._turn_durations.may_last(key, shortest)
+        level.turn = stage.mark() if is_wanted and self._context.is_open else None
+
+    def _catch_up(self, stage: Stage, level: Level, items: Iterator[Any]) -> Iterator[Any]:
+        """Take the items of the turns that are done, without running them. Gives the items that are left."""
+        __tracebackhide__ = True
+        saved = level.saved
+        assert saved is not None
+        is_innermost = saved is stage.way_back[-1]
+        while level.count < saved.count:
+            if level.draws:
+                level.draws.apply(saved.draws.get(level.count, {}))
+            item = self._fetch(stage, level, items)
+            if item is _END:
+                stage.resumption.note_fewer_turns(level.count, saved.count)
+                break
+            if is_innermost and not level.count and stage.resumption.begins_epoch_again(level.total, saved):
+                items = itertools.chain([item], items)
+                break
+            level.count += 1
+            del item
+        if is_innermost:
+            stage.arrive()
+        else:
+            stage.resumption.restore_turn(saved)
+        level.saved = None
+        return items
+
+    def close(self, level: Level, failed: bool = False) -> None:
+        __tracebackhide__ = True
+        if level not in self.path:
+            return
+        self.is_fetching = False
+        del self.path[self.path.index(level) :]
+        stage = self.stage
+        if not level.skip_to:
+            self._loop_durations.add(level.site.key, monotonic() - level.began)
+        if not self.path:
+            self.stage = None
+        if stage is None or not self._context.is_open:
+            return
+        if not self.path:
+            stage.end(level, failed)
+        elif level.is_watched and stage.way_back and not failed:
+            stage.resumption.lose_the_way("the inner loop that it was in did not begin again")
+        elif (level.is_watched or level.skip_to) and not failed and (mark := stage.mark(with_logs=True)):
+            self.path[-1].endings[level.name] = Ending(level.exit, mark)
+
+    def ended(self, site: str) -> None:
+        __tracebackhide__ = True
+        if level := self._level_of(site, id(sys._getframe(1))):
+            level.exit = hook.EXHAUSTED
+
+    def returning(self, number: int) -> None:
+        """The end is noted before the result is computed, which a resumed run does again."""
+        __tracebackhide__ = True
+        frame = id(sys._getframe(1))
+        while self.path and self.path[-1].frame == frame:
+            self.path[-1].exit = number
+            self.close(self.path[-1])
+
+    def replayed_exit(self, site: str) -> int:
+        frame, text, exit = self._replayed
+        return exit if (frame, text) == (id(sys._getframe(1)), site) else hook.EXHAUSTED
+
+    @contextlib.contextmanager
+    def no_copies(self) -> Iterator[None]:
+        is_inside = bool(self.path) and get_ident() == self._thread
+        self._blocks += is_inside
+        try:
+            yield
+        finally:
+            self._blocks -= is_inside

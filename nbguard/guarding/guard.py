@@ -17,7 +17,7 @@ from nbguard.actions.between_steps import BetweenSteps
 from nbguard.actions.commands import STACKS_S, has_stacks
 from nbguard.actions.stopper import TrainingStopped
 from nbguard.agent.facts import chain
-from nbguard.checkpoint import hook
+from nbguard.checkpoint.position import hook
 from nbguard.children import traps
 from nbguard.gather.observer import Observer
 from nbguard.gather.observers import OBSERVERS
@@ -135,7 +135,8 @@ class Guard:
         self.scene.running, tap = False, self.scene.tap
         if self._recorder:
             self._recorder.abandon()
-        hook.nbguard_loops = hook.Passive
+        hook.loops = hook.Passive()
+        tap.after_backward = None
         is_worker = tap.starts_workers
         tap.close() if is_worker else tap.remove()  # each page that a worker touches is copied
         return not is_worker

@@ -116,7 +116,10 @@ class LossTap:
                     self._see(loss, False)
             except Exception as error:
                 self._fail(error)
-            return stock(*args, **kwargs)
+            result = stock(*args, **kwargs)
+            if tap.after_backward:
+                tap.after_backward(loss)
+            return result
 
         return _hide_from_the_compiler(backward)
 

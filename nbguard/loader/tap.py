@@ -47,6 +47,7 @@ class Tap:
         self.workers_by_thread: dict[int, int] = {}  # where another thread has asked for its own number
         self.delivered = 0  # by every loader
         self.steps = 0  # calls of backward()
+        self.after_backward: Callable[[Any], None] | None = None  # it is given the loss
         self._between_steps = between_steps
         self._starting: set[int] = set()  # threads that are starting workers
         self._wiring, self._notify = wiring, notify
@@ -176,10 +177,6 @@ class Tap:
             return batch
 
         return __next__
-
-    def at_next_batch(self, work: Callable[[], None]) -> None:
-        """What it raises goes into the loop."""
-        self._between_steps[work] = work
 
     def _work_between_steps(self) -> None:
         for key in list(self._between_steps) if self._open else ():

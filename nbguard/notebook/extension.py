@@ -22,7 +22,10 @@ from nbguard.run.interrupts import uninterrupted
 if TYPE_CHECKING:
     from nbguard.notebook.session import Session
 
-_USAGE = f"Usage: %nbguard auto {flags.SYNOPSIS} | off | scan NAME | save [PATH] | report | doctor | free"
+_USAGE = (
+    f"Usage: %nbguard auto {flags.SYNOPSIS} | off | scan NAME | save "
+    "[PATH] | runs [delete RUN] | report | doctor | free"
+)
 _extension: Extension | None = None
 _unloaded: tuple[int, Extension] | None = None  # and by which cell: %reload_ext unloads, and then loads
 
@@ -37,7 +40,7 @@ class Extension:
         self._requests: dict[int, str] = {}  # the latest to execute, by thread
         self._owner: tuple[int, int] | None = None  # the thread and depth of the guarded cell
         self._transformer = transform.make_transformer(shell.input_transformer_manager.transform_cell)
-        self._rewriter = LoopRewriter(shell)
+        self._rewriter = LoopRewriter(shell, _running_plan)
         self._events = {
             "pre_run_cell": self._before_cell,
             "post_run_cell": self._after_cell,
@@ -55,7 +58,7 @@ class Extension:
     def session(self) -> Session:
         from nbguard.notebook.session import Session
 
-        return Session(self.shell, self.config, self._stderr, self._rewriter.take_plan)
+        return Session(self.shell, self.config, self._stderr, self._rewriter.plan)
 
     def register(self) -> None:
         self.shell.configurables.append(self.config)
@@ -153,6 +156,8 @@ class Extension:
             self._end_if_owner(result.error_before_exec if error is None else error)
         finally:
             self._running.pop()
+            if not self._running:
+                self._rewriter.forget()
 
     @uninterrupted
     def _after_execute(self) -> None:
@@ -185,6 +190,7 @@ class Extension:
         --observe     Report only: never stop or repair.
         --checkpoint  Keep a copy of the training state: --checkpoint-every S, --checkpoint-dir PATH.
         --resume      Go on from that copy, if there is one, and keep more.
+        --resume-from RUN  Go on from that run, whatever has changed since.
         """
         # Reached only through run_cell_magic, as in a notebook that was exported as a script.
         flags.parse(line, "%%guarded_train")
@@ -193,17 +199,19 @@ class Extension:
     def nbguard(self, line: str) -> None:
         """Guard every cell, try every sample, show the last report, check the set-up, or free GPU memory.
 
-        %nbguard auto [--timeout SECONDS] [--recover] [--workers N] [--observe]
+        %nbguard auto [--timeout SECONDS] [--recover] [--workers N] [--observe] [--checkpoint] [--resume]
         %nbguard off
         %nbguard scan NAME [--workers N] [--timeout SECONDS]
         %nbguard save [PATH]
+        %nbguard runs [delete RUN] [--checkpoint-dir PATH]
         %nbguard report
         %nbguard doctor
         %nbguard free
         """
         command, rest = [*line.partition("#")[0].split(None, 1), "", ""][:2]
         if command == "auto":
-            self._auto_flags = {k: v for k, v in flags.parse(rest, "%nbguard auto").items() if v is not None}
+            given = flags.parse(line.strip().removeprefix("auto"), "%nbguard auto")
+            self._auto_flags = {k: v for k, v in given.items() if v is not None}
             self.config.auto = True
         elif command == "off" and not rest:
             self._auto_flags, self.config.auto = {}, False
@@ -214,7 +222,11 @@ class Extension:
         elif command == "save":
             from nbguard.notebook.saving import save
 
-            print(save(self.shell, line.strip().removeprefix("save").strip().strip("\"'")))
+            print(save(self.shell, " ".join(flags.words_of(line)[1:])))
+        elif command == "runs":
+            from nbguard.notebook.runs import runs
+
+            print(runs(self.shell, line.strip().removeprefix("runs")))
         elif command == "scan":
             from nbguard.notebook.scanning import scan
 
@@ -239,6 +251,10 @@ class Extension:
                 from nbguard.notebook.reports import tell_of_last_kernel
 
                 tell_of_last_kernel(self.session)
+
+
+def _running_plan() -> Any:
+    return process.guard.scene.plan if process.guard else None
 
 
 def current() -> Extension | None:

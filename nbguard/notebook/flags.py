@@ -13,15 +13,25 @@ from nbguard.run.options import Options
 
 SYNOPSIS = "[--timeout SECONDS] [--recover] [--workers N] [--observe]"
 
-_CHECKPOINTS = " [--checkpoint] [--resume] [--checkpoint-every SECONDS] [--checkpoint-dir PATH]"
+_CHECKPOINTS = (
+    "[--checkpoint] [--resume] [--resume-from RUN] [--checkpoint-every SECONDS] [--checkpoint-dir PATH]"
+)
 _WORD = re.compile(r"""(?:[^\s"']|"[^"]*"|'[^']*'|["'])+""")  # shlex would eat the backslashes of Windows
 
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        raise UsageError(
-            f"{message[:200]}\nUsage: {self.prog} {SYNOPSIS}{_CHECKPOINTS * self.prog.startswith('%%')}"
-        )
+        raise UsageError(f"{message[:200]}\nUsage: {self.prog} {SYNOPSIS} {_CHECKPOINTS}")
+
+
+def words_of(line: str) -> list[str]:
+    """Up to a comment, and without their quotes."""
+    words = []
+    for word in itertools.takewhile(lambda word: word[0] != "#", _WORD.findall(line)):
+        # Web pages and word processors turn two hyphens into a dash.
+        word = re.sub("^[\N{EN DASH}\N{EM DASH}]", "--", word)
+        words.append(re.sub(r"""^(--[\w-]+=)?(["'])(.*)\2$""", r"\1\3", word))
+    return words
 
 
 def parse(line: str, magic: str) -> dict[str, Any]:
@@ -31,19 +41,18 @@ def parse(line: str, magic: str) -> dict[str, Any]:
     parser.add_argument("--workers", type=int)
     parser.add_argument("--observe", action=argparse.BooleanOptionalAction)
     parser.add_argument("--recover", action=argparse.BooleanOptionalAction)
-    if magic.startswith("%%"):
-        parser.add_argument("--checkpoint", action="store_true", default=None)
-        parser.add_argument("--resume", action="store_true", default=None)
-        parser.add_argument("--checkpoint-every", type=float)
-        parser.add_argument("--checkpoint-dir", type=lambda path: path.strip("\"'"))
-    # Web pages and word processors turn two hyphens into a dash.
-    typed = itertools.takewhile(lambda word: word[0] != "#", _WORD.findall(line))
-    words = [re.sub("^[\N{EN DASH}\N{EM DASH}]", "--", word) for word in typed]
-    given = vars(parser.parse_args(words))
+    parser.add_argument("--checkpoint", action="store_true", default=None)
+    parser.add_argument("--resume", action="store_true", default=None)
+    parser.add_argument("--resume-from")
+    parser.add_argument("--checkpoint-every", type=float)
+    parser.add_argument("--checkpoint-dir")
+    given = vars(parser.parse_args(words_of(line)))
+    if given["resume_from"] and not magic.startswith("%%"):
+        parser.error("--resume-from names one cell's run, so it belongs on that cell's %%guarded_train line")
     if given["observe"] and given["recover"]:
         parser.error("--observe never repairs, so it cannot go with --recover")
     try:
-        Options(given["timeout"], given["workers"], checkpoint_every=given.get("checkpoint_every"))
+        Options(given["timeout"], given["workers"], checkpoint_every=given["checkpoint_every"])
     except ValueError as error:
         parser.error(f"--{error}")
     return given

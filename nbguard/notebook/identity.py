@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from nbguard.notebook import compat
+from nbguard.notebook import compat, transform
 from nbguard.record.owner import Owner
 
 if TYPE_CHECKING:
@@ -36,8 +36,21 @@ def kernel_id_of(shell: Any) -> str:
 
 
 def cell_id_of(shell: Any) -> str:
-    request = getattr(shell, "parent_header", None) or {}
-    return str(request.get("metadata", {}).get("cellId") or "")[:200]
+    """VS Code sends the notebook's address, which may be long, with the cell in its fragment."""
+    metadata = (getattr(shell, "parent_header", None) or {}).get("metadata", {})
+    colab = metadata.get("colab")
+    found = metadata.get("cellId") or (colab.get("cell_id") if isinstance(colab, dict) else "")
+    return str(found or "").rpartition("#")[2][-200:]
+
+
+def cells_before(shell: Any, running: str) -> list[str]:
+    """The Python code of the cells that this kernel has run, without any run of the present one."""
+    history = shell.history_manager
+    if history is None:
+        return []
+    cells = zip(history.input_hist_raw, history.input_hist_parsed, strict=False)
+    body = transform.body_of(running).strip()
+    return [code for raw, code in cells if transform.body_of(raw).strip() != body]
 
 
 def is_a_rerun(shell: Any) -> bool:

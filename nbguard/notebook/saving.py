@@ -10,33 +10,59 @@ from typing import Any
 from IPython.core.error import UsageError
 
 from nbguard.actions.save import note_stranded
-from nbguard.checkpoint import files
-from nbguard.checkpoint.state import State
+from nbguard.checkpoint.errors import CheckpointError
+from nbguard.checkpoint.storage import disk
+from nbguard.checkpoint.storage.runs import COPY_SUFFIX
+from nbguard.loader.variables import layers_of, variables
 from nbguard.run import current
 from nbguard.run.scene import user_frames
 
+_NOTHING = "There is no model, optimizer, scheduler or scaler to save."
 
-def save(shell: Any, given: str) -> str:
+
+def _objects_to_save(shell: Any) -> tuple[dict[str, Any], set[str]]:
+    """By their names, and the names that a cell cannot reach."""
+    from nbguard.checkpoint.weights import find_stateful
+
     if (last := getattr(sys, "last_value", None)) and current.stranded.held in (None, []):
         note_stranded(shell.user_ns, user_frames(last), hold=False)  # that cell may have had no guard
     stranded = {
         name: value for name, each in current.stranded.by_name.items() if (value := each()) is not None
     }
     outdated = current.stranded.outdated if stranded else ()
-    state = State(
-        {name: value for name, value in shell.user_ns.items() if id(value) not in outdated}, [], None
-    )
-    state.objects |= stranded
-    if not state.objects:
-        raise UsageError("There is no model, optimizer, scheduler or scaler to save.")
+    named = find_stateful(each for each in variables(shell.user_ns) if id(each.value) not in outdated)
+    return named | stranded, set(stranded)
+
+
+def save(shell: Any, given: str) -> str:
+    if "torch" not in sys.modules:
+        raise UsageError(_NOTHING)
+    from nbguard.checkpoint.storage import state_dicts
+
+    objects, local = _objects_to_save(shell)
+    if not objects:
+        raise UsageError(_NOTHING)
     path = Path(given or ".").expanduser().absolute()
     if path.is_dir():
-        path /= time.strftime(f"checkpoint-%Y%m%d-%H%M%S{files.SUFFIX}")
+        path /= time.strftime(f"checkpoint-%Y%m%d-%H%M%S{COPY_SUFFIX}")
+    states = {name: each.state_dict() for name, each in objects.items()}
     try:
+        disk.check_mounted(path)
         if path.suffix in (".pt", ".pth"):
-            sys.modules["torch"].save({name: each.state_dict() for name, each in state.objects.items()}, path)
+            with disk.replacing(path.resolve()) as draft:
+                sys.modules["torch"].save(states, draft)
+                disk.sync(draft)
+            lines = ["import torch", f"saved = torch.load({str(path)!r}, map_location='cpu')"]
         else:
-            files.write(path, state.capture())
-    except (OSError, RuntimeError) as error:
-        raise UsageError(f"{path} could not be written: {error}. Nothing in memory is lost.") from None
-    return f"Saved {', '.join(state.objects)} to {path}"
+            state_dicts.write(path.resolve(), states)
+            lines = ["import nbguard", f"saved = nbguard.load({str(path)!r})"]
+    except (OSError, RuntimeError, CheckpointError) as error:
+        raise UsageError(
+            f"{path} could not be written: {error}. Nothing in memory is lost, and any older file is whole."
+        ) from None
+    for name in sorted(objects, key=lambda name: not layers_of(objects[name])):
+        line = f"{name.partition(' (')[0]}.load_state_dict(saved[{name!r}])"
+        lines.append(f"# {line}  # in the function that makes it" if name in local else line)
+    return "\n".join(
+        ["# To load it, make these objects again and run:", *lines, f"# Saved {', '.join(objects)} to {path}"]
+    )

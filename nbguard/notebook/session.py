@@ -70,6 +70,8 @@ class Session:
             name=identity.notebook_of(self.shell),
             folder=Path(self.shell.starting_dir),
             plan=self._plan,
+            earlier_cells=functools.partial(identity.cells_before, self.shell, cell),
+            execution=self.shell.execution_count,
             system_root=Path(self.config.system_root),
         )
 

@@ -36,4 +36,6 @@ class CellContext:
     name: str = ""  # of the notebook or the script
     folder: Path = Path()  # that it is in
     plan: Callable[[], Any] = field(default=lambda: None)  # of the cell's loops, if they have been rewritten
+    earlier_cells: Callable[[], list[str]] = field(default=list)  # their code, in the order in which they ran
+    execution: object = None  # tells one run of a cell from the next
     system_root: Path = Path("/")

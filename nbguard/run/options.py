@@ -16,13 +16,17 @@ class Options:
     recover: bool = False
     checkpoint: bool = False
     resume: bool = False
+    resume_from: str = ""
     checkpoint_every: float | None = None
     checkpoint_dir: str = ""
+    block: str = ""  # where the `with` statement is that has given these
     rerun: bool = False  # a button has run the cell again, without workers
 
     @property
     def keeps_checkpoints(self) -> bool:
-        return bool(self.checkpoint or self.resume or self.checkpoint_every or self.checkpoint_dir)
+        return bool(
+            self.checkpoint or self.resume or self.resume_from or self.checkpoint_every or self.checkpoint_dir
+        )
 
     def __post_init__(self) -> None:
         workers = self.workers

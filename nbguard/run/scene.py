@@ -9,6 +9,7 @@ import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from types import FrameType
+from typing import Any
 
 from nbguard.companion.relay import StderrRelay
 from nbguard.loader.tap import Tap
@@ -42,6 +43,7 @@ class Scene:
     ended_by_us: set[int] = field(default_factory=set)  # processes, so their deaths are no news
     signalled: dict[int, int] = field(default_factory=dict)  # by the cell. Pid 0 stands for any
     checkpoint: Callable[[], Checkpoint | None] = field(default=lambda: None)
+    plan: Any = None  # of the loops, while checkpoints are kept
     stacks_wanted_by: set[object] = field(default_factory=set)
 
     @functools.cached_property

@@ -37,9 +37,18 @@ _CREDENTIALS = (
 )
 
 
+def is_secret_name(name: str) -> bool:
+    """Whether a variable of this name is likely to hold a credential."""
+    return "PWD" not in name and bool(re.search(rf"{_SECRET}|(?<![a-z])(?:key|auth)$", name, re.IGNORECASE))
+
+
+def has_credential(text: str) -> bool:
+    return any(pattern.search(text) for pattern, _ in _CREDENTIALS)
+
+
 def redact(text: str, environ: Mapping[str, str] = os.environ) -> str:
     for name, value in environ.items():
-        if len(value) >= 8 and re.search(_SECRET, name, re.IGNORECASE) and "PWD" not in name:
+        if len(value) >= 8 and is_secret_name(name):
             text = text.replace(value, _HIDDEN)
     for home in (environ.get("HOME", ""), environ.get("USERPROFILE", "")):
         if len(home) > 3:

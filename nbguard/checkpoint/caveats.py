@@ -1,0 +1,95 @@
+"""Why a run that is resumed from a copy may not be exact. The card says so when the copy is taken."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import torch
+
+from nbguard.checkpoint.position.levels import Level
+from nbguard.checkpoint.state import building, kinds, tensors
+from nbguard.checkpoint.state.changes import ChangeWalk
+from nbguard.checkpoint.state.nodes import NUMERIC, Kind, type_key
+from nbguard.checkpoint.state.paths import path_to
+from nbguard.checkpoint.status import listed
+
+_MOST_NAMED = 12
+WORKERS = (
+    "Persistent workers have random numbers of their own, which a checkpoint cannot keep. If your dataset "
+    "uses random numbers, a resumed run will differ. persistent_workers=False makes it exact."
+)
+_STREAM = (
+    "An iterable dataset is read again from its start when the run resumes. The result is exact only if it "
+    "gives the same samples again."
+)
+_DRAWS = (
+    "The loop's iterator has a state of its own and draws random numbers at most steps, so a resumed run may "
+    "get other batches."
+)
+
+
+def is_a_loader(value: Any) -> bool:
+    return issubclass(type(value), torch.utils.data.DataLoader)
+
+
+def _loaders(walk: ChangeWalk) -> Iterator[Any]:
+    for number, node in walk.graph.nodes.items():
+        if "_iterator" in node.attributes and is_a_loader(walk.objects[number]):
+            yield walk.objects[number]
+
+
+def _cannot_be_kept(walk: ChangeWalk, number: int, is_new: bool) -> bool:
+    node = walk.graph.nodes[number]
+    value = walk.objects[number]
+    if node.kind is Kind.OPAQUE:
+        return not kinds.has_nothing_to_lose(value)
+    if node.kind in NUMERIC:
+        if not tensors.has_plain_values(value):
+            return is_new and not node.facts.get("wrapper") and not node.facts.get("lazy")
+        return (
+            not is_new and tensors.is_sampled(value) and (tensors.is_tensor(value) or value.flags.writeable)
+        )
+    is_made_again = (id(value), type_key(type(value))) in walk.baseline.marked
+    return (
+        is_new and node.kind is Kind.OBJECT and not is_made_again and not building.can_be_built(type(value))
+    )
+
+
+def _unkept(walk: ChangeWalk, read: Collection[int], path: list[Level]) -> list[str]:
+    in_use = {id(vars(each)["_iterator"]) for each in _loaders(walk)}
+    for level in path:
+        in_use |= level.parts.ids if level.parts else set()
+    # Between two turns of the outermost loop, what each turn makes anew is of no further use.
+    temporary = set(path[0].site.assigns) - set(path[0].site.reads) if len(path) == 1 else set()
+    names = []
+    for number, node in walk.graph.nodes.items():
+        is_new = number not in walk.baseline.graph.nodes
+        if node.kind is Kind.SCOPE or not (is_new or number in read) or id(walk.objects[number]) in in_use:
+            continue
+        if _cannot_be_kept(walk, number, is_new) and walk.owners[number][1] not in temporary:
+            what = (
+                "too large to watch for changes"
+                if node.kind in NUMERIC and not is_new
+                else f"a {node.type_name}"
+            )
+            names.append(f"{path_to(walk, number)} ({what})")
+            if len(names) == _MOST_NAMED:
+                break
+    return names
+
+
+def find(walk: ChangeWalk, read: Collection[int], path: list[Level]) -> dict[str, str]:
+    """By their subject. `read` has the nodes of the baseline that the loop can read."""
+    found = {}
+    if names := _unkept(walk, read, path):
+        found["unkept"] = (
+            f"A checkpoint cannot keep {listed(names, ', ')}. A resumed run may differ because of that."
+        )
+    if any(vars(each)["_iterator"] is not None and each.persistent_workers for each in _loaders(walk)):
+        found["workers"] = WORKERS
+    if any(level.parts and level.parts.has_a_stream for level in path):
+        found["stream"] = _STREAM
+    if any(level.draws and level.draws.overflowed for level in path):
+        found["draws"] = _DRAWS
+    return found

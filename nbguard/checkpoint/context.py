@@ -1,0 +1,152 @@
+"""What the stages of one cell share: the writer, the count of steps, the loss check and the status."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+from nbguard.checkpoint.cell import Cell
+from nbguard.checkpoint.errors import CheckpointError
+from nbguard.checkpoint.loss_check import LossCheck, LossRecorder
+from nbguard.checkpoint.status import Status
+from nbguard.checkpoint.storage.facts import Facts
+from nbguard.checkpoint.storage.runs import Run, StageEntry
+from nbguard.checkpoint.storage.writer import Writer
+from nbguard.log import optional
+
+T = TypeVar("T")
+
+
+class Context:
+    def __init__(self, cell: Cell, status: Status, on_fault: Callable[[Exception], None]) -> None:
+        self.cell = cell
+        self.status = status
+        self.writer = Writer(cell.every)
+        self.losses = LossRecorder()
+        self.check: LossCheck | None = None
+        self.steps_here = 0  # the calls of backward() in this kernel
+        self.restored = 0  # stages that had finished, and were not repeated
+        self.overhead = 0.0  # seconds that the starts and ends of stages have taken
+        self.is_open = True
+        self.is_urgent = False  # a copy is wanted at the next boundary, and with no second copy in memory
+        self.is_working = False  # on a copy, which an interrupt must not cut short
+        self._on_fault = on_fault
+        self._checked: tuple[Run, StageEntry] | None = None
+        self._step_offset = 0
+        self._work_offset = -time.monotonic()
+
+    @property
+    def step(self) -> int:
+        return self._step_offset + self.steps_here
+
+    def want_a_copy_now(self) -> None:
+        self.is_urgent = True
+        self.writer.due_at = 0
+
+    def attempt(self, work: Callable[[], T]) -> T | None:
+        """A fault of ours ends the checkpoints, and never the training."""
+        __tracebackhide__ = True
+        try:
+            return work() if self.is_open else None
+        except CheckpointError:
+            self.refuse("The checkpoint could not be used, so the cell was not resumed.")
+            raise
+        except Exception as error:
+            if "DataLoader worker (pid" in str(error):  # torch's SIGCHLD handler ran inside our code
+                raise
+            self.is_open = False
+            self._on_fault(error)
+            return None
+
+    @contextlib.contextmanager
+    def undisturbed(self) -> Iterator[None]:
+        was_working, self.is_working = self.is_working, True
+        try:
+            yield
+        finally:
+            self.is_working = was_working
+
+    def refuse(self, why: str) -> None:
+        self.is_open = False
+        self.status.only(why)
+
+    def see_loss(self, loss: Any) -> None:
+        """Reading it waits for a GPU, so that is done only for the few steps after a copy."""
+        if loss.numel() != 1 or (loss.is_cuda and sys.modules["torch"].cuda.is_current_stream_capturing()):
+            self.stop_watching_losses()
+            return
+        value = float(loss.detach().item())
+        for job in self.losses.jobs_for(value):
+            self.writer.submit(job)
+        if self.check:
+            self.check.see(value, self.step)
+            if self.check.is_done:
+                self._end_check()
+
+    def check_losses(self, check: LossCheck, run: Run, stage: StageEntry) -> None:
+        if not check.is_done:
+            self.check = check
+            self._checked = run, stage
+
+    def stop_watching_losses(self) -> None:
+        self.losses.open = {}
+        self._end_check()
+
+    def _end_check(self) -> None:
+        check, self.check = self.check, None
+        if check and self._checked:
+            self.status.note("check", check.in_words())
+            if check.mismatch:
+                run, stage = self._checked
+                self.writer.wait()
+                with optional("Pinning the old copies"):
+                    run.pin(stage.site, stage.occurrence)
+                self.status.set(mismatch=check.mismatch)
+
+    def facts(self, place: str) -> Facts:
+        return Facts(
+            step=self.step,
+            place=place,
+            work=self._work_offset + time.monotonic(),
+            at=time.time(),
+            threads=sys.modules["torch"].get_num_threads(),
+            workers=self.cell.workers,
+        )
+
+    def note_copy(self, run: Run, facts: Facts) -> None:
+        self.status.note("write", "")
+        self.status.note("nothing saved", "")
+        self.status.set(
+            run=run.name,
+            folder=str(run.folder),
+            no_room="",
+            step=facts.step,
+            place=facts.place,
+            work=round(facts.work, 1),
+            at=facts.at,
+        )
+
+    def note_unwritten(self, run: Run, why: str, is_full: bool) -> None:
+        self.status.note(
+            "write", f"The latest checkpoint was not written, since {why}. Any earlier one is kept."
+        )
+        self.status.set(no_room=why if is_full else "", folder=str(run.folder))
+
+    def note_resumed(self, run: Run, facts: Facts, is_over: bool) -> None:
+        now = time.monotonic()
+        self._step_offset = facts.step - self.steps_here
+        self._work_offset = facts.work - now
+        self.writer.due_at = now + self.writer.interval(0)
+        self.note_copy(run, facts)
+        self.status.set(resumed_at=facts.step)
+        if is_over:
+            self.restored += 1
+            loops = (
+                "One finished training was"
+                if self.restored == 1
+                else f"{self.restored} finished trainings were"
+            )
+            self.status.note("restored", f"{loops} restored from the checkpoint, and not repeated.")

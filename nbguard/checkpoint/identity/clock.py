@@ -1,0 +1,50 @@
+"""Values that are bound to differ in another kernel: readings of the clock, and the ids of this process."""
+
+from __future__ import annotations
+
+import datetime
+import os
+import threading
+import time
+
+import psutil
+
+from nbguard.checkpoint.state.nodes import Token, Value
+
+_SLACK_S = 5.0  # a process's start is known only roughly
+_ZONES_S = 15 * 3600  # a date with no zone may be in any
+_SMALLEST_ID = 4096  # a smaller number is more likely a setting
+
+
+class Clock:
+    def __init__(self) -> None:
+        self._now = time.time()
+        self._age = self._now - psutil.Process().create_time() + _SLACK_S
+        self._counters = (time.monotonic(), time.perf_counter())
+        self._ids = {os.getpid(), threading.get_ident()}
+
+    def _is_recent(self, seconds: float, now: float, slack: float = 0) -> bool:
+        return now - self._age - slack <= seconds <= now + slack
+
+    def _is_a_time(self, seconds: float) -> bool:
+        # Soon after a boot the counters are small, but a setting is a round number.
+        is_a_count = round(seconds, 3) != seconds and seconds > 1
+        return self._is_recent(seconds, self._now) or (
+            is_a_count and any(self._is_recent(seconds, now) for now in self._counters)
+        )
+
+    def has_given(self, value: Value) -> bool:
+        """Whether this process may have read the value from a clock."""
+        if type(value) is float:
+            return self._is_a_time(value)
+        if type(value) is int and _SMALLEST_ID < value < 2**63:
+            return value in self._ids or any(
+                self._is_recent(value / unit, self._now) for unit in (1, 1e3, 1e9)
+            )
+        if type(value) is Token and value.kind == "datetime":
+            return self._is_recent(
+                datetime.datetime.fromisoformat(value.parts[0]).timestamp(), self._now, _ZONES_S
+            )
+        if type(value) is Token and value.kind == "date":
+            return abs((datetime.date.fromisoformat(value.parts[0]) - datetime.date.today()).days) <= 1
+        return False

@@ -1,0 +1,266 @@
+"""All that a run is known by: the state when its loop began, and where that state came from."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import inspect
+import textwrap
+import types
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from nbguard.checkpoint.identity import provenance, reads
+from nbguard.checkpoint.identity.clock import Clock
+from nbguard.checkpoint.identity.provenance import Origin, Origins
+from nbguard.checkpoint.position import sites
+from nbguard.checkpoint.position.sites import Line, Site, hash_of
+from nbguard.checkpoint.state import baseline, functions, scopes, tensors
+from nbguard.checkpoint.state.nodes import FINGERPRINTED, PRIMITIVES, Graph, Kind, Ref
+from nbguard.checkpoint.state.scopes import GLOBALS, FrameScope, Scopes
+from nbguard.checkpoint.state.walk import Variable
+from nbguard.model import codec
+
+_CODE = (Kind.FUNCTION, Kind.CLASS, Kind.MODULE, Kind.METHOD, Kind.PARTIAL, Kind.OPAQUE)
+_LARGEST_SEED = 2**32  # torch's own random seeds are far larger
+
+
+@dataclass
+class Inputs:
+    graph: Graph
+    site: Site
+    owners: dict[int, str]  # the variable that first leads to each node
+    # For each variable, two hashes: of the statements that bind it, and of those with all their inputs.
+    origins: dict[str, list[str]]
+    clocks: dict[int, list[float | int | str]]  # by node: the values in it that a clock has given
+    weights: set[int]
+    optimized: set[int]
+    seed: int | None  # torch's, if the user has set one
+    seed_origin: str
+    unseeded: list[str]  # variables that were made before any seed was set
+    objects_read: list[str]  # variables that the loop reads, other than settings and code
+    trained_by: list[str]  # the earlier loops of its process that have trained these weights
+    code: dict[str, list[Line]]  # of the functions that train, to show an edit
+
+    def facts(self) -> dict[str, Any]:
+        """All but the graph, as JSON."""
+        names = sorted(set(self.owners.values()))
+        index = {name: at for at, name in enumerate(names)}
+        return {
+            "site": codec.encode(self.site),
+            "variables": names,
+            "owners": [[int(number), index[name]] for number, name in self.owners.items()],
+            "origins": self.origins,
+            "clocks": [[int(number), values] for number, values in self.clocks.items()],
+            "weights": sorted(map(int, self.weights)),
+            "optimized": sorted(map(int, self.optimized)),
+            "seed": self.seed,
+            "seed_origin": self.seed_origin,
+            "unseeded": self.unseeded,
+            "objects_read": self.objects_read,
+            "trained_by": self.trained_by,
+            "code": {name: codec.encode(tuple(lines)) for name, lines in self.code.items()},
+        }
+
+    @classmethod
+    def from_facts(cls, graph: Graph, facts: dict[str, Any]) -> Inputs:
+        return cls(
+            graph=graph,
+            site=codec.decode(Site, facts["site"]),
+            owners={number: facts["variables"][at] for number, at in facts["owners"]},
+            origins=facts["origins"],
+            clocks=dict(facts["clocks"]),
+            weights=set(facts["weights"]),
+            optimized=set(facts["optimized"]),
+            seed=facts["seed"],
+            seed_origin=facts["seed_origin"],
+            unseeded=facts["unseeded"],
+            objects_read=facts["objects_read"],
+            trained_by=facts["trained_by"],
+            code={
+                name: [codec.decode(Line, each) for each in lines] for name, lines in facts["code"].items()
+            },
+        )
+
+
+def variable_key(variable: Variable) -> str:
+    return "/".join(variable)
+
+
+def clock_value(value: Any) -> Any:
+    return value if type(value) in PRIMITIVES else value.parts[0]
+
+
+class Today:
+    """This kernel, as a loop begins. It holds the user's objects, so it is let go when the loop has begun."""
+
+    def __init__(self, namespace: dict[str, Any], site: Site, history: Origins, extra: Scopes) -> None:
+        """`extra` has the site's variables, if those are not the innermost frame's."""
+        self._arguments = namespace, site, history, extra
+        self.scopes = running = scopes.running(namespace) | extra
+        self.walk = baseline.snapshot(running)
+        self._clock = Clock()
+        frames = scopes.user_frames(namespace)
+        codes = {frame.f_code for frame in frames}
+        self.reads = reads.find(self.walk, list(extra) or self._lookup(frames), site.reads, site.names, codes)
+        top, of_functions = provenance.of_frames(history, frames)
+        function_scopes = [name for name, scope in running.items() if isinstance(scope, FrameScope)]
+        self._origins = {GLOBALS: top, **dict(zip(function_scopes, of_functions, strict=True))}
+        seed = torch.initial_seed()
+        variables = self._telling_variables()
+        self.inputs = Inputs(
+            graph=self.walk.graph,
+            site=site,
+            owners={number: variable_key(owner) for number, owner in self.walk.owners.items()},
+            origins={variable_key(each): self._hashes(each) for each in variables},
+            clocks=self._clocks(),
+            weights=self._weights(),
+            optimized=baseline.optimized(self.walk) & self.reads.nodes,
+            seed=seed if seed < _LARGEST_SEED else None,
+            seed_origin=hash_of(repr(sorted(self._whole(each, GLOBALS) for each in top.seeds.values()))),
+            unseeded=sorted(variable_key(each) for each in variables if self._is_unseeded(each)),
+            objects_read=self._objects_read(),
+            trained_by=[],
+            code={each.__name__: _lines_of(each) for each in self.reads.functions if _trains(each)},
+        )
+
+    def again(self) -> Today:
+        return Today(*self._arguments)
+
+    def _lookup(self, frames: list[types.FrameType]) -> list[str]:
+        if not frames:
+            return [GLOBALS]
+        own = [name for name, scope in self.scopes.items() if getattr(scope, "frame", None) is frames[-1]]
+        module = next(name for name, scope in self.scopes.items() if scope.variables is frames[-1].f_globals)
+        return [*own, module]
+
+    def _telling_variables(self) -> set[Variable]:
+        """Those whose origin may be asked for."""
+        walk = self.walk
+        nodes = walk.graph.nodes
+        found = {
+            owner
+            for number, owner in walk.owners.items()
+            if number in self.reads.nodes or nodes[number].kind in FINGERPRINTED or nodes[number].items
+        }
+        names = {number: name for name, number in walk.graph.roots.items()}
+        return found | {(names[scope], name) for scope, name in self.reads.variables if scope in names}
+
+    def _is_unseeded(self, variable: Variable) -> bool:
+        origin = self.origin_of(variable)
+        return origin is not None and not origin.is_seeded
+
+    def _objects_read(self) -> list[str]:
+        nodes = self.walk.graph.nodes
+        values = {name: nodes[scope].attributes.get(name) for scope, name in self.reads.variables}
+        return sorted(
+            name for name, value in values.items() if type(value) is Ref and nodes[value].kind not in _CODE
+        )
+
+    def related_variables(self) -> set[Variable]:
+        """Those that the loop reads, and those that were made together with one of them."""
+        owners = self.walk.owners
+        read = {owners[number] for number in self.reads.nodes if number in owners}
+        steps = set[str]().union(*(origin.steps for each in read if (origin := self.origin_of(each))))
+        origins = {each: self.origin_of(each) for each in set(owners.values())}
+        return read | {
+            each for each, origin in origins.items() if origin and not origin.steps.isdisjoint(steps)
+        }
+
+    def trained_weights(self) -> list[Any]:
+        weights = (self.walk.objects[number] for number in self.inputs.weights & self.reads.nodes)
+        return [each for each in weights if tensors.is_trainable(each)]
+
+    def origin_of(self, variable: Variable) -> Origin | None:
+        scope, name = variable
+        return self._origins[scope].by_name.get(name) if scope in self._origins else None
+
+    def _values(self, names: Iterable[str], scope: str, kinds: tuple[type, ...]) -> list[str]:
+        """Of the settings among these variables."""
+        graph = self.walk.graph
+        own, outer = (graph.nodes[graph.roots[each]].attributes for each in (scope, GLOBALS))
+        values = ((name, own.get(name, outer.get(name))) for name in names)
+        return sorted(
+            f"{name}={value!r}"
+            for name, value in values
+            if type(value) in kinds and not self._clock.has_given(value)
+        )
+
+    def _whole(self, origin: Origin, scope: str) -> str:
+        return hash_of(
+            repr([sorted(origin.steps | origin.code), self._values(origin.uses, scope, (int, float, bool))])
+        )
+
+    def _hashes(self, variable: Variable) -> list[str]:
+        origin = self.origin_of(variable)
+        if origin is None:
+            return ["", ""]
+        settings = self._values(origin.own_uses, variable[0], (int, float, bool, str))
+        return [hash_of(repr([sorted(origin.own), settings])), self._whole(origin, variable[0])]
+
+    def _clocks(self) -> dict[int, list[Any]]:
+        nodes = self.walk.graph.nodes
+        values = {
+            number: [*nodes[number].attributes.values(), *nodes[number].items] for number in self.reads.nodes
+        }
+        for scope, name in self.reads.variables:
+            values.setdefault(scope, []).append(nodes[scope].attributes.get(name))
+        found = {
+            number: list(map(clock_value, filter(self._clock.has_given, each)))
+            for number, each in values.items()
+        }
+        return {number: each for number, each in found.items() if each}
+
+    def _weights(self) -> set[int]:
+        """Parameters, plain tensors that are trained, and models' buffers."""
+        weights = set()
+        for number, node in self.walk.graph.nodes.items():
+            value = self.walk.objects[number]
+            if node.kind is Kind.TENSOR and (tensors.is_parameter(value) or tensors.is_trainable(value)):
+                weights.add(number)
+            elif node.kind is Kind.SCRIPT:
+                weights.update(node.refs())
+            elif type(buffers := node.attributes.get("_buffers")) is Ref:
+                weights.update(self.walk.graph.nodes[buffers].refs())
+        return weights
+
+    def signature(self) -> str:
+        """Runs with the same numbers among their settings have the same one."""
+        nodes = self.walk.graph.nodes
+        values = [nodes[scope].attributes.get(name) for scope, name in self.reads.variables]
+        for number in self.reads.nodes:
+            if nodes[number].kind is not Kind.SCOPE:
+                values += [*nodes[number].attributes.values(), *nodes[number].items]
+        numbers = {
+            repr(each) for each in values if type(each) in (int, float) and not self._clock.has_given(each)
+        }
+        return hash_of(repr([sorted(numbers), self.inputs.seed, self.inputs.seed_origin]))
+
+    def names_that_count(self) -> set[str]:
+        """The names that the functions which it calls use, other than to print them."""
+        names = set()
+        for function in self.reads.functions:
+            tree = _tree_of(function)
+            names |= (
+                sites.names_that_count(tree) if tree else set(functions.facts_of(function.__code__).names)
+            )
+        return names
+
+
+def _trains(function: types.FunctionType) -> bool:
+    return functions.facts_of(function.__code__).trains
+
+
+def _tree_of(function: types.FunctionType) -> ast.AST | None:
+    with contextlib.suppress(OSError, SyntaxError, TypeError, IndexError):
+        tree = ast.parse(textwrap.dedent(inspect.getsource(function.__code__))).body[0]
+        return tree if isinstance(tree, ast.FunctionDef) else None
+    return None
+
+
+def _lines_of(function: types.FunctionType) -> list[Line]:
+    tree = _tree_of(function)
+    return list(sites.lines_of(tree)) if tree else []

@@ -1,0 +1,267 @@
+"""The run that a cell's stages belong to: a saved one, a new one, or a branch of a saved one."""
+
+from __future__ import annotations
+
+import functools
+import secrets
+from collections.abc import Callable
+from dataclasses import replace
+
+from nbguard.checkpoint import format1
+from nbguard.checkpoint.context import Context
+from nbguard.checkpoint.errors import CheckpointError
+from nbguard.checkpoint.identity import provenance
+from nbguard.checkpoint.identity.inputs import Today
+from nbguard.checkpoint.identity.leftovers import Leftovers, history
+from nbguard.checkpoint.matching import Match, Matcher
+from nbguard.checkpoint.position.sites import Site
+from nbguard.checkpoint.resumption import FromCopy, Resumption
+from nbguard.checkpoint.saver import Saver
+from nbguard.checkpoint.stage import Stage
+from nbguard.checkpoint.state import baseline, class_cache, scopes
+from nbguard.checkpoint.storage import disk
+from nbguard.checkpoint.storage.runs import Index, Run, StageEntry
+from nbguard.checkpoint.storage.store import Store
+from nbguard.log import optional
+from nbguard.model.units import counted, size
+
+CLUTTER_LIMIT = 10**9  # bytes of other runs, above which the card speaks of them
+_LEFTOVERS_KEPT = 4
+
+
+class Lineage:
+    def __init__(self, context: Context, store: Store, site_keys: set[str]) -> None:
+        self._context = context
+        self._cell = context.cell
+        self._store = store
+        self._site_keys = site_keys  # of the cell's loops
+        self._run: Run | None = None
+        self._locked: list[Run] = []
+        self._passed: list[StageEntry] = []  # the stages of this cell so far that the run has
+        self._title = ""
+        self._continues = ""
+        self._last_has_failed = False
+        self._forced = store.find(self._cell.resume_from) if self._cell.resume_from else None
+        listing = store.list(self._cell.notebook)
+        self.runs = listing.runs
+        for folder, why in listing.unreadable.items():
+            context.status.note(
+                "unreadable", f"The run in {folder} cannot be read, so it is left alone: {why}"
+            )
+
+    @functools.cached_property
+    def _history(self) -> provenance.Origins:
+        return provenance.of_history(self._cell.earlier_cells())
+
+    def look(self, site: Site, extra: scopes.Scopes | None = None) -> Today:
+        """`extra` has the site's variables, if no frame of the user's has them."""
+        today = Today(self._cell.namespace, site, self._history, extra or {})
+        today.inputs.trained_by = history.trainers_of(today.trained_weights())
+        return today
+
+    def has_saved(self, site: str, occurrence: int) -> bool:
+        run = self._run or self._forced
+        return bool(run and run.stage(site, occurrence))
+
+    def _hold(self, run: Run) -> bool:
+        if run.lock() and run not in self._locked:
+            self._locked.append(run)
+        return run in self._locked
+
+    def _candidates(self) -> list[Run]:
+        """A later stage can go on only in a run that has had the same earlier ones."""
+        runs = [self._run if self._run and run.folder == self._run.folder else run for run in self.runs]
+        if self._forced:
+            runs = [run for run in runs if run.index.continues == self._forced.name]
+        if self._passed:
+            runs = [run for run in runs if any(stage.id == self._passed[-1].id for stage in run.index.stages)]
+        return runs
+
+    def match(self, today: Today, occurrence: int) -> Match | None:
+        cell, status = self._cell, self._context.status
+        if not (cell.resume or self._forced):
+            self._mention_unfinished_run()
+            return None
+        matcher = Matcher(cell, today, occurrence, self._site_keys)
+        choice = matcher.choose(self._candidates(), self._run)
+        if choice.match and self._hold(choice.match.run):
+            return choice.match
+        if self._forced:
+            return self.forced_match(today, occurrence)
+        if choice.note:
+            status.note("start", choice.note)
+        elif not self._passed:
+            status.note("nothing saved", "There is no checkpoint of this cell yet, so it starts afresh.")
+        return None
+
+    def forced_match(self, today: Today, occurrence: int) -> Match | None:
+        """For --resume-from. A run with none of this cell's loops gives only its last weights."""
+        run = self._forced
+        if run is None:
+            return None
+        stage = run.stage(today.inputs.site.key, occurrence)
+        has_other_loops = not any(each.site in self._site_keys for each in run.index.stages)
+        if stage is None and has_other_loops and not self._continues:
+            stage = run.index.stages[-1] if run.index.stages else None
+        if not (stage and stage.copies):
+            return None
+        if not self._hold(run):
+            raise CheckpointError(
+                f"Another kernel is training the run {run.name} now. Nothing has been overwritten."
+            )
+        return Matcher(self._cell, today, occurrence, self._site_keys).force(run, stage)
+
+    def _mention_unfinished_run(self) -> None:
+        runs = [run for run in self.runs if self._cell.is_the_cell_of(run) and not run.index.finished]
+        if runs and not self._passed:
+            steps = counted(max(run.step for run in runs), "step")
+            self._context.status.note(
+                "start",
+                f"This starts afresh. An unfinished run's checkpoint, of {steps}, is kept for --resume.",
+            )
+
+    def prepare(
+        self,
+        today: Today,
+        occurrence: int,
+        match: Match | None,
+        describe: Callable[[Today], None] | None = None,
+    ) -> tuple[Saver, Resumption]:
+        """Rewind this kernel if it resumes, and settle which run the stage's copies go to.
+
+        `describe` is given the state after the rewind, to add what only the caller knows.
+        """
+        site = today.inputs.site
+        if not self._title:
+            self._title = site.title
+            self._mention_clutter()
+        entry = StageEntry(secrets.token_hex(6), site.key, occurrence, site.header)
+        if match is None:
+            former = self._run and self._run.stage(site.key, occurrence)
+            if former and former.copies:
+                self._branch()
+            elif former:  # its end was not kept, so it runs again
+                entry = replace(entry, id=former.id)
+            return self._saver(today, entry), Resumption(self._context)
+        resumption = FromCopy(self._context, match, today)
+        if describe:
+            describe(resumption.today)
+        is_another_run = match.is_forced and bool(match.obstacles or not match.copy.position)
+        if is_another_run or (resumption.is_extended and match.stage is not match.run.index.stages[-1]):
+            self._continues = match.run.name if match.is_forced else self._continues
+            if self._run is None or self._run.folder == match.run.folder:
+                self._branch()
+        else:
+            self._run = match.run
+            if not resumption.is_extended:
+                entry = replace(entry, id=match.stage.id)
+        saver = self._saver(resumption.today, entry)
+        saver.baseline.overwritten |= resumption.stale & saver.baseline.addresses.keys()
+        return saver, resumption
+
+    def _saver(self, today: Today, entry: StageEntry) -> Saver:
+        return Saver(self._context, today, replace(entry, signature=today.signature()), self.run_to_write)
+
+    def begin_stage(self, site: Site, occurrence: int) -> Stage:
+        __tracebackhide__ = True
+        today = self.look(site)
+        match = self.match(today, occurrence)
+        saver, resumption = self.prepare(today, occurrence, match)
+        return Stage(self._context, saver, self.in_format_1(site, match, resumption), self.end_stage)
+
+    def in_format_1(self, site: Site, match: Match | None, resumption: Resumption) -> Resumption:
+        """With no match, a run in format 1 may be the one to go on from."""
+        if match is None and self._old_resumption:
+            return self._old_resumption.for_next_loop(site, resumption)
+        return resumption
+
+    @functools.cached_property
+    def _old_resumption(self) -> format1.FromFormat1 | None:
+        if self._run or not (self._cell.resume or self._forced):
+            return None
+        run = self._forced or format1.choose(self.runs, self._cell, self._context.status)
+        if run is None or run.index.format != 1:
+            return None
+        self._continues = run.name
+        return format1.FromFormat1(self._context, run)
+
+    def _new_index(self) -> Index:
+        cell = self._cell
+        return Index(
+            cell_id=cell.id,
+            cell=self._title,
+            cell_hash=cell.hash,
+            block=cell.block,
+            entry=cell.entry,
+            continues=self._continues,
+        )
+
+    def _branch(self) -> None:
+        """The saved run stays as it is. A new one gets the stages that the two have in common."""
+        source, self._run = self._run, None
+        if source and self._passed:
+            run = self.run_to_write()
+            run.create()
+            passed = [source.stage(each.site, each.occurrence) for each in self._passed]
+            run.take_stages(source, [each for each in passed if each])
+            run.save(run.index)
+
+    def run_to_write(self) -> Run:
+        if self._run is None:
+            self._run = self._store.new_run(self._cell.notebook, self._new_index())
+            self._locked.append(self._run)
+        return self._run
+
+    def end_stage(self, entry: StageEntry, failed: bool) -> None:
+        self._context.writer.wait()
+        self._last_has_failed = failed
+        if self._run and (stage := self._run.stage(entry.site, entry.occurrence)):
+            self._passed.append(stage)
+
+    def _mention_clutter(self) -> None:
+        own = {run.folder for run in self._locked}
+        with optional("Measuring the other runs"):
+            runs = [
+                run for run in self._store.list().runs if run.folder not in own and not run.index.finished
+            ]
+            total = sum(disk.size_of(run.folder) for run in runs)
+            if total > CLUTTER_LIMIT:
+                note = (
+                    f"Other unfinished runs take {size(total)} of disk space. %nbguard "
+                    "runs lists them, and can delete them."
+                )
+                self._context.status.note("clutter", note)
+
+    def close(self, finished: bool) -> None:
+        try:
+            self._close(finished and not self._last_has_failed)
+        finally:
+            for run in self._locked:
+                run.unlock()
+            class_cache.forget()
+
+    def _close(self, finished: bool) -> None:
+        cell, run = self._cell, self._run
+        if self._forced and self._context.status.read().resumed_at is None and finished:
+            self._context.status.note(
+                "start", f"No loop of this cell is in the run {self._forced.name}, so nothing was resumed."
+            )
+        if run is None or not run.index.stages:
+            return
+        if finished:
+            history.finished.add(run.name)
+            history.leftovers.pop(run.name, None)
+            if run.index.finished and self._context.restored and not self._context.steps_here:
+                self._context.status.note("restored", "")
+                self._context.status.note(
+                    "start",
+                    "This run had finished. Its state is restored from the checkpoint, and nothing was "
+                    "trained. To train afresh, use --checkpoint.",
+                )
+            run.save(replace(run.index, finished=True, cell_id=cell.id, cell_hash=cell.hash))
+            return
+        history.failed_in[run.name] = (cell.execution,)
+        history.leftovers.pop(run.name, None)
+        history.leftovers[run.name] = Leftovers(baseline.snapshot(scopes.running(cell.namespace)))
+        for name in list(history.leftovers)[:-_LEFTOVERS_KEPT]:
+            del history.leftovers[name]

@@ -1,0 +1,200 @@
+"""Choose the saved run that a stage goes on from, or say why there is none."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from nbguard.checkpoint.cell import Cell
+from nbguard.checkpoint.errors import AFRESH, CheckpointError, Damaged
+from nbguard.checkpoint.identity.inputs import Today
+from nbguard.checkpoint.identity.judge import Judge, Meaning, Verdict
+from nbguard.checkpoint.identity.leftovers import history
+from nbguard.checkpoint.position import hook
+from nbguard.checkpoint.rewind import Rewind
+from nbguard.checkpoint.status import listed
+from nbguard.checkpoint.storage import copies
+from nbguard.checkpoint.storage.copies import Copy, Start
+from nbguard.checkpoint.storage.files import Reader
+from nbguard.checkpoint.storage.runs import CopyEntry, Run, StageEntry
+
+_MOST_COMPARED = 12  # runs whose settings are known to be other ones
+
+
+@dataclass
+class Match:
+    run: Run
+    stage: StageEntry
+    entry: CopyEntry
+    start: Start
+    copy: Copy
+    verdict: Verdict
+    rewind: Rewind
+    readers: list[Reader]
+    obstacles: list[str] = field(default_factory=list)
+    troubles: list[str] = field(default_factory=list)  # with newer copies
+    is_forced: bool = False
+
+
+@dataclass
+class Choice:
+    match: Match | None = None
+    note: str = ""  # why there is none
+
+
+class Matcher:
+    def __init__(self, cell: Cell, today: Today, occurrence: int, site_keys: set[str]) -> None:
+        self._cell = cell
+        self._today = today
+        self._site = today.inputs.site
+        self._occurrence = occurrence
+        self._site_keys = site_keys
+
+    def _compare(self, run: Run, stage: StageEntry, entry: CopyEntry) -> Match:
+        start, start_reader = copies.read_start(run.path(entry.start))
+        copy, copy_reader = copies.read_copy(run.path(entry.file))
+        verdict = Judge(
+            start.inputs, copy.changes, copy.gone, self._today, history.leftovers.get(run.name)
+        ).verdict
+        rewind = Rewind(start, verdict, self._today)
+        match = Match(run, stage, entry, start, copy, verdict, rewind, [start_reader, copy_reader])
+        match.obstacles = verdict.obstacles(run.index.finished) + list(self._other_obstacles(match))
+        return match
+
+    def _other_obstacles(self, match: Match) -> Iterator[str]:
+        verdict = match.verdict
+        if match.rewind.lacking:
+            names = sorted(
+                {match.start.inputs.owners[each].rpartition("/")[2] for each in match.rewind.lacking}
+            )
+            yield (
+                f"{listed(names, ', ')} has other values than before, and the old ones could not be kept. "
+                "If it is made at random, set a seed before that"
+            )
+        if not self._cell.may_be_an_edit_of(match.run, match.stage.header == self._site.header):
+            yield from verdict.words_for(Meaning.CODE)
+        if history.failed_in.get(match.run.name) == (self._cell.execution,):  # the next experiment of a loop
+            yield from verdict.words_for(Meaning.STRING, Meaning.DATA)
+        if any(each.site not in self._site_keys for each in match.copy.position[1:]):
+            yield "the inner loop that it was in is gone"
+        was_cut_off = (
+            match.entry.is_end and match.copy.position[0].exit != hook.EXHAUSTED
+            if match.copy.position
+            else False
+        )
+        if was_cut_off and self._site.ends_by_break:
+            yield from verdict.words_for(Meaning.LENGTH)
+
+    def _load(self, run: Run, stage: StageEntry, is_forced: bool) -> Match:
+        """From the newest copy that is sound. Only a run that is to be resumed is read whole."""
+        troubles = []
+        for entry in reversed(stage.copies):
+            try:
+                match = self._compare(run, stage, entry)
+                if is_forced or not match.obstacles:
+                    for reader in match.readers:
+                        reader.check()
+            except Damaged as error:
+                troubles.append(str(error))
+            else:
+                match.troubles = troubles
+                return match
+        raise Damaged(" ".join(dict.fromkeys(troubles)))
+
+    def _is_open_to(self, run: Run) -> bool:
+        """In the kernel that has finished it, a cell does what the plain cell does."""
+        if run.name in history.finished:
+            return False
+        return not (run.index.finished and self._cell.entry and run.index.entry != self._cell.entry)
+
+    def _in_order(self, runs: list[Run]) -> list[tuple[Run, StageEntry]]:
+        """The likeliest first. After a crash people often start afresh first, so the furthest wins."""
+        signature = self._today.signature()
+        found = [
+            (run, stage)
+            for run in runs
+            if (stage := run.stage(self._site.key, self._occurrence)) and stage.copies
+        ]
+        same = [
+            run
+            for run, stage in found
+            if stage.signature == signature and run.index.entry == self._cell.entry
+        ]
+        last_finish = max((run.index.at for run in same if run.index.finished), default=0)
+
+        def order(item: tuple[Run, StageEntry]) -> tuple[object, ...]:
+            run, stage = item
+            is_open = not run.index.finished and run.index.at > last_finish
+            return (
+                stage.signature == signature,
+                self._cell.is_the_cell_of(run),
+                run.index.entry == self._cell.entry,
+                is_open,
+                run.step if is_open else 0,
+                run.index.at,
+            )
+
+        found.sort(key=order, reverse=True)
+        return found[: sum(stage.signature == signature for _, stage in found) + _MOST_COMPARED]
+
+    def choose(self, runs: list[Run], current: Run | None) -> Choice:
+        """`current` is the run that this cell's earlier stages belong to."""
+        matches: list[Match] = []
+        refused: list[Match] = []
+        damage = ""
+        candidates = self._in_order([run for run in runs if self._is_open_to(run)])
+        for run, stage in sorted(candidates, key=lambda item: item[0] is not current):
+            try:
+                match = self._load(run, stage, is_forced=False)
+            except Damaged as error:
+                damage = damage or (str(error) if self._cell.is_the_cell_of(run) else "")
+                continue
+            if not match.obstacles and run is not current and run.is_in_use():
+                match.obstacles.append("another kernel is training it now")
+            if not match.obstacles:
+                matches.append(match)
+                if not match.verdict.changes or run is current:
+                    break
+            elif self._cell.is_the_cell_of(run) or self._cell.may_be_an_edit_of(
+                run, stage.header == self._site.header
+            ):
+                refused.append(match)
+        if matches:
+            return Choice(min(matches, key=lambda match: len(match.verdict.changes)))
+        if damage:
+            raise CheckpointError(f"{damage} {AFRESH}")
+        if not refused:
+            return Choice()
+        nearest = min(
+            refused, key=lambda match: (match.run.index.finished, len(match.obstacles), -match.run.index.at)
+        )
+        return Choice(note=self._why_not(nearest))
+
+    def _why_not(self, match: Match) -> str:
+        name = match.run.name
+        state = "finished" if match.run.index.finished else f"stopped at {match.entry.place}"
+        note = (
+            f"This run starts afresh. The saved run {name} ({state}) is kept, but "
+            f"it differs: {listed(match.obstacles)}."
+        )
+        if match.verdict.misfits:
+            return note
+        return f"{note} To go on from it all the same, use {self._cell.flags_to_resume_from(name)}"
+
+    def force(self, run: Run, stage: StageEntry) -> Match:
+        """For --resume-from."""
+        try:
+            match = self._load(run, stage, is_forced=True)
+        except Damaged as error:
+            raise CheckpointError(str(error)) from None
+        if misfits := match.verdict.misfits:
+            raise CheckpointError(
+                f"The run {run.name} does not fit this cell: {listed(misfits)}. Nothing has been overwritten."
+            )
+        match.is_forced = True
+        position = match.copy.position
+        if stage.site != self._site.key:
+            position.clear()
+        while len(position) > 1 and any(each.site not in self._site_keys for each in position[1:]):
+            position.pop()
+        return match

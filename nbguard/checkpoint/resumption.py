@@ -1,0 +1,251 @@
+"""From a copy back to a stage's state, while the cell's code finds its way to where the copy was taken."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any, NoReturn
+
+import torch
+
+from nbguard.checkpoint.caveats import is_a_loader
+from nbguard.checkpoint.context import Context
+from nbguard.checkpoint.errors import AFRESH, CheckpointError
+from nbguard.checkpoint.identity.compare import Comparison
+from nbguard.checkpoint.identity.inputs import Today
+from nbguard.checkpoint.identity.judge import Meaning
+from nbguard.checkpoint.loss_check import LossCheck, Strictness, read_losses
+from nbguard.checkpoint.matching import Match
+from nbguard.checkpoint.position import hook
+from nbguard.checkpoint.position.levels import Ending, Position
+from nbguard.checkpoint.state import scopes
+from nbguard.checkpoint.state.nodes import SAME, Graph, Ref
+from nbguard.checkpoint.state.restore import Restorer
+from nbguard.checkpoint.status import listed
+from nbguard.checkpoint.storage.runs import losses_file
+from nbguard.log import logger
+from nbguard.model.units import duration
+
+
+class Resumption:
+    """What a loop needs on its way back. This one has no copy to go back to."""
+
+    def __init__(self, context: Context) -> None:
+        self.way_back: list[Position] = []
+        self._context = context
+        self._is_forced = False
+        self._has_overwritten = False
+
+    def restore_entry(self, saved: Position, is_outermost: bool) -> None:
+        """A loop on the way is about to make its iterable."""
+
+    def restore_turn(self, saved: Position) -> None:
+        """It has taken the items of its finished turns, and the copy lies in the next one."""
+
+    def restore_ending(self, ending: Ending) -> None:
+        """An inner loop that had ended is being skipped."""
+
+    def arrive(self) -> None:
+        """The innermost loop is where the copy was taken."""
+
+    def begins_epoch_again(self, total: int | None, saved: Position) -> bool:
+        return False
+
+    def note_fewer_turns(self, count: int, wanted: int) -> None:
+        if not self._is_forced:
+            self.lose_the_way(f"a loop has only {count:,} turns, and had done {wanted:,}")
+
+    def lose_the_way(self, why: str) -> NoReturn:
+        self.way_back = []
+        self._context.refuse("The checkpoint does not fit this cell, so it was not resumed.")
+        harm = "Nothing has been overwritten"
+        if self._has_overwritten:
+            harm = "Run your set-up cells again, since part of it was loaded"
+        raise CheckpointError(f"The checkpoint does not fit this cell: {why}. {harm}. {AFRESH}") from None
+
+    @contextlib.contextmanager
+    def _overwriting(self) -> Iterator[None]:
+        self._has_overwritten = True
+        try:
+            with self._context.undisturbed():
+                yield
+        except Exception as error:
+            logger.warning("A checkpoint could not be loaded", exc_info=True)
+            self.lose_the_way(f"{type(error).__name__}: {error}")
+
+
+class FromCopy(Resumption):
+    def __init__(self, context: Context, match: Match, today: Today) -> None:
+        """It rewinds this kernel. `self.today` is the state after that, from which the stage begins."""
+        super().__init__(context)
+        self._match = match
+        self._copy = match.copy
+        self._is_forced = match.is_forced
+        self._begins_again = not match.copy.position
+        self.way_back = list(match.copy.position) or [Position()]
+        may_go_on = match.is_forced or match.verdict.words_for(Meaning.LENGTH)
+        if may_go_on and self.way_back[0].exit == hook.EXHAUSTED:
+            self.way_back[0].exit = None
+        self.is_extended = match.entry.is_end and self.way_back[0].exit is None
+        self._rates = [(today.walk.objects[number], rate) for number, rate in match.verdict.rates.items()]
+        pairs = match.verdict.comparison.pairs
+        if not match.rewind.is_empty:
+            with self._overwriting():
+                match.rewind.run()
+                today = today.again()
+                pairs = Comparison(match.start.inputs, today, None).pairs
+        self.today = today
+        self.stale = {pairs[number] for number in match.rewind.stale if number in pairs}
+        self._carry_over(pairs)
+        self._restorer = Restorer(
+            match.start.inputs.graph, today.walk, pairs, match.start.inputs.site.assigns
+        )
+        self._start_devices()
+
+    def _carry_over(self, pairs: dict[int, int]) -> None:
+        """In the kernel that was interrupted, the run's start is known only from its file."""
+        saved, inputs = self._match.start.inputs, self.today.inputs
+        for number in self._match.rewind.stale & pairs.keys():
+            if saved.graph.nodes[number].kind is inputs.graph.nodes[pairs[number]].kind:
+                inputs.graph.nodes[pairs[number]].digest = saved.graph.nodes[number].digest
+        inputs.trained_by = saved.trained_by
+        if self._match.verdict.comparison.left_nodes:
+            inputs.origins |= saved.origins
+            inputs.seed = saved.seed
+
+    def _start_devices(self) -> None:
+        """A GPU has a random generator only once it is in use."""
+        graph = self._copy.changes
+        names = graph.nodes[graph.roots[scopes.RANDOM]].attributes
+        if "cuda0" in names and torch.cuda.is_available():
+            torch.cuda.init()  # type: ignore[no-untyped-call]
+
+    def _scopes(self) -> scopes.Scopes:
+        running = scopes.running(self._context.cell.namespace)
+        # Where the loop begins again, its variables must not say that it is far on.
+        return {scopes.RANDOM: running[scopes.RANDOM]} if self._begins_again else running
+
+    def _restore_copy(self) -> None:
+        running = self._scopes()
+        self._restorer.adopt(self._copy.changes, {scopes.RANDOM: running[scopes.RANDOM]}, only_roots=True)
+        self._restorer.restore(self._copy.changes, running)
+
+    def _restore_mark(self, mark: Graph | None) -> None:
+        if mark:
+            self._start_workers(mark)
+            self._restorer.restore(mark, self._scopes(), may_delete=False)
+
+    def _start_workers(self, graph: Graph) -> None:
+        """Persistent workers take a random number when they start, and not at each epoch."""
+        for number, node in graph.nodes.items():
+            loader: Any = self._restorer.partners.get(number)
+            had_begun = type(node.attributes.get("_iterator")) is Ref and is_a_loader(loader)
+            if had_begun and loader.persistent_workers and loader.num_workers and loader._iterator is None:
+                iter(loader)
+
+    def restore_entry(self, saved: Position, is_outermost: bool) -> None:
+        with self._overwriting():
+            if saved.entry:
+                self._restorer.adopt(saved.entry, self._scopes())
+            if not is_outermost:
+                self._restore_copy()
+            self._restore_mark(saved.entry)
+
+    def restore_turn(self, saved: Position) -> None:
+        with self._overwriting():
+            self._restore_copy()
+            self._restore_mark(saved.turn)
+
+    def restore_ending(self, ending: Ending) -> None:
+        with self._overwriting():
+            self._restorer.adopt(ending.mark, self._scopes())
+            self._restore_mark(ending.mark)
+
+    def begins_epoch_again(self, total: int | None, saved: Position) -> bool:
+        is_the_length = (
+            saved is self.way_back[0]
+            and self.today.inputs.site.length_names + self.today.inputs.site.length_numbers
+        )
+        if not self._is_forced or total == saved.total or is_the_length:
+            return False
+        self._context.status.note("epoch", "The epoch has another number of batches now, so it begins again.")
+        return True
+
+    def arrive(self) -> None:
+        with self._overwriting():
+            self._start_workers(self._copy.changes)
+            self._restore_copy()
+            self._scale_rates()
+        self.tell()
+
+    def _scale_rates(self) -> None:
+        """A scheduler goes on from the rate that it finds, so that rate follows an edit of the first one."""
+        for group, factor in self._rates:
+            number = next((old for old, each in self._restorer.partners.items() if each is group), -1)
+            node = self._copy.changes.nodes.get(number)
+            if (
+                node
+                and "lr" in node.keys
+                and node.items[node.keys.index("lr")] != SAME
+                and type(group) is dict
+            ):
+                group["lr"] *= factor
+
+    def tell(self) -> None:
+        match, context = self._match, self._context
+        facts = self._copy.facts
+        is_over = self.way_back[0].exit is not None
+        self.way_back = []
+        context.note_resumed(match.run, facts, is_over)
+        status = context.status
+        if not is_over:
+            status.note(
+                "start",
+                f"Resumed from the checkpoint at {facts.place}, which holds {duration(facts.work)} of "
+                "training.",
+            )
+        if self._begins_again:
+            status.caveat(
+                "position",
+                "Its place in the loop is not known, so the loop begins again with the saved weights.",
+            )
+        if match.troubles:
+            status.note("damage", f"{' '.join(match.troubles)} The copy before it is used.")
+        kept = [] if match.rewind.lacking else match.verdict.kept_names
+        if changes := [
+            words
+            for words, meaning in match.verdict.changes.items()
+            if not (kept and meaning is Meaning.DATA)
+        ]:
+            status.note("changes", f"Changed since the checkpoint: {listed(changes)}.")
+        if kept:
+            status.note(
+                "kept",
+                f"In this kernel {listed(kept, ', ')} had other values, as random ones do. The saved run's "
+                "values are back in their place.",
+            )
+        if self._restorer.missing:
+            names = listed(list(self._restorer.missing), ", ")
+            status.caveat("missing", f"This could not be restored, so the run may differ: {names}.")
+        if not is_over:
+            context.check_losses(self._loss_check(), match.run, match.stage)
+
+    def _loss_check(self) -> LossCheck:
+        match = self._match
+        facts = self._copy.facts
+        recorded = read_losses(match.run.path(losses_file(match.entry.file)))
+        if self._begins_again or (match.is_forced and match.obstacles):  # then they are meant to differ
+            recorded = []
+        strictness = Strictness.EXACT
+        if facts.is_on_a_gpu or facts.threads != torch.get_num_threads():
+            strictness = Strictness.DEVICE
+        loads_otherwise = (
+            match.verdict.words_for(Meaning.LOADING) or facts.workers != self._context.cell.workers
+        )
+        if facts.has_random_workers or loads_otherwise:
+            strictness = Strictness.WORKERS
+        changes = [
+            f"Changed since the checkpoint: {words}"
+            for words in match.verdict.words_for(Meaning.CODE, Meaning.STRING)
+        ]
+        return LossCheck(recorded, strictness, [*facts.caveats, *changes[:4]])

@@ -1,0 +1,252 @@
+"""From a stage's state to a copy on disk."""
+
+from __future__ import annotations
+
+import collections
+import errno
+import functools
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from nbguard.checkpoint import caveats, weights
+from nbguard.checkpoint.context import Context
+from nbguard.checkpoint.identity.inputs import Today
+from nbguard.checkpoint.position.levels import Level, Position, place_in_words
+from nbguard.checkpoint.state import changes, converters, tensors
+from nbguard.checkpoint.state.baseline import Baseline
+from nbguard.checkpoint.state.changes import ChangeWalk
+from nbguard.checkpoint.state.nodes import FINGERPRINTED, NUMERIC, Graph, Kind
+from nbguard.checkpoint.state.scopes import RANDOM, Scopes
+from nbguard.checkpoint.state.walk import Variable
+from nbguard.checkpoint.storage import copies, disk, files
+from nbguard.checkpoint.storage.copies import START_SUFFIX, Copy, Start
+from nbguard.checkpoint.storage.facts import Facts
+from nbguard.checkpoint.storage.runs import COPY_SUFFIX, CopyEntry, Run, StageEntry, losses_file
+from nbguard.log import logger
+
+KEPT_DATA_LIMIT = 64 * 10**6  # bytes, once for a stage
+_FROZEN_LIMIT = 64 * 10**6  # of a model's unchanged weights that each copy repeats, so that it loads whole
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+@dataclass
+class _Job:
+    name: str
+    copy: Copy
+    start: Start | None  # with the stage's first copy
+    is_end: bool
+    named: dict[str, Any] = field(default_factory=dict)
+    trained: list[Any] = field(default_factory=list)  # weights, which must not hold NaN
+    unchecked: dict[int, Any] = field(default_factory=dict)
+    own: str = ""
+
+    def detach(self) -> None:
+        """Replace the live tensors by copies, so that the training can go on."""
+        cloned: dict[int, Any] = {}
+
+        def clone(value: Any) -> Any:
+            if id(value) not in cloned:
+                cloned[id(value)] = (
+                    value,
+                    tensors.host_copy(value),
+                )  # the first keeps the id from being reused
+            return cloned[id(value)][1]
+
+        for graph in (self.copy.changes, *([self.start.kept] if self.start else [])):
+            for number, node in graph.nodes.items():
+                if node.data is not None:
+                    graph.nodes[number] = replace(node, data=clone(node.data))
+        self.named = {name: clone(each) for name, each in self.named.items()}
+        self.trained = list(map(clone, self.trained))
+
+
+class Saver:
+    def __init__(
+        self, context: Context, today: Today, entry: StageEntry, run_to_write: Callable[[], Run]
+    ) -> None:
+        self.baseline = Baseline(today.walk)
+        self.entry = entry
+        self._context = context
+        self._run_to_write = run_to_write
+        self._inputs = today.inputs
+        self.read = today.reads.nodes
+        self._related = today.related_variables()
+        self._start_file = ""
+
+    def save(self, scopes: Scopes, path: list[Level], at_once: bool, is_end: bool = False) -> None:
+        """`at_once` writes the live tensors, which needs no second copy of them in memory."""
+        self._context.writer.wait()
+        began = time.monotonic()
+        found, walk = changes.capture(self.baseline, scopes, check_later=not at_once)
+        said = caveats.find(walk, self.read, path)
+        for subject, text in said.items():
+            self._context.status.caveat(subject, text)
+        facts = self._facts(place_in_words(path, self._context.step), walk)
+        facts = replace(facts, caveats=tuple(said.values()), has_random_workers="workers" in said)
+        position = [self._position_of(level, level is path[-1], is_end) for level in path]
+        job = self._job(Copy(facts, found.graph, position, self._gone(walk)), walk, is_end)
+        job.named = self._named(scopes, walk)
+        job.trained = [node.data for number, node in found.graph.nodes.items() if _is_a_weight(walk, number)]
+        job.unchecked = found.unchecked
+        if at_once:
+            self._write(job, began, 0.0)
+        else:
+            job.detach()
+            self._context.writer.submit(functools.partial(self._write, job, began, time.monotonic() - began))
+
+    def save_own(
+        self,
+        scopes: Scopes,
+        facts: Facts,
+        position: Position,
+        trained: list[Any],
+        write: Callable[[Path], None],
+    ) -> None:
+        """For a trainer, whose own checkpoint `write` makes. Ours adds only the random state."""
+        self._context.writer.wait()
+        began = time.monotonic()
+        walk = None if self._start_file else changes.capture(self.baseline, scopes, check_later=False)[1]
+        graph = changes.capture(self.baseline, {RANDOM: scopes[RANDOM]}, check_later=False)[0].graph
+        nodes = self.baseline.graph.nodes
+        theirs = {
+            n for n in self._inputs.weights if n in self._inputs.optimized or "Parameter" not in nodes[n].type
+        }
+        job = self._job(Copy(facts, graph, [position], theirs), walk, is_end=position.exit is not None)
+        job.trained = trained
+        job.own = f"{job.name}.trainer"
+        self._write(job, began, 0.0, write)
+
+    def _facts(self, place: str, walk: ChangeWalk) -> Facts:
+        devices = {
+            node.facts.get("device", "cpu") for node in walk.graph.nodes.values() if node.kind is Kind.TENSOR
+        }
+        return replace(self._context.facts(place), is_on_a_gpu=bool(devices - {"cpu", "meta"}))
+
+    def _job(self, copy: Copy, walk: ChangeWalk | None, is_end: bool) -> _Job:
+        run = self._run_to_write()
+        start = Start(self._inputs, self._kept_data(walk)) if walk and not self._start_file else None
+        job = _Job(run.new_name(), copy, start, is_end)
+        if not is_end:
+            file = job.name + COPY_SUFFIX
+            self._context.losses.begin(run.path(losses_file(file)), run.path(file))
+        return job
+
+    def _position_of(self, level: Level, is_innermost: bool, is_end: bool) -> Position:
+        position = level.position(is_innermost, is_end)
+        position.entry = position.entry and changes.only_changed(position.entry, self.baseline)
+        position.turn = position.turn and changes.only_changed(position.turn, self.baseline)
+        for name, ending in position.endings.items():
+            position.endings[name] = replace(ending, mark=changes.only_changed(ending.mark, self.baseline))
+        return position
+
+    def _gone(self, walk: ChangeWalk) -> set[int]:
+        nodes = self.baseline.graph.nodes
+        return {
+            number for number in nodes.keys() - walk.graph.nodes.keys() if nodes[number].kind in FINGERPRINTED
+        }
+
+    def _kept_data(self, walk: ChangeWalk) -> Graph:
+        """Whole variables, smallest first."""
+        members: dict[Variable, dict[int, Any]] = collections.defaultdict(dict)
+        sizes: collections.Counter[Variable] = collections.Counter()
+        for number, node in self.baseline.graph.nodes.items():
+            owner = self.baseline.owners.get(number)
+            if node.kind not in FINGERPRINTED or owner is None or owner not in self._related:
+                continue
+            if (
+                number in self.baseline.overwritten
+                or number not in walk.objects
+                or number in self._inputs.optimized
+            ):
+                continue
+            value = walk.objects[number]
+            if node.kind in NUMERIC:
+                size = tensors.size_of(value) if tensors.has_plain_values(value) else 0
+            elif number in self.baseline.changed or converters.is_random(node):
+                continue
+            else:
+                size = node.facts["size"]
+            members[owner][number] = value
+            sizes[owner] += size
+        kept: dict[int, Any] = {}
+        room = KEPT_DATA_LIMIT
+        for owner in sorted(members, key=sizes.__getitem__):
+            room -= sizes[owner]
+            if room >= 0:
+                kept |= members[owner]
+        return changes.values_of(self.baseline, kept)
+
+    def _named(self, scopes: Scopes, walk: ChangeWalk) -> dict[str, Any]:
+        """The weights of each model that has changed, as `model/0.weight`."""
+        named: dict[str, Any] = {}
+        for path, model in weights.models_in(scopes).items():
+            changed, frozen = {}, {}
+            for name, weight in weights.weights_of(model, f"{path}/").items():
+                node = walk.graph.nodes.get(walk.numbers.get(id(weight), -1))
+                if node and node.kind is Kind.TENSOR and files.can_be_named(weight):
+                    if node.data is None:
+                        frozen[name] = tensors.plain(weight)
+                    else:
+                        changed[name] = node.data
+            named |= changed
+            if changed and sum(map(tensors.size_of, frozen.values())) <= _FROZEN_LIMIT:
+                named |= frozen
+        return named
+
+    def _write(
+        self, job: _Job, began: float, pause: float, write_own: Callable[[Path], None] | None = None
+    ) -> None:
+        context = self._context
+        cpu = time.thread_time()
+        nodes = self.baseline.graph.nodes
+        try:
+            if written := {
+                n for n, value in job.unchecked.items() if tensors.digest_of(value) != nodes[n].digest
+            }:
+                self.baseline.overwritten |= written
+                return  # a copy is still due, and the next will hold them
+            if any(map(weights.holds_nan, job.trained)):
+                context.note_unwritten(self._run_to_write(), "the weights hold NaN", is_full=False)
+            else:
+                self._write_files(job, write_own)
+        except Exception as error:
+            logger.debug("A checkpoint was not written", exc_info=True)
+            context.note_unwritten(
+                self._run_to_write(),
+                f"{type(error).__name__}: {error}",
+                getattr(error, "errno", 0) in _NO_ROOM,
+            )
+        is_in_background = pause > 0
+        cost = pause + time.thread_time() - cpu if is_in_background else time.monotonic() - began
+        context.writer.due_at = began + context.writer.interval(cost)
+
+    def _write_files(self, job: _Job, write_own: Callable[[Path], None] | None) -> None:
+        run = self._run_to_write()
+        run.create()
+        start_file = self._start_file or job.name + START_SUFFIX
+        if job.start:
+            copies.write_start(run.path(start_file), job.start, self.baseline.secrets)
+        if write_own:
+            with disk.replacing(run.path(job.own)) as draft:
+                write_own(draft)
+        file = job.name + COPY_SUFFIX
+        copies.write_copy(run.path(file), job.copy, job.named, self.baseline.secrets)
+        facts = job.copy.facts
+        size = sum(disk.size_of(run.path(name)) for name in (file, start_file, job.own) if name)
+        run.add(
+            self.entry,
+            CopyEntry(file, start_file, facts.step, facts.place, facts.at, job.is_end, False, size, job.own),
+        )
+        self._start_file = start_file
+        self._context.note_copy(run, facts)
+
+
+def _is_a_weight(walk: ChangeWalk, number: int) -> bool:
+    value = walk.objects[number]
+    is_a_weight = issubclass(type(value), torch.nn.Parameter) or tensors.is_trainable(value)
+    return is_a_weight and walk.graph.nodes[number].data is not None

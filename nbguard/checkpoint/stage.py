@@ -1,0 +1,192 @@
+"""One outermost loop while it runs: its marks, and the moments at which a copy is taken."""
+
+from __future__ import annotations
+
+import functools
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from nbguard.checkpoint.context import Context
+from nbguard.checkpoint.identity.leftovers import history
+from nbguard.checkpoint.position import iterators
+from nbguard.checkpoint.position.iterators import Draws
+from nbguard.checkpoint.position.levels import Level, Position
+from nbguard.checkpoint.resumption import Resumption
+from nbguard.checkpoint.saver import Saver
+from nbguard.checkpoint.state import baseline, changes, converters, scopes, tensors
+from nbguard.checkpoint.state.nodes import Graph, Kind
+from nbguard.checkpoint.state.paths import path_to
+from nbguard.checkpoint.state.walk import Walk
+from nbguard.checkpoint.storage.runs import StageEntry
+
+_LONG_S = 1.0  # an inner loop that lasts so long gets marks, so that an interrupt need not wait for its end
+_TIMES_A_MARK = 100  # and it must last so many times as long as a mark takes
+_MOST_GENERATORS = 8
+_LARGEST_TEMPORARY = 2**23  # bytes
+
+
+class Stage:
+    def __init__(
+        self,
+        context: Context,
+        saver: Saver,
+        resumption: Resumption,
+        on_end: Callable[[StageEntry, bool], None],
+    ) -> None:
+        self.resumption = resumption
+        self.saver = saver
+        self._context = context
+        self._on_end = on_end
+        self._steps_before = context.steps_here
+        self._was_resumed = bool(resumption.way_back)
+        self._was_over = self._was_resumed and resumption.way_back[0].exit is not None
+        self._mark_cost = 0.0
+        self._generators: dict[str, Any] = {}
+
+    @property
+    def way_back(self) -> list[Position]:
+        return self.resumption.way_back
+
+    @property
+    def due_at(self) -> float:
+        return self._context.writer.due_at
+
+    @property
+    def shortest_marked_s(self) -> float:
+        interval = self._context.writer.interval(0)
+        return interval / 2 if interval < _LONG_S else max(_LONG_S, self._mark_cost * _TIMES_A_MARK)
+
+    def _scopes(self) -> scopes.Scopes:
+        return scopes.running(self._context.cell.namespace)
+
+    def mark(self, with_logs: bool = False) -> Graph | None:
+        graph = self._context.attempt(functools.partial(self._mark, with_logs))
+        if graph is None and self.way_back:
+            self.resumption.lose_the_way("nbguard failed on the way to it")
+        return graph
+
+    def _mark(self, with_logs: bool) -> Graph:
+        began = time.monotonic()
+        walk = changes.mark(self.saver.baseline, self._scopes(), with_logs)
+        self._generators = _generators_in(walk)
+        self._mark_cost = time.monotonic() - began
+        return walk.graph
+
+    def new_draws(self) -> Draws:
+        return Draws(self._generators)
+
+    def look_into(self, level: Level, items: Iterator[Any]) -> None:
+        level.parts = self._context.attempt(functools.partial(iterators.parts_of, items)) or iterators.Parts()
+        level.total = level.parts.batches
+        if level.draws:
+            level.draws.is_logged = level.parts.has_own_state
+
+    def arrive(self) -> None:
+        self.resumption.arrive()
+        self.resumption = Resumption(self._context)  # which lets go of all that the old one held
+
+    @property
+    def _has_trained(self) -> bool:
+        return self._context.steps_here > self._steps_before
+
+    def at_boundary(self, path: list[Level]) -> None:
+        context = self._context
+        is_at_the_start = len(path) == 1 and not path[0].count
+        if context.is_urgent or not (context.writer.is_busy or context.check or is_at_the_start):
+            context.attempt(functools.partial(self._save, path, at_once=context.is_urgent))
+
+    def _save(self, path: list[Level], at_once: bool) -> None:
+        with self._context.undisturbed():
+            self._context.is_urgent = False
+            running = self._scopes()
+            if self._has_trained or (not self._was_resumed and self._has_changed_weights(running)):
+                _leave_out_activations(running, path[-1])
+                self.saver.save(running, path, at_once)
+            elif not self._was_resumed:
+                self._context.writer.due_at = time.monotonic() + self._context.writer.interval(0)
+
+    def _has_changed_weights(self, running: scopes.Scopes) -> bool:
+        """For a loop that trains without backward(), as one does that calls `torch.autograd.grad`."""
+        found, walk = changes.capture(self.saver.baseline, running, check_later=True)
+        return any(
+            tensors.is_trainable(walk.objects[number])
+            and tensors.digest_of(node.data) != self._digest_of(number)
+            for number, node in found.graph.nodes.items()
+            if node.data is not None
+        )
+
+    def _digest_of(self, number: int) -> str:
+        node = self.saver.baseline.graph.nodes.get(number)
+        return node.digest if node else ""
+
+    def copy_before_failed_fetch(self, path: list[Level]) -> None:
+        """The fetch may have drawn random numbers, so the copy gets the states from before it."""
+        draws = path[-1].draws
+        if draws and self._has_trained:
+            after = draws.apply(draws.before)
+            self._context.attempt(functools.partial(self._save, path, at_once=True))
+            draws.apply(after)
+
+    def end(self, level: Level, failed: bool) -> None:
+        if self.way_back and not failed:
+            self.resumption.lose_the_way("the loop ended before it came to the place of the checkpoint")
+        began = time.monotonic()
+        self._context.attempt(functools.partial(self._end, level, failed))
+        if level.occurrence:
+            self._context.overhead += time.monotonic() - began
+
+    def _end(self, level: Level, failed: bool) -> None:
+        with self._context.undisturbed():
+            running = self._scopes()
+            has_trained = (
+                self._was_resumed
+                or self._has_trained
+                or (level.count > 0 and self._has_changed_weights(running))
+            )
+            if has_trained and not failed and not self._was_over:
+                self.saver.save(running, [level], at_once=True, is_end=True)
+            if has_trained and not failed:
+                self._note_trained(running)
+            self._context.stop_watching_losses()
+            if has_trained:
+                self._on_end(self.saver.entry, failed)
+
+    def _note_trained(self, running: scopes.Scopes) -> None:
+        walk = Walk()
+        walk.run(running)
+        old = self.saver.baseline.numbers
+        weights = (walk.objects[number] for number in baseline.optimized(walk))
+        trained = [
+            each for each in weights if old.get(id(each), -1) in self.saver.read or id(each) not in old
+        ]
+        history.note_trained(trained, self.saver.entry.id)
+
+
+def _generators_in(walk: Walk) -> dict[str, Any]:
+    """The host's random generators, by their paths."""
+    found = scopes.host_generators()
+    for number, node in walk.graph.nodes.items():
+        is_own = node.kind is Kind.CONVERTED and walk.owners[number][0] != scopes.RANDOM
+        if is_own and converters.is_random(node) and len(found) < _MOST_GENERATORS:
+            found[path_to(walk, number)] = walk.objects[number]
+    return found
+
+
+def _is_a_large_activation(value: Any) -> bool:
+    parts = dict.values(value) if isinstance(value, dict) else [value]
+    return any(
+        tensors.is_tensor(each) and each.grad_fn is not None and tensors.size_of(each) > _LARGEST_TEMPORARY
+        for each in parts
+    )
+
+
+def _leave_out_activations(running: scopes.Scopes, level: Level) -> None:
+    """A model's output can be larger than its weights, and the next step makes it anew."""
+    if level.total is None or level.count >= level.total:
+        return
+    frames = [each for each in running.values() if isinstance(each, scopes.FrameScope)]
+    scope = next((each for each in frames if id(each.frame) == level.frame), running[scopes.GLOBALS])
+    variables = scope.read()
+    temporary = set(level.site.assigns) - set(level.site.reads)
+    scope.left_out = {name for name in temporary if _is_a_large_activation(variables.get(name))}

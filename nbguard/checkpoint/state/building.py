@@ -1,0 +1,96 @@
+"""Make the objects of a copy that this kernel does not have. No constructor of the user's runs."""
+
+from __future__ import annotations
+
+import collections
+from typing import Any
+
+import torch
+
+from nbguard.checkpoint.state import atoms, kinds, tensors
+from nbguard.checkpoint.state.atoms import Missing
+from nbguard.checkpoint.state.nodes import Kind, Node
+from nbguard.checkpoint.state.walk import Walk
+
+
+class Classes:
+    """The classes that this kernel already has."""
+
+    def __init__(self, today: Walk) -> None:
+        self._known: dict[str, Any] = {}
+        for number, node in today.graph.nodes.items():
+            if node.kind is Kind.CLASS:
+                self._known.setdefault(node.facts["name"], today.objects[number])
+            elif node.kind is not Kind.SCOPE:
+                self._known.setdefault(node.type, type(today.objects[number]))
+
+    def find(self, key: str) -> Any:
+        try:
+            found = atoms.find_loaded(key)  # first, since a cell that is run again defines its classes anew
+        except Missing:
+            found = self._known.get(key)
+        if not isinstance(found, type):
+            raise Missing(key)
+        return found
+
+
+def can_be_built(cls: type) -> bool:
+    """A finalizer is code that a file could otherwise have called."""
+    return not hasattr(cls, "__del__")
+
+
+def empty_object(cls: Any, node: Node) -> Any:
+    if kinds.kind_of(cls) is not node.kind or not can_be_built(cls):
+        raise Missing(node.type)
+    base = kinds.base_of(cls)
+    new = base.__new__(cls)
+    if node.kind is Kind.DEQUE:
+        collections.deque.__init__(new, (), node.facts["limit"])
+    return new
+
+
+def sequence(cls: Any, node: Node, items: list[Any]) -> Any:
+    """A tuple or a frozenset."""
+    if kinds.kind_of(cls) is not node.kind or not can_be_built(cls):
+        raise Missing(node.type)
+    return kinds.base_of(cls).__new__(cls, items)
+
+
+def values_in(node: Node) -> Any:
+    """A tensor's or an array's values, on the host."""
+    if node.data is None:
+        raise Missing("its values")
+    return tensors.from_bytes(node.data(), node.facts) if callable(node.data) else node.data
+
+
+def usable_device(name: str) -> Any:
+    """That device, or the CPU if this machine lacks it."""
+    device = torch.device(name)
+    if device.type == "cpu":
+        return device
+    backend = getattr(torch, device.type, None)
+    count = backend.device_count() if hasattr(backend, "device_count") else 1  # type: ignore[union-attr]
+    return device if (device.index or 0) < count else torch.device("cpu")
+
+
+def as_its_class(values: Any, cls: Any, node: Node) -> Any:
+    if node.kind is Kind.ARRAY:
+        return values if cls.__name__ in ("ndarray", "memmap") else values.view(cls)
+    if not issubclass(cls, torch.Tensor):
+        raise Missing(node.type)
+    if cls is torch.Tensor:
+        return values.requires_grad_(node.facts["requires_grad"])
+    return torch.Tensor._make_subclass(cls, values, node.facts["requires_grad"])
+
+
+def wrapper_tensor(cls: Any, node: Node, device: Any) -> Any:
+    """Its values are in its attributes."""
+    if not issubclass(cls, torch.Tensor):
+        raise Missing(node.type)
+    return torch.Tensor._make_wrapper_subclass(
+        cls,
+        node.facts["shape"],
+        dtype=atoms.torch_constant(node.facts["dtype"]),
+        device=device,
+        requires_grad=node.facts["requires_grad"],
+    )

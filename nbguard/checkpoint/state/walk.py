@@ -1,0 +1,233 @@
+"""From some scopes to a graph: a node for each object that their variables lead to."""
+
+from __future__ import annotations
+
+import collections
+import sys
+import types
+from typing import Any
+
+from nbguard.checkpoint.state import atoms, contents, converters, digests, functions, kinds, tensors
+from nbguard.checkpoint.state.class_cache import by_class
+from nbguard.checkpoint.state.nodes import (
+    IMMUTABLE,
+    NUMERIC,
+    PRIMITIVES,
+    Graph,
+    Kind,
+    Node,
+    Ref,
+    Token,
+    Value,
+    type_key,
+)
+from nbguard.checkpoint.state.scopes import FrameScope, Scope, Scopes
+
+CLASS = "__class__"  # the attribute that leads from an instance to a class of the user's
+FUNCTION_GLOBALS = "__globals__"
+MODULE_VARIABLES = "__dict__"
+_type_key = by_class(type_key)
+
+Variable = tuple[str, str]  # a scope's name, and a name in it
+
+
+class Walk:
+    """It holds every object that it has seen, so it must not outlive the work that it was made for."""
+
+    def __init__(self) -> None:
+        self.graph = Graph()
+        self.objects: dict[int, Any] = {}
+        self.numbers: dict[int, int] = {}  # by id
+        self.parents: dict[int, int] = {}  # the node that first led to it
+        self.owners: dict[int, Variable] = {}  # the variable that first led to it
+        self.named: dict[Token, Any] = {}  # libraries' modules, classes and functions
+        self.next_number = 0
+        self._queue: collections.deque[tuple[int, Any, Kind]] = collections.deque()
+        self._parent = -1
+        self._variable: Variable = ("", "")
+        self._harmless = {id(sys.modules), id(sys.path)}
+
+    def run(self, scopes: Scopes) -> None:
+        for name, scope in scopes.items():
+            number = self._number_for_scope(name)
+            self.graph.roots[name] = number
+            self.objects[number] = scope
+            if not isinstance(scope, FrameScope):
+                self.numbers[id(scope.variables)] = number
+        history = scopes[next(iter(scopes))].variables
+        self._harmless.update(id(history[name]) for name in ("_ih", "_oh") if name in history)
+        for name, scope in scopes.items():
+            number = self.graph.roots[name]
+            node = self.graph.nodes[number] = Node(Kind.SCOPE)
+            for variable, value in scope.read().items():
+                self._parent = number
+                self._variable = (name, variable)
+                node.attributes[variable] = self.value_of(value)
+                self.finish()
+
+    def finish(self) -> None:
+        """Describe all that has been met, and all that it leads to."""
+        while self._queue:
+            number, value, kind = self._queue.popleft()
+            self._parent = number
+            self.graph.nodes[number] = self._describe(number, value, kind)
+
+    def value_of(self, value: Any) -> Value:
+        cls = type(value)
+        if cls in PRIMITIVES:
+            return value
+        if (number := self.numbers.get(id(value))) is not None:
+            return Ref(number)
+        encode = atoms.encoder_for(cls)
+        if token := encode and encode(value):
+            return token
+        kind = self._kind_of(value)
+        if self._is_a_librarys(value, kind):
+            token = atoms.library_token(value)
+            self.named[token] = value
+            return token
+        return self._add(value, kind)
+
+    def _kind_of(self, value: Any) -> Kind:
+        kind = kinds.kind_of(type(value))
+        if kind in NUMERIC and converters.for_value(value):
+            return Kind.CONVERTED
+        return Kind.OPAQUE if id(value) in self._harmless else kind
+
+    def _is_a_librarys(self, value: Any, kind: Kind) -> bool:
+        if kind is Kind.CLASS:
+            return not kinds.is_users_class(value)
+        if kind is Kind.MODULE:
+            return not kinds.is_users_module(vars(value))
+        if kind is Kind.METHOD:
+            is_builtin = type(value) is types.BuiltinFunctionType
+            return is_builtin and isinstance(value.__self__, (type, types.ModuleType, types.NoneType))
+        if type(value) is types.FunctionType:
+            return not (value.__closure__ or functions.is_users_function(value))
+        return False
+
+    def _add(self, value: Any, kind: Kind) -> Ref:
+        if kind in IMMUTABLE and not digests.is_long(value):
+            node = self._describe(-1, value, kind)  # its number depends on what it holds
+            number = self._number_for(value, kind, node)
+            self.graph.nodes[number] = node
+            for child in node.refs():
+                if self.parents.get(child) == self._parent:
+                    self.parents[child] = number
+        else:
+            number = self._number_for(value, kind, None)
+            self._queue.append((number, value, kind))
+        self.numbers[id(value)] = number
+        self.objects[number] = Scope(value) if kind is Kind.SCOPE else value
+        self.parents[number] = self._parent
+        self.owners[number] = self._variable
+        return Ref(number)
+
+    def new_number(self) -> int:
+        self.next_number += 1
+        return self.next_number - 1
+
+    def _number_for(self, value: Any, kind: Kind, node: Node | None) -> int:
+        return self.new_number()
+
+    def _number_for_scope(self, name: str) -> int:
+        return self.new_number()
+
+    def _values_of(self, values: list[Any]) -> list[Value]:
+        if PRIMITIVES.issuperset(map(type, values)):
+            return values
+        return [self.value_of(value) for value in values]
+
+    def _attributes_of(self, attributes: dict[str, Any]) -> dict[str, Value]:
+        return {name: self.value_of(value) for name, value in attributes.items() if type(name) is str}
+
+    def _scope_of(self, variables: dict[str, Any]) -> Ref:
+        number = self.numbers.get(id(variables))
+        return self._add(variables, Kind.SCOPE) if number is None else Ref(number)
+
+    def _describe(self, number: int, value: Any, kind: Kind) -> Node:
+        node = Node(kind, _type_key(type(value)))
+        if kind in NUMERIC:
+            self._describe_numbers(node, value)
+        elif kind is Kind.CONVERTED:
+            self._describe_converted(number, node, value)
+        elif kind is Kind.OPAQUE:
+            node.digest = digests.of_opaque(value)
+        elif kind is Kind.SCOPE:
+            node.attributes = self._attributes_of(Scope(value).read())
+        elif kind is Kind.MODULE:
+            node.attributes = {MODULE_VARIABLES: self._scope_of(vars(value))}
+        elif kind is Kind.FUNCTION:
+            self._describe_function(node, value)
+        elif kind is Kind.METHOD:
+            function = value.__func__ if type(value) is types.MethodType else value.__name__
+            node.attributes = self._attributes_of({"__self__": value.__self__, "__func__": function})
+        elif kind is Kind.PARTIAL:
+            node.attributes = self._attributes_of({"func": value.func, "keywords": value.keywords})
+            node.items = self._values_of(list(value.args))
+        elif kind is Kind.SCRIPT:
+            node.attributes = self._attributes_of(value.state_dict(keep_vars=True))
+        elif not (digests.is_long(value) and self._describe_in_bulk(number, node, value)):
+            self._describe_contents(node, value)
+        if isinstance(future := getattr(type(value), "cls_to_become", None), type):  # a lazy module or weight
+            node.facts["becomes"] = type_key(future)
+        return node
+
+    def _describe_contents(self, node: Node, value: Any) -> None:
+        attributes, keys, items = contents.read(value, node.kind)
+        if attributes:
+            node.attributes = self._attributes_of(attributes)
+        if items:
+            node.keys = self._values_of(keys)
+            node.items = self._values_of(items)
+        if node.kind is Kind.DEQUE:
+            node.facts["limit"] = value.maxlen
+        if node.kind is Kind.CLASS:
+            node.facts["name"] = type_key(value)
+        elif kinds.is_users_class(type(value)):
+            node.attributes[CLASS] = self.value_of(type(value))
+
+    def _describe_in_bulk(self, number: int, node: Node, value: Any) -> bool:
+        """Gives whether a fingerprint can stand for it."""
+        fingerprint = digests.of_container(value)
+        if fingerprint is None:
+            return False
+        node.kind = Kind.BULK
+        node.digest = fingerprint[0]
+        node.facts = {"length": len(value), "size": fingerprint[1]}
+        return True
+
+    def _describe_converted(self, number: int, node: Node, value: Any) -> Any:
+        """Gives its plain form."""
+        converter = converters.for_value(value)
+        assert converter is not None
+        form = converter.to_plain(value)
+        node.digest, size = digests.of_plain_form(form)
+        node.facts = {"converter": converter.name, "size": size}
+        if hasattr(value, "shape"):
+            node.facts["shape"] = list(value.shape)
+        return form
+
+    def _describe_numbers(self, node: Node, value: Any) -> None:
+        """Its values are read later, once it is known which of them matter."""
+        node.facts = tensors.layout_of(value)
+        attributes = contents.attributes_of(value)
+        attributes.pop("_mmap", None)
+        if node.kind is Kind.TENSOR and not tensors.is_lazy(value):
+            if value.is_leaf and value.grad is not None:
+                attributes["grad"] = value.grad
+            if tensors.is_wrapper(value):
+                node.facts["wrapper"] = True
+            elif value.is_quantized:
+                node.digest = tensors.digest_of(value.int_repr())
+        if attributes:
+            node.attributes = self._attributes_of(attributes)
+
+    def _describe_function(self, node: Node, function: Any) -> None:
+        node.attributes = self._attributes_of(functions.parts_of(function))
+        if type(function) is types.FunctionType:
+            node.facts["name"] = function.__code__.co_name
+        if functions.is_users_function(function):
+            facts = functions.facts_of(function.__code__)
+            node.facts |= {"code": facts.digest, "globals": facts.globals, "trains": facts.trains}
+            node.attributes[FUNCTION_GLOBALS] = self._scope_of(function.__globals__)

@@ -1,0 +1,37 @@
+"""The one thread that writes a cell's files, and the choice of how often a copy is taken."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+
+USUAL_INTERVAL_S = 60.0
+_MOST_COST = 0.018  # of the run's time, which leaves room for the marks within 2%
+
+
+class Writer:
+    def __init__(self, every: float | None) -> None:
+        self._every = every
+        self._pool = ThreadPoolExecutor(1, "nbguard-checkpoint")
+        self._latest: Future[None] | None = None
+        self.due_at = time.monotonic() + self.interval(0)
+
+    def interval(self, cost: float) -> float:
+        """Between two copies that each cost so many seconds."""
+        return self._every or max(USUAL_INTERVAL_S, cost / _MOST_COST)
+
+    @property
+    def is_busy(self) -> bool:
+        return self._latest is not None and not self._latest.done()
+
+    def submit(self, job: Callable[[], None]) -> None:
+        """Jobs run in order. Each deals with its own errors."""
+        self._latest = self._pool.submit(job)
+
+    def wait(self) -> None:
+        if self._latest:
+            wait([self._latest])
+
+    def close(self) -> None:
+        self._pool.shutdown()

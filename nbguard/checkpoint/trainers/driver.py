@@ -1,0 +1,159 @@
+"""One call of a trainer, as a stage whose copies are the trainer's own checkpoints."""
+
+from __future__ import annotations
+
+import abc
+import functools
+import inspect
+import time
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from nbguard.checkpoint import weights
+from nbguard.checkpoint.errors import AFRESH, CheckpointError
+from nbguard.checkpoint.identity.inputs import Today
+from nbguard.checkpoint.identity.leftovers import history
+from nbguard.checkpoint.keeper import Keeper
+from nbguard.checkpoint.matching import Match
+from nbguard.checkpoint.position import hook
+from nbguard.checkpoint.position.levels import Position
+from nbguard.checkpoint.position.sites import Site
+from nbguard.checkpoint.resumption import Resumption
+from nbguard.checkpoint.saver import Saver
+from nbguard.checkpoint.state import scopes, tensors
+
+_SCOPE = "trainer"
+
+
+class TrainerDriver(abc.ABC):
+    name = ""  # of the library, for people
+    own_argument = ""  # by which the user asks the trainer itself to resume
+    caveat = ""
+
+    def __init__(self, keeper: Keeper, trainer: Any, arguments: inspect.BoundArguments) -> None:
+        self.keeper = keeper
+        self.context = keeper.context
+        self.trainer = trainer
+        self.arguments = arguments
+        self.saver: Saver | None = None
+        self.resumption = Resumption(keeper.context)
+        self.saved: Path | None = None  # the trainer's checkpoint to go on from
+        self.was_over = False
+        self.saved_result = ""
+
+    @abc.abstractmethod
+    def has_ranks(self) -> bool: ...
+
+    @abc.abstractmethod
+    def inputs(self) -> dict[str, Any]:
+        """All that the training reads: the model, the data and the trainer's settings."""
+
+    @abc.abstractmethod
+    def call(self, stock: Any) -> Any:
+        """Run the trainer, with a callback that calls `save_if_due`."""
+
+    @abc.abstractmethod
+    def write(self, path: Path) -> None: ...
+
+    def length_names(self, today: Today) -> tuple[str, ...]:
+        """The inputs that only say how long it trains."""
+        return ()
+
+    def run(self, stock: Any) -> Any:
+        __tracebackhide__ = True
+        keeper, context = self.keeper, self.context
+        if self.has_ranks():
+            keeper.refuse_ranks()
+        elif self.arguments.arguments.get(self.own_argument):
+            context.status.note(
+                "start",
+                f"You gave {self.own_argument}, so {self.name} resumes by itself, and nbguard keeps no "
+                "checkpoint.",
+            )
+        else:
+            context.attempt(self._begin)
+        keeper.is_in_a_trainer = True
+        failed = True
+        try:
+            result = self.call(stock) if self.saver else stock(*self.arguments.args, **self.arguments.kwargs)
+            failed = False
+            return result
+        finally:
+            keeper.is_in_a_trainer = False
+            context.attempt(functools.partial(self._end, failed))
+
+    def _begin(self) -> None:
+        lineage = self.keeper.lineage
+        inputs = self.inputs()
+        site = Site(self.name, header=self.name, title=f"{self.name}'s training", reads=tuple(inputs))
+        occurrence = self.keeper.loops.count_outermost(site.key)
+        self.keeper.plan.site_keys.add(site.key)
+        self._extra: scopes.Scopes = {_SCOPE: scopes.Scope(inputs)}
+        today = lineage.look(site, self._extra)
+        self._describe(today)
+        match = lineage.match(today, occurrence)
+        if match:
+            self._take(match)
+        self.saver, self.resumption = lineage.prepare(today, occurrence, match, self._describe)
+        self.was_over = bool(match) and self.resumption.way_back[0].exit is not None
+
+    def _describe(self, today: Today) -> None:
+        """Its optimizer does not exist yet."""
+        today.inputs.optimized = {today.walk.numbers[id(each)] for each in today.trained_weights()}
+        today.inputs.site = replace(today.inputs.site, length_names=self.length_names(today))
+
+    def _take(self, match: Match) -> None:
+        self.saved = match.run.path(match.entry.own)
+        self.saved_result = match.copy.facts.result
+        if not match.entry.own or not self.saved.exists():
+            raise CheckpointError(f"The run {match.run.name} has no checkpoint of {self.name}'s. {AFRESH}")
+
+    def arrive(self) -> None:
+        """Set the saved random state, and tell the card."""
+        if self.resumption.way_back:
+            self.resumption.arrive()
+            self.context.status.caveat("trainer", self.caveat)
+
+    def is_due(self) -> bool:
+        context = self.context
+        return time.monotonic() >= context.writer.due_at and (context.is_urgent or not context.check)
+
+    def save(self, place: str, is_exact: bool, is_end: bool = False, result: str = "") -> None:
+        """Unless `is_exact`, a run that resumes from this copy is known to get other losses."""
+        self.context.attempt(functools.partial(self._save, place, is_exact, is_end, result))
+
+    def _save(self, place: str, is_exact: bool, is_end: bool, result: str) -> None:
+        context = self.context
+        assert self.saver is not None
+        context.is_urgent = False
+        if not is_end:
+            context.status.caveat("trainer", self.caveat)
+        trained = [tensors.plain(each) for each in self._weights() if tensors.has_plain_values(each)]
+        running = scopes.running(context.cell.namespace) | self._extra
+        facts = replace(
+            context.facts(place), result=result, is_on_a_gpu=not all(each.is_cpu for each in trained)
+        )
+        position = Position(self.name, exit=hook.EXHAUSTED if is_end else None)
+        with context.undisturbed():
+            self.saver.save_own(running, facts, position, trained, self.write)
+        if not is_exact:
+            context.losses.open = {}
+
+    def _weights(self) -> list[Any]:
+        model = self._extra[_SCOPE].variables["model"]
+        return [each for each in weights.weights_of(model).values() if tensors.is_trainable(each)]
+
+    def _end(self, failed: bool) -> None:
+        if self.saver:
+            if not failed:
+                history.note_trained(self._weights(), self.saver.entry.id)
+            self.context.stop_watching_losses()
+            self.keeper.lineage.end_stage(self.saver.entry, failed)
+
+
+def place_in_words(step: int, epoch: int, batch: int | None) -> str:
+    """Both count from 1. With no batch, the epoch is over."""
+    if batch is None:
+        return f"step {step:,} (end of epoch {epoch:,})"
+    return f"step {step:,} (epoch {epoch:,}, batch {batch:,})"

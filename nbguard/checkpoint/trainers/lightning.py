@@ -1,0 +1,120 @@
+"""Drive Lightning's own checkpoints."""
+
+from __future__ import annotations
+
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+from nbguard.checkpoint.identity.inputs import Today
+from nbguard.checkpoint.trainers.driver import TrainerDriver, place_in_words
+
+_SETTINGS = (
+    "max_epochs",
+    "max_steps",
+    "min_epochs",
+    "accumulate_grad_batches",
+    "gradient_clip_val",
+    "gradient_clip_algorithm",
+    "limit_train_batches",
+    "overfit_batches",
+    "precision",
+)
+_DATA = ("model", "train_dataloaders", "val_dataloaders", "datamodule")
+
+
+class Driver(TrainerDriver):
+    name = "Lightning"
+    own_argument = "ckpt_path"
+    caveat = (
+        "Lightning resumes from its own checkpoint, which is not exact in the middle of an epoch: the rest "
+        "of that epoch gets other batches. It does not restore your own variables, such as a list of "
+        "losses."
+    )
+
+    _is_writing = False
+
+    def has_ranks(self) -> bool:
+        return bool(self.trainer.world_size > 1)
+
+    def inputs(self) -> dict[str, Any]:
+        found = {name: self.arguments.arguments.get(name) for name in _DATA}
+        found |= {name: getattr(self.trainer, name, None) for name in _SETTINGS}
+        found["callbacks"] = [
+            type(each) for each in self.trainer.callbacks if "progress" not in type(each).__module__
+        ]
+        found["steps_done"] = self.trainer.global_step if self.trainer.state.finished else 0
+        return found
+
+    def length_names(self, today: Today) -> tuple[str, ...]:
+        return () if "estimated_stepping_batches" in today.names_that_count() else ("max_epochs", "max_steps")
+
+    def write(self, path: Path) -> None:
+        self._is_writing = True
+        try:
+            self.trainer.save_checkpoint(path)
+        finally:
+            self._is_writing = False
+
+    def call(self, stock: Any) -> Any:
+        __tracebackhide__ = True
+        if self.saved:
+            self.arguments.arguments[self.own_argument] = str(self.saved)
+        callback = self._callback(sys.modules[stock.__module__].Callback)
+        self.trainer.callbacks.append(callback)
+        try:
+            result = stock(*self.arguments.args, **self.arguments.kwargs)
+        finally:
+            self.trainer.callbacks = [each for each in self.trainer.callbacks if each is not callback]
+        if not self.was_over and not self.trainer.interrupted:
+            self.save(
+                place_in_words(self.context.step, self.trainer.current_epoch, None),
+                is_exact=True,
+                is_end=True,
+            )
+        return result
+
+    def _callback(self, base: Any) -> Any:
+        driver = self
+
+        class NbguardCheckpoint(base):  # type: ignore[misc]
+            epoch_began = time.monotonic()
+            saved_step = -1
+
+            def on_fit_start(self, trainer: Any, model: Any) -> None:
+                driver.arrive()
+
+            def on_train_batch_start(self, trainer: Any, *others: Any) -> None:
+                self.saved_step = trainer.global_step
+
+            def on_train_batch_end(
+                self, trainer: Any, model: Any, outputs: Any, batch: Any, index: int
+            ) -> None:
+                # The end of an epoch resumes exactly, so it is waited for unless the epoch is long.
+                is_long = time.monotonic() - self.epoch_began >= driver.context.writer.interval(0)
+                has_stepped = trainer.global_step != self.saved_step
+                if (
+                    driver.is_due()
+                    and has_stepped
+                    and not trainer.is_last_batch
+                    and (is_long or driver.context.is_urgent)
+                ):
+                    driver.save(
+                        place_in_words(driver.context.step, trainer.current_epoch + 1, index + 1),
+                        is_exact=False,
+                    )
+
+            def on_train_epoch_end(self, trainer: Any, model: Any) -> None:
+                if driver.is_due():
+                    driver.save(
+                        place_in_words(driver.context.step, trainer.current_epoch + 1, None), is_exact=True
+                    )
+                self.epoch_began = time.monotonic()
+
+            def on_save_checkpoint(self, trainer: Any, model: Any, checkpoint: dict[str, Any]) -> None:
+                if driver._is_writing:  # they may hold a token, and resuming does not read them
+                    checkpoint.pop("hyper_parameters", None)
+                    checkpoint.pop("datamodule_hyper_parameters", None)
+
+        return NbguardCheckpoint()

@@ -1,0 +1,127 @@
+"""Drive the Hugging Face Trainer's own checkpoints."""
+
+from __future__ import annotations
+
+import json
+import math
+import sys
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+from nbguard.checkpoint.storage import disk
+from nbguard.checkpoint.trainers.driver import TrainerDriver, place_in_words
+
+# They say where output goes, or how data is loaded, and some hold the time of day or a token.
+_NO_INPUTS = (
+    "output_dir",
+    "run_name",
+    "report_to",
+    "disable_tqdm",
+    "log",
+    "hub_",
+    "push_to_hub",
+    "dataloader_",
+)
+_ARGUMENTS_FILE = "training_args.bin"  # it holds the hub's token, and resuming does not need it
+
+
+class Driver(TrainerDriver):
+    name = "the Trainer"
+    own_argument = "resume_from_checkpoint"
+    caveat = (
+        "The Trainer resumes from its own checkpoint. That does not restore your own variables, and the "
+        "mean loss that it reports covers only the steps after the resume."
+    )
+
+    def has_ranks(self) -> bool:
+        return bool(self.trainer.args.world_size > 1)
+
+    def inputs(self) -> dict[str, Any]:
+        trainer = self.trainer
+        settings = {
+            name: each for name, each in trainer.args.to_dict().items() if not name.startswith(_NO_INPUTS)
+        }
+        settings["dataloader_drop_last"] = trainer.args.dataloader_drop_last
+        # An optimizer that the Trainer has made is left from an earlier call.
+        has_trained = trainer.state.global_step > 0
+        return {
+            "model": trainer.model,
+            "arguments": settings,
+            "train_dataset": trainer.train_dataset,
+            "eval_dataset": trainer.eval_dataset,
+            "data_collator": trainer.data_collator,
+            "optimizer": None if has_trained else trainer.optimizer,
+            "scheduler": None if has_trained else trainer.lr_scheduler,
+            "loss": getattr(trainer, "compute_loss_func", None),
+            "trainer_class": type(trainer),
+            "trial": self.arguments.arguments.get("trial"),
+        }
+
+    def write(self, path: Path) -> None:
+        trainer = self.trainer
+        outer = path.with_suffix(f".outer{disk.DRAFT}")
+        with (
+            mock.patch.object(trainer, "_get_output_dir", return_value=str(outer)),
+            mock.patch.object(trainer.args, "push_to_hub", False),
+            mock.patch.object(trainer, "current_flos", trainer.current_flos),
+            mock.patch.object(trainer.state, "total_flos", trainer.state.total_flos),
+        ):
+            trainer._save_checkpoint(trainer.model_wrapped, None)
+        (made,) = outer.iterdir()
+        (made / _ARGUMENTS_FILE).unlink(missing_ok=True)
+        disk.rename(made, path)
+        outer.rmdir()
+
+    def call(self, stock: Any) -> Any:
+        __tracebackhide__ = True
+        library = sys.modules[stock.__module__]
+        if self.was_over:
+            return self._restore_end(library)
+        if self.saved:
+            self.arguments.arguments[self.own_argument] = str(self.saved)
+        callback = self._callback(library.TrainerCallback)
+        self.trainer.add_callback(callback)
+        try:
+            result = stock(*self.arguments.args, **self.arguments.kwargs)
+        finally:
+            self.trainer.remove_callback(callback)
+        place = place_in_words(self.context.step, math.ceil(self.trainer.state.epoch or 0), None)
+        self.save(place, is_exact=True, is_end=True, result=json.dumps(result, default=float))
+        return result
+
+    def _restore_end(self, library: Any) -> Any:
+        """Told to resume at its last step, the Trainer may take one more."""
+        assert self.saved is not None
+        self.trainer._load_from_checkpoint(str(self.saved))
+        self.trainer.state = library.TrainerState.load_from_json(str(self.saved / library.TRAINER_STATE_NAME))
+        self.arrive()
+        return library.TrainOutput(*json.loads(self.saved_result))
+
+    def _callback(self, base: Any) -> Any:
+        driver = self
+
+        class NbguardCheckpoint(base):  # type: ignore[misc]
+            """It saves where the Trainer loads its random state: before an epoch, or after a step's fetch."""
+
+            first_step = 0
+            epoch_step = 0
+
+            def on_train_begin(self, args: Any, state: Any, control: Any, **others: Any) -> None:
+                self.first_step = state.global_step
+                driver.arrive()
+
+            def on_epoch_begin(self, args: Any, state: Any, control: Any, **others: Any) -> None:
+                self.epoch_step = state.global_step
+                if state.global_step > self.first_step and driver.is_due():
+                    driver.save(place_in_words(driver.context.step, round(state.epoch), None), is_exact=True)
+
+            def on_step_begin(self, args: Any, state: Any, control: Any, **others: Any) -> None:
+                if state.global_step > self.epoch_step and driver.is_due():
+                    steps_in_an_epoch = state.global_step / state.epoch
+                    batch = round(state.epoch % 1 * steps_in_an_epoch)
+                    driver.save(
+                        place_in_words(driver.context.step, int(state.epoch) + 1, batch), is_exact=True
+                    )
+
+        return NbguardCheckpoint()

@@ -1,0 +1,89 @@
+"""A training whose loop cannot be rewritten. Its weights are kept, but not its place in the loop."""
+
+from __future__ import annotations
+
+import sys
+import time
+
+from nbguard.checkpoint.context import Context
+from nbguard.checkpoint.lineage import Lineage
+from nbguard.checkpoint.position.sites import Site
+from nbguard.checkpoint.saver import Saver
+from nbguard.checkpoint.state import scopes
+from nbguard.probes.sources import origin_of
+
+SITE = Site("out of reach", title="(a loop that nbguard cannot follow)")
+_FEWEST_STEPS = 2  # a single backward() is a test, and no training
+_IN_A_BLOCK = (
+    "The loop is directly in the `with` block",
+    "Move the loop into a function that is defined above the `with` line, and call that function in the "
+    "block",
+)
+_IN_A_LIBRARY = (
+    "The loop is inside a library",
+    "Write the loop over the epochs in your own cell or file, with backward() in it or in a function of "
+    "yours",
+)
+_ELSEWHERE = (
+    "nbguard cannot follow this loop",
+    "Write it as a plain `for` loop that calls backward(), and not as a generator, a comprehension or a "
+    "callback",
+)
+
+
+class Unreached:
+    """Its copies are taken and loaded just after a backward(), where weights and gradients agree."""
+
+    def __init__(self, context: Context, lineage: Lineage) -> None:
+        self._context = context
+        self._reason, self._cure = self._explain()
+        self._first_step = context.steps_here
+        self._saver: Saver | None = None
+        runs = [run for run in lineage.runs if context.cell.is_the_cell_of(run)]
+        if any(stage.site != SITE.key for run in runs for stage in run.index.stages):
+            return  # it comes before or after loops that can be resumed, and just runs again
+        today = lineage.look(SITE)
+        match = lineage.forced_match(today, 0)
+        self._saver, resumption = lineage.prepare(today, 0, match)
+        resumption = lineage.in_format_1(SITE, match, resumption)
+        if resumption.way_back:
+            resumption.arrive()
+        elif runs and context.cell.resume:
+            run = max(runs, key=lambda each: each.index.at)
+            context.status.note(
+                "start",
+                f"This run starts afresh, since the saved run {run.name} does not have its place in the "
+                "loop. To start from its weights and repeat every step, use "
+                f"{context.cell.flags_to_resume_from(run.name)}",
+            )
+
+    def _explain(self) -> tuple[str, str]:
+        frame = sys._getframe()
+        while frame.f_back and origin_of(frame.f_code.co_filename) != "user":
+            if origin_of(frame.f_code.co_filename) == "library":
+                return _IN_A_LIBRARY
+            frame = frame.f_back
+        return _IN_A_BLOCK if self._context.cell.block else _ELSEWHERE
+
+    def after_backward(self) -> None:
+        context = self._context
+        if time.monotonic() >= context.writer.due_at and (context.is_urgent or not context.writer.is_busy):
+            self._save(at_once=context.is_urgent, is_end=False)
+
+    def finish(self) -> None:
+        if self._context.steps_here - self._first_step + 1 >= _FEWEST_STEPS:
+            self._save(at_once=True, is_end=True)
+
+    def _save(self, at_once: bool, is_end: bool) -> None:
+        context = self._context
+        context.is_urgent = False
+        if self._saver is None:
+            return
+        context.status.caveat(
+            "position",
+            f"{self._reason}, so a checkpoint has the weights but not the place in the loop, and --resume "
+            f"will start afresh. To make it resume: {self._cure[0].lower()}{self._cure[1:]}.",
+        )
+        with context.undisturbed():
+            self._saver.save(scopes.running(context.cell.namespace), [], at_once, is_end)
+            context.losses.open = {}
