@@ -106,7 +106,7 @@ class KeepCheckpoints(Action):
             return False
         if now - self._interrupted_at > 2 * _BOUNDARY_S:
             self._interrupted_at = now
-            keeper.context.want_a_copy_now()
+            keeper.context.is_urgent = True
         return keeper.context.is_urgent and now - self._interrupted_at < _BOUNDARY_S
 
     def _news(self, checkpoint: Checkpoint | None) -> object:
@@ -125,7 +125,7 @@ class KeepCheckpoints(Action):
             is_short_of_memory = any(each.code == "out-of-memory" and each.forecast for each in findings)
             if is_short_of_memory and not self._warned_of_memory:
                 self._warned_of_memory = True
-                keeper.context.want_a_copy_now()
+                keeper.context.is_urgent = True
         return findings
 
     def end(self, error: BaseException | None) -> None:

@@ -42,9 +42,10 @@ class Context:
     def step(self) -> int:
         return self._step_offset + self.steps_here
 
-    def want_a_copy_now(self) -> None:
-        self.is_urgent = True
-        self.writer.due_at = 0
+    @property
+    def due_at(self) -> float:
+        """When the next copy is to be taken, by time.monotonic."""
+        return 0 if self.is_urgent else self.writer.due_at
 
     def attempt(self, work: Callable[[], T]) -> T | None:
         """A fault of ours ends the checkpoints, and never the training."""

@@ -195,7 +195,7 @@ class FromFormat1(Resumption):
         objects = {path: variables.find(path) for path in self._facts["objects"]}
         self._check_fit(variables, objects, has_arrived)
         groups = {
-            id(group)
+            id(group["params"])
             for each in weights.find_stateful(variables.all).values()
             for group in getattr(each, "param_groups", ())
         }
@@ -235,7 +235,9 @@ class FromFormat1(Resumption):
         changes = {}
         for name, data in kept.items():
             old: Any = values.get(name)
-            if id(old) in groups:  # it is an optimizer's own dictionary
+            if (
+                isinstance(old, dict) and id(old.get("params")) in groups
+            ):  # it is an optimizer's own dictionary
                 continue
             new = decode(data.get("value", data.get("attributes")), self._tensors)
             if "attributes" in data:

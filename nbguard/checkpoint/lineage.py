@@ -103,7 +103,7 @@ class Lineage:
         has_other_loops = not any(each.site in self._site_keys for each in run.index.stages)
         if stage is None and has_other_loops and not self._continues:
             stage = run.index.stages[-1] if run.index.stages else None
-        if not (stage and stage.copies):
+        if not (stage and stage.copies and stage.copies[-1].file):
             return None
         if not self._hold(run):
             raise CheckpointError(
@@ -137,12 +137,12 @@ class Lineage:
             self._mention_clutter()
         entry = StageEntry(secrets.token_hex(6), site.key, occurrence, site.header)
         if match is None:
-            former = self._run and self._run.stage(site.key, occurrence)
-            if former and former.copies:
+            if self._run and self._run.stage(site.key, occurrence):
                 self._branch()
-            elif former:  # its end was not kept, so it runs again
-                entry = replace(entry, id=former.id)
             return self._saver(today, entry), Resumption(self._context)
+        if not match.entry.file:  # its end was not kept, so it runs again
+            self._run = match.run
+            return self._saver(today, replace(entry, id=match.stage.id)), Resumption(self._context)
         resumption = FromCopy(self._context, match, today)
         if describe:
             describe(resumption.today)

@@ -12,9 +12,11 @@ from nbguard.checkpoint.identity.judge import Judge, Meaning, Verdict
 from nbguard.checkpoint.identity.leftovers import history
 from nbguard.checkpoint.position import hook
 from nbguard.checkpoint.rewind import Rewind
+from nbguard.checkpoint.state.nodes import Graph
 from nbguard.checkpoint.status import listed
 from nbguard.checkpoint.storage import copies
 from nbguard.checkpoint.storage.copies import Copy, Start
+from nbguard.checkpoint.storage.facts import Facts
 from nbguard.checkpoint.storage.files import Reader
 from nbguard.checkpoint.storage.runs import CopyEntry, Run, StageEntry
 
@@ -52,12 +54,15 @@ class Matcher:
 
     def _compare(self, run: Run, stage: StageEntry, entry: CopyEntry) -> Match:
         start, start_reader = copies.read_start(run.path(entry.start))
-        copy, copy_reader = copies.read_copy(run.path(entry.file))
+        copy, readers = Copy(Facts(), Graph(), gone=start.inputs.weights), [start_reader]
+        if entry.file:
+            copy, copy_reader = copies.read_copy(run.path(entry.file))
+            readers.append(copy_reader)
         verdict = Judge(
             start.inputs, copy.changes, copy.gone, self._today, history.leftovers.get(run.name)
         ).verdict
         rewind = Rewind(start, verdict, self._today)
-        match = Match(run, stage, entry, start, copy, verdict, rewind, [start_reader, copy_reader])
+        match = Match(run, stage, entry, start, copy, verdict, rewind, readers)
         match.obstacles = verdict.obstacles(run.index.finished) + list(self._other_obstacles(match))
         return match
 

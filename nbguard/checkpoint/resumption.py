@@ -127,7 +127,7 @@ class FromCopy(Resumption):
 
     def _restore_copy(self) -> None:
         running = self._scopes()
-        self._restorer.adopt(self._copy.changes, {scopes.RANDOM: running[scopes.RANDOM]}, only_roots=True)
+        self._restorer.adopt_handles(self._copy.changes, running)
         self._restorer.restore(self._copy.changes, running)
 
     def _restore_mark(self, mark: Graph | None) -> None:

@@ -11,8 +11,6 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from nbguard.checkpoint import caveats, weights
 from nbguard.checkpoint.context import Context
 from nbguard.checkpoint.identity.inputs import Today
@@ -91,13 +89,17 @@ class Saver:
         position = [self._position_of(level, level is path[-1], is_end) for level in path]
         job = self._job(Copy(facts, found.graph, position, self._gone(walk)), walk, is_end)
         job.named = self._named(scopes, walk)
-        job.trained = [node.data for number, node in found.graph.nodes.items() if _is_a_weight(walk, number)]
+        job.trained = [
+            node.data for number, node in found.graph.nodes.items() if tensors.is_weight(walk.objects[number])
+        ]
         job.unchecked = found.unchecked
         if at_once:
             self._write(job, began, 0.0)
         else:
             job.detach()
-            self._context.writer.submit(functools.partial(self._write, job, began, time.monotonic() - began))
+            self._context.writer.submit_copy(
+                functools.partial(self._write, job, began, time.monotonic() - began)
+            )
 
     def save_own(
         self,
@@ -244,9 +246,3 @@ class Saver:
         )
         self._start_file = start_file
         self._context.note_copy(run, facts)
-
-
-def _is_a_weight(walk: ChangeWalk, number: int) -> bool:
-    value = walk.objects[number]
-    is_a_weight = issubclass(type(value), torch.nn.Parameter) or tensors.is_trainable(value)
-    return is_a_weight and walk.graph.nodes[number].data is not None

@@ -50,7 +50,7 @@ class Stage:
 
     @property
     def due_at(self) -> float:
-        return self._context.writer.due_at
+        return self._context.due_at
 
     @property
     def shortest_marked_s(self) -> float:

@@ -67,7 +67,7 @@ class Unreached:
 
     def after_backward(self) -> None:
         context = self._context
-        if time.monotonic() >= context.writer.due_at and (context.is_urgent or not context.writer.is_busy):
+        if time.monotonic() >= context.due_at and (context.is_urgent or not context.writer.is_busy):
             self._save(at_once=context.is_urgent, is_end=False)
 
     def finish(self) -> None:

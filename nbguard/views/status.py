@@ -60,7 +60,12 @@ def further_lines(report: Report) -> list[str]:
         )
     lines += report.checkpoint.notes if report.checkpoint else ()
     lines += ["To keep the training so far, run %nbguard save."] * report.can_save
-    if report.error and not any(finding.severity == "error" for finding in report.findings):
+    is_our_refusal = report.error.startswith("CheckpointError")  # which says its own cause
+    if (
+        report.error
+        and not is_our_refusal
+        and not any(finding.severity == "error" for finding in report.findings)
+    ):
         lines.append(f"There is no known cause for {report.error.splitlines()[0]}")
     for rank in report.ranks[:_MOST_RANKS]:
         parts = [

@@ -7,18 +7,28 @@ class Noisy(Dataset):
     def __len__(self): return 96
     def __getitem__(self, i): return torch.full((6,), i / 96) + torch.randn(6) + np.random.rand() + random.random(), i % 3
 def build(seed=0, workers=0, width=16):
-    global model, optimizer, scheduler, loaders, steps
+    global model, optimizer, scheduler, loaders
     torch.manual_seed(seed), np.random.seed(seed), random.seed(seed)
     loaders = {"train": DataLoader(Noisy(), 8, shuffle=True, num_workers=workers, generator=torch.Generator().manual_seed(seed)), "val": DataLoader(Noisy(), 48)}
     model = nn.Sequential(nn.Linear(6, width), nn.BatchNorm1d(width), nn.Dropout(0.2), nn.Linear(width, 3))
     optimizer = torch.optim.Adam(model.parameters())
     scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)
-    steps = []
+    plan()
+# The test's own counts are in the environment, since a resume would restore a variable.
+def plan(at=0, act="1 / 0"):
+    os.environ.update(STEPS="0", ACT_AT=str(at), ACT=act)
+def steps():
+    return int(os.environ["STEPS"])
+def context():
+    keeper = nbguard.run.current.guard and nbguard.run.current.guard.scene.tap.after_backward
+    return keeper and keeper.__self__.context
 def fault():
-    steps.append(None)
-    if len(steps) == fail_at:
-        raise ZeroDivisionError
-fail_at = 0
+    if os.getenv("WAITS") and context():  # so that the last copy is always of the step before
+        context().writer.wait()
+    os.environ["STEPS"] = str(steps() + 1)
+    if steps() == int(os.environ["ACT_AT"]):
+        run_text(os.environ["ACT"], globals_of(fault))
+run_text, globals_of = exec, __import__("operator").attrgetter("__globals__")
 loss_of = nn.functional.cross_entropy
 def evaluate(model):
     model.eval()

@@ -219,7 +219,7 @@ class Today:
         weights = set()
         for number, node in self.walk.graph.nodes.items():
             value = self.walk.objects[number]
-            if node.kind is Kind.TENSOR and (tensors.is_parameter(value) or tensors.is_trainable(value)):
+            if node.kind is Kind.TENSOR and tensors.is_weight(value):
                 weights.add(number)
             elif node.kind is Kind.SCRIPT:
                 weights.update(node.refs())

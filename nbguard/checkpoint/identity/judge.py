@@ -312,13 +312,21 @@ class Judge:
     def _has_lost_its_state(self, difference: Difference) -> bool:
         """Whether an object that the training had changed is gone, or is of another class."""
         before = difference.old_value
-        if (
-            type(before) is not Ref
-            or before in self.verdict.comparison.pairs
-            or before not in self._copy.nodes
-        ):
+        if type(before) is not Ref or self._old[before].kind is not Kind.OBJECT:
             return False
-        return self._old[before].kind is Kind.OBJECT and not self._is_incidental(difference, difference.key)
+        if self._is_incidental(difference, getattr(difference.key, "name", difference.key)):
+            return False
+        seen = set(self.verdict.comparison.pairs)
+        pending = [before]
+        while pending:
+            number = pending.pop()
+            if number not in seen:
+                seen.add(number)
+                pending += self._old[number].refs()
+                # A layer that was only switched between training and evaluation has nothing to lose.
+                if number in self._copy.nodes and "training" not in self._old[number].attributes:
+                    return True
+        return False
 
 
 def _is_text(value: Value) -> bool:

@@ -42,7 +42,7 @@ class Leftovers:
                 node.facts,
                 node.digest,
             )
-            if node.kind is Kind.TENSOR and (tensors.is_parameter(value) or tensors.is_trainable(value)):
+            if node.kind is Kind.TENSOR and tensors.is_weight(value):
                 self._weights[identity] = weakref.ref(value)
 
     def _node_of(self, today: Walk, number: int) -> Node | None:

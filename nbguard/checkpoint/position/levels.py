@@ -106,7 +106,7 @@ def _word_for(level: Level, path: list[Level]) -> str:
     for word in ("epoch", "episode", "fold", "trial"):
         if word in target:
             return word
-    if level is path[-1] and not level.site.nests:
+    if level is path[-1] and not level.begun:
         return "batch" if len(path) > 1 else ""
     has_a_named_epoch = any("epoch" in each.site.target.lower() for each in path)
     return "epoch" if level is path[0] and len(path) > 1 and not has_a_named_epoch else ""

@@ -55,7 +55,7 @@ class _Hasher(pickle.Pickler):
         if converter := converters.for_value(value):
             return [converter.to_plain(value)]
         if kind in (Kind.TENSOR, Kind.ARRAY):
-            if self._is_strict and (tensors.is_parameter(value) or tensors.is_trainable(value)):
+            if self._is_strict and tensors.is_weight(value):
                 raise _NotData
             self.size += tensors.size_of(value)
             return str(value.dtype), tuple(value.shape), tensors.digest_of(value)

@@ -5,10 +5,20 @@ from __future__ import annotations
 import contextlib
 import functools
 import types
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
-from nbguard.checkpoint.state import atoms, building, contents, converters, kinds, secrets, tensors, views
+from nbguard.checkpoint.state import (
+    atoms,
+    building,
+    contents,
+    converters,
+    functions,
+    kinds,
+    secrets,
+    tensors,
+    views,
+)
 from nbguard.checkpoint.state.atoms import Missing
 from nbguard.checkpoint.state.contents import Contents
 from nbguard.checkpoint.state.nodes import (
@@ -28,6 +38,7 @@ from nbguard.checkpoint.state.strings import Strings
 from nbguard.checkpoint.state.walk import CLASS, Walk
 
 _ABSENT: Any = object()
+_HANDLES = (Kind.OPAQUE, Kind.FUNCTION, Kind.MODULE, Kind.SCRIPT)  # they cannot be built
 
 
 def contents_of(value: Any, kind: Kind) -> Contents:
@@ -91,27 +102,32 @@ class Restorer:
             return False
         return True
 
-    def adopt(self, mark: Graph, scopes: Scopes, only_roots: bool = False) -> None:
+    def adopt(self, mark: Graph, scopes: Scopes) -> None:
         """The code has run again up to where the mark was made. Pair what it has made by its path."""
-        pending = [(number, scopes[name]) for name, number in mark.roots.items() if name in scopes]
-        if not only_roots:
-            pending += [(number, self.partners[number]) for number in mark.nodes.keys() & self.pairs.keys()]
+        self._pair_by_path(mark, scopes, _can_stand_for)
+
+    def adopt_handles(self, changes: Graph, scopes: Scopes) -> None:
+        """What cannot be built, such as a weak reference or a closure, is taken from the same path."""
+        self._pair_by_path(changes, scopes, _is_the_same_handle)
+
+    def _pair_by_path(self, graph: Graph, scopes: Scopes, is_partner: Callable[[Any, Node], bool]) -> None:
+        pending = [(number, scopes[name]) for name, number in graph.roots.items() if name in scopes]
+        pending += [(number, self.partners[number]) for number in graph.nodes.keys() & self.pairs.keys()]
         seen = {number for number, _ in pending}
         taken: set[int] = set()
         while pending:
             number, live = pending.pop()
-            for child, value in self._children(mark.nodes[number], live):
-                is_new = child not in self.start.nodes and id(value) not in self.today.numbers
-                if (
-                    is_new
-                    and child not in seen
-                    and id(value) not in taken
-                    and _can_stand_for(value, mark.nodes[child])
-                ):
-                    seen.add(child)
-                    taken.add(id(value))
+            for child, value in self._children(graph.nodes[number], live):
+                if child in self.start.nodes or child in seen or id(value) in taken:
+                    continue
+                if type_key(type(value)) != graph.nodes[child].type:
+                    continue
+                is_new = id(value) not in self.today.numbers
+                if is_partner(value, graph.nodes[child]) and (is_new or graph.nodes[child].kind in _HANDLES):
                     self.partners[child] = value
-                    pending.append((child, value))
+                seen.add(child)
+                taken.add(id(value))
+                pending.append((child, value))
 
     def _children(self, node: Node, live: Any) -> Iterable[tuple[Ref, Any]]:
         if not (node.attributes or node.items) or node.kind in (Kind.CONVERTED, Kind.FUNCTION, Kind.SCRIPT):
@@ -134,11 +150,15 @@ class Restorer:
 
 
 def _can_stand_for(value: Any, node: Node) -> bool:
-    if type_key(type(value)) != node.type:
-        return False
     if kinds.kind_of(type(value)) in NUMERIC:  # any other may be a view of the data
-        return tensors.is_parameter(value) or tensors.is_trainable(value)
-    return True
+        return tensors.is_weight(value)
+    return node.kind is not Kind.FUNCTION or _is_the_same_handle(value, node)
+
+
+def _is_the_same_handle(value: Any, node: Node) -> bool:
+    if "code" in node.facts:
+        return bool(functions.facts_of(value.__code__).digest == node.facts["code"])
+    return node.kind in _HANDLES or type(value) is converters.DeviceGenerator
 
 
 class _Job:
@@ -203,7 +223,7 @@ class _Job:
         partners = self._restorer.partners
         node = self._nodes.get(number)
         partner = partners.get(number, _ABSENT)
-        if node is None or node.kind in (Kind.OPAQUE, Kind.UNREAD, Kind.FUNCTION, Kind.MODULE, Kind.SCRIPT):
+        if node is None or node.kind in (*_HANDLES, Kind.UNREAD):
             if partner is _ABSENT:
                 partner = self._restorer.built.get(number, _ABSENT)
             if partner is _ABSENT:
@@ -223,7 +243,7 @@ class _Job:
             raise Missing(node.type_name)
         else:
             found = building.empty_object(self._restorer.classes.find(node.type), node)
-        if node.kind not in NUMERIC or tensors.is_parameter(found) or tensors.is_trainable(found):
+        if node.kind not in NUMERIC or tensors.is_weight(found):
             partners[number] = found
         if node.kind is not Kind.CONVERTED:
             self._unfilled.append(number)
@@ -276,7 +296,7 @@ class _Job:
             tensors.overwrite(partner, values)
             return partner
         new = tensors.build(values, node.facts, device)
-        if partner is not _ABSENT and (tensors.is_parameter(partner) or tensors.is_trainable(partner)):
+        if partner is not _ABSENT and (tensors.is_weight(partner) or tensors.is_lazy(partner)):
             partner.data = new
             partner.__class__ = cls  # a lazy weight gets its shape
             return partner
@@ -319,12 +339,12 @@ class _Job:
             return now
         return self._restorer.decode(new)
 
-    def _note_missing(self, name: object, value: Value, now: Any) -> None:
+    def _note_missing(self, name: object, value: Value) -> None:
         """What cannot be kept at all was named when the copy was taken."""
         node = self._nodes.get(value) if type(value) is Ref else None
         if value == SAME or (node and node.kind in (Kind.OPAQUE, Kind.UNREAD)):
             return
-        if node and node.kind is Kind.FUNCTION and ("code" not in node.facts or now is not _ABSENT):
+        if node and node.kind is Kind.FUNCTION and "code" not in node.facts:
             return
         self.missing[name if type(name) is str and name.isidentifier() else "an item"] = None
 
@@ -339,7 +359,7 @@ class _Job:
             try:
                 found = self._value(value, old.attributes.get(name), todays, current)
             except Missing:
-                self._note_missing(name, value, current)
+                self._note_missing(name, value)
                 continue
             if found is not current:
                 changes[name] = found
@@ -384,12 +404,12 @@ class _Job:
             try:
                 key = self._complete(stored_key)
             except Missing:
-                self._note_missing(None, stored_key, _ABSENT)
+                self._note_missing(None, stored_key)
                 continue
             try:
                 filled[key] = self._value(value, before.get(key), todays.get(key, _ABSENT), current.get(key))
             except Missing:
-                self._note_missing(key, value, current.get(key, _ABSENT))
+                self._note_missing(key, value)
                 if key in current:
                     filled[key] = current[key]
         for key, item in current.items():
@@ -415,7 +435,7 @@ class _Job:
                 else:
                     items.append(self._value(value, _at(old.items, index), _at(new.items, index), current))
             except Missing:
-                self._note_missing(None, value, current)
+                self._note_missing(None, value)
                 if current is not _ABSENT:
                     items.append(current)
                 elif now:

@@ -41,6 +41,10 @@ def is_trainable(value: Any) -> bool:
     return is_tensor(value) and bool(value.requires_grad and value.is_leaf)
 
 
+def is_weight(value: Any) -> bool:
+    return is_parameter(value) or is_trainable(value)
+
+
 def has_plain_values(value: Any) -> bool:
     if not is_tensor(value):
         return not value.dtype.hasobject
@@ -101,7 +105,9 @@ def address_of(value: Any) -> int:
 
 def version_of(value: Any) -> int:
     """It rises at each write, except those through `.data` or numpy."""
-    return int(value._version) if is_tensor(value) and not value.is_inference() else 0
+    if not is_tensor(value) or not has_plain_values(value) or value.is_inference():
+        return 0
+    return int(value._version)
 
 
 def is_mapped(value: Any) -> bool:

@@ -31,7 +31,7 @@ def _extent_of(number: int, value: Any, node: Node, is_new: bool) -> _Extent | N
     start = tensors.address_of(value)
     last = sum((length - 1) * stride for length, stride in zip(shape, strides, strict=True))
     end = start + ((last + 1) * value.element_size() if tensors.is_tensor(value) else last + value.itemsize)
-    is_weight = tensors.is_parameter(value) or tensors.is_trainable(value)
+    is_weight = tensors.is_weight(value)
     return _Extent(node.facts.get("device", "cpu"), start, -end, is_new, not is_weight, number)
 
 

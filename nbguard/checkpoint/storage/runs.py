@@ -29,7 +29,7 @@ _locked_here: set[Path] = set()
 
 @dataclass(frozen=True)
 class CopyEntry:
-    file: str
+    file: str  # empty once it has been dropped for its size
     start: str  # the file that holds the baseline which it builds on
     step: int = 0
     place: str = ""
@@ -169,12 +169,13 @@ class Run:
 
     def add(self, stage: StageEntry, copy: CopyEntry) -> None:
         """Enter a copy that has been read back, and only then delete those that it makes needless."""
+        stages = list(self.index.stages)
         former = self.stage(stage.site, stage.occurrence)
-        copies = [*(former.copies if former else ()), copy]
+        at = stages.index(former) if former else len(stages)
+        copies = [each for each in (*(former.copies if former else ()), copy) if each.file]
         kept = [each for each in copies[:-_COPIES_KEPT] if each.is_pinned] + copies[-_COPIES_KEPT:]
-        others = _earlier_ends([each for each in self.index.stages if each is not former])
-        stages = (*others, replace(stage, copies=tuple(kept)))
-        self.save(replace(self.index, stages=stages, finished=False, at=time.time()))
+        stages[: at + 1] = [*_earlier_ends(stages[:at]), replace(stage, copies=tuple(kept))]
+        self.save(replace(self.index, stages=tuple(stages), finished=False, at=time.time()))
         self._delete_unlisted()
 
     def pin(self, site: str, occurrence: int) -> None:
@@ -203,7 +204,7 @@ def losses_file(copy_file: str) -> str:
 
 
 def _earlier_ends(stages: list[StageEntry]) -> list[StageEntry]:
-    """Each keeps its last copy, as long as those fit in the limit."""
+    """Each keeps its last copy, as long as those fit in the limit. Each keeps its start."""
     room = EARLIER_ENDS_LIMIT
     kept = []
     for stage in stages:
@@ -212,5 +213,7 @@ def _earlier_ends(stages: list[StageEntry]) -> list[StageEntry]:
             if last.size <= room or last.is_pinned:
                 copies.append(last)
                 room -= last.size
+            else:
+                copies.append(replace(last, file="", own="", size=0))
         kept.append(replace(stage, copies=tuple(copies)))
     return kept

@@ -15,6 +15,7 @@ class Writer:
         self._every = every
         self._pool = ThreadPoolExecutor(1, "nbguard-checkpoint")
         self._latest: Future[None] | None = None
+        self._latest_copy: Future[None] | None = None
         self.due_at = time.monotonic() + self.interval(0)
 
     def interval(self, cost: float) -> float:
@@ -23,11 +24,15 @@ class Writer:
 
     @property
     def is_busy(self) -> bool:
-        return self._latest is not None and not self._latest.done()
+        return self._latest_copy is not None and not self._latest_copy.done()
 
     def submit(self, job: Callable[[], None]) -> None:
         """Jobs run in order. Each deals with its own errors."""
         self._latest = self._pool.submit(job)
+
+    def submit_copy(self, job: Callable[[], None]) -> None:
+        self.submit(job)
+        self._latest_copy = self._latest
 
     def wait(self) -> None:
         if self._latest:

@@ -93,10 +93,10 @@ class TrainerDriver(abc.ABC):
         today = lineage.look(site, self._extra)
         self._describe(today)
         match = lineage.match(today, occurrence)
-        if match:
+        if match and match.entry.file:
             self._take(match)
         self.saver, self.resumption = lineage.prepare(today, occurrence, match, self._describe)
-        self.was_over = bool(match) and self.resumption.way_back[0].exit is not None
+        self.was_over = bool(self.saved) and self.resumption.way_back[0].exit is not None
 
     def _describe(self, today: Today) -> None:
         """Its optimizer does not exist yet."""
@@ -117,7 +117,7 @@ class TrainerDriver(abc.ABC):
 
     def is_due(self) -> bool:
         context = self.context
-        return time.monotonic() >= context.writer.due_at and (context.is_urgent or not context.check)
+        return time.monotonic() >= context.due_at and (context.is_urgent or not context.check)
 
     def save(self, place: str, is_exact: bool, is_end: bool = False, result: str = "") -> None:
         """Unless `is_exact`, a run that resumes from this copy is known to get other losses."""

@@ -8,7 +8,6 @@ import hashlib
 import json
 import os
 import signal
-import time
 from collections import deque
 from pathlib import Path
 
@@ -18,8 +17,6 @@ COPY_AT = "TEST_COPY_AT_STEP"
 KILL_AT = "TEST_KILL_AT_STEP"
 
 SLOW_STEPS = 4
-FRESH_COPY_S = 0.08  # arbitrary: if the wait is too short, the run only resumes from an earlier step
-ANY_COPY_S = 15
 
 
 def install(folder):
@@ -63,11 +60,12 @@ def tick():
     copy_at = int(os.environ[COPY_AT])
     # These steps are far quicker than the writer. With no wait, every run would resume from its first step.
     if copy_at - SLOW_STEPS < step <= copy_at:
-        _wait_for_copy(step - 1, FRESH_COPY_S)
+        _wait_for_writer()
     _note_first_copy()
 
     if step == int(os.environ[KILL_AT]):
-        _wait_for_copy(0, ANY_COPY_S)
+        if not _last_copy():
+            _wait_for_writer()
         _note_first_copy()
         os.kill(os.getpid(), signal.SIGKILL)
 
@@ -81,13 +79,11 @@ def _last_copy():
     return None
 
 
-def _wait_for_copy(step, limit):
-    deadline = time.monotonic() + limit
-    while time.monotonic() < deadline:
-        copy = _last_copy()
-        if copy and copy.step >= step:
-            return
-        time.sleep(0.003)
+def _wait_for_writer():
+    """Then the latest copy is on disk, and the next boundary finds the writer free."""
+    from nbguard.run import current
+
+    current.guard.scene.tap.after_backward.__self__.context.writer.wait()
 
 
 def _note_first_copy():
