@@ -6,6 +6,8 @@ import sys
 
 import pytest
 
+from tests.kernels.trainings import BUILD, SHAPES
+
 pytestmark = pytest.mark.gpu
 
 
@@ -113,3 +115,19 @@ def test_a_nan_is_found_with_no_wait_for_the_gpu(kernel, scaled):
         [],
     )
     assert "step 39" in cell.finding["title"]
+
+
+def test_a_resume_agrees_with_the_saved_run(kernel):
+    kernel.ok(BUILD + "stock_build = build")
+    body = SHAPES["an epoch function"]
+    on_the_gpu = "stock_build(); model.cuda(); model.register_forward_pre_hook(lambda _, x: x[0].cuda());"
+    on_the_gpu += "model.register_forward_hook(lambda _, x, y: y.cpu()); os.environ['WAITS'] = 'yes'"
+    expected = kernel.ok(f"{on_the_gpu}{body}history").result
+    kernel.ok(on_the_gpu), kernel.ok("plan(20)")
+    kernel.run(f"%%guarded_train --checkpoint-every 0.0001{body}")
+    kernel.ok(on_the_gpu)
+
+    cell = kernel.quiet(f"%%guarded_train --resume{body}")
+
+    assert cell.report["checkpoint"]["resumed_at"] == 19
+    assert kernel.ok(f"np.allclose(history, {expected}, rtol=1e-3)").result == "True"

@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from tests.kernel import Kernel, eventually
+from tests.kernels.trainings import BUILD, SHAPES
 
 pytestmark = [pytest.mark.skipif(sys.platform != "win32", reason="for Windows"), pytest.mark.timeout(400)]
 CRASH = "__import__('faulthandler')._read_null()"
@@ -216,3 +217,18 @@ def test_the_kernels_crash(kernel):
 
     assert told.finding["code"] == "kernel-crashed"
     assert all(words in told.text for words in ("STATUS_ACCESS_VIOLATION", "_read_null()", "last words"))
+
+
+def test_a_run_resumes_and_can_be_deleted(kernel):
+    kernel.ok(BUILD + "os.environ['WAITS'] = 'yes'")
+    body = SHAPES["fit"]
+    expected = kernel.ok(f"build(){body}outcome()").result
+    kernel.ok("build()"), kernel.ok("plan(20)")
+    kernel.run(f"%%guarded_train --checkpoint-every 0.0001{body}")
+    kernel.ok("plan()")
+
+    kept = kernel.quiet(f"%%guarded_train --resume{body}").report["checkpoint"]
+    kernel.ok(f"%nbguard runs delete {kept['run']}")
+
+    assert (kernel.ok("outcome()").result, kept["resumed_at"]) == (expected, 19)
+    assert list(kernel.folder.glob("nbguard-checkpoints/*/2*")) == []

@@ -7,7 +7,7 @@ home=${NBGUARD_ENVIRONMENTS:-$PWD/.environments}
 
 # What conda-forge supplies, and after the bar what pip does.
 declare -A stacks=(
-  [oldest]="python=3.10 pytorch-cpu=2.0 numpy<2 mkl<2024.1 | ipykernel==6.17.* ipython==7.34.* ipywidgets==7.7.* jupyter-client==7.4.* psutil==5.9.* cloudpickle==3.0.* jinja2==3.0.* traitlets==5.7.* nvidia-ml-py==12.535.* py-spy==0.4.0 setuptools<70"
+  [oldest]="python=3.10 pytorch-cpu=2.0 numpy<2 mkl<2024.1 | ipykernel==6.17.* ipython==7.34.* ipywidgets==7.7.* jupyter-client==7.4.* psutil==5.9.* cloudpickle==3.0.* fasteners==0.19 xxhash==3.4.* jinja2==3.0.* traitlets==5.7.* nvidia-ml-py==12.535.* py-spy==0.4.0 setuptools<70"
   [colab]="python=3.13 pytorch-cpu numpy | --requirement=tests/hosted/pins.txt"
   [middle]="python=3.12 pytorch-cpu=2.6 numpy | ipykernel==6.29.* ipython==9.*"
   [newest-torch]="python=3.13 pytorch-cpu numpy | ipykernel>=7 ipython>=9"

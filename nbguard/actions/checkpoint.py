@@ -16,9 +16,11 @@ from nbguard.model.checkpoint import Checkpoint
 from nbguard.model.evidence import Evidence
 from nbguard.model.report import State
 from nbguard.run import interrupts
+from nbguard.run.options import Options
 
 if TYPE_CHECKING:
     from nbguard.checkpoint.keeper import Keeper
+    from nbguard.checkpoint.position.plan import Plan
 
 _BOUNDARY_S = 2.0  # that an interrupt waits for the end of the step
 
@@ -26,6 +28,8 @@ _BOUNDARY_S = 2.0  # that an interrupt waits for the end of the step
 class KeepCheckpoints(Action):
     name = "checkpointing"
     _keeper: Keeper | None = None
+    _options: Options | None = None  # that it was made with
+    _plan: Plan | None = None
     _interrupted_at = 0.0
     _warned_of_memory = False
     _told: object = None  # what the record has of the checkpoints
@@ -34,10 +38,15 @@ class KeepCheckpoints(Action):
         """A refusal to resume is raised from here, into the cell."""
         options, context = self.scene.options, self.scene.context
         is_a_whole_child = context.program is not None and not context.one_block
-        if self._keeper or not options.keeps_checkpoints or is_a_whole_child:
+        if not options.keeps_checkpoints or is_a_whole_child:
             return
-        self._undo = contextlib.ExitStack()
+        if self._keeper:
+            if options == self._options or self._keeper.has_trained:
+                return
+            self._close(finished=False)  # `auto` has made it, and the cell has flags of its own
+        self._options = options
         self._keeper = keeper = self._make_keeper()
+        self._undo = contextlib.ExitStack()
         self.scene.checkpoint = keeper.context.status.read
         self._undo.callback(keeper.plan.undo)
         keeper.context.attempt(keeper.plan.reach_functions)
@@ -59,12 +68,10 @@ class KeepCheckpoints(Action):
 
         options, context = self.scene.options, self.scene.context
         root = context.folder / store.DEFAULT_FOLDER
-        flags = "--resume"
-        if options.resume_from:
-            flags = f"--resume-from {options.resume_from}"
+        folder_flag = ""
         if options.checkpoint_dir:
             root = Path(options.checkpoint_dir).expanduser().absolute()
-            flags += f' --checkpoint-dir "{options.checkpoint_dir}"'
+            folder_flag = f' --checkpoint-dir "{options.checkpoint_dir}"'
         disk.check_mounted(root)
         store.used_roots[root] = None
         if options.resume_from:
@@ -82,8 +89,12 @@ class KeepCheckpoints(Action):
             execution=context.execution,
             earlier_cells=context.earlier_cells,
         )
-        plan = context.plan() or Plan(context.namespace)
-        return Keeper(Context(cell, Status(flags), self._note_fault), store.Store(root), plan)
+        self._plan = plan = self._plan or context.plan() or Plan(context.namespace)
+        return Keeper(
+            Context(cell, Status(options.resume_from, folder_flag), self._note_fault, interrupts.await_owed),
+            store.Store(root),
+            plan,
+        )
 
     def _note_fault(self, error: Exception) -> None:
         logger.warning("The checkpointing failed", exc_info=error)
@@ -91,23 +102,20 @@ class KeepCheckpoints(Action):
 
     def configure(self) -> None:
         """A `with` block that asked for checkpoints inside another guard has ended."""
-        if self._keeper and self._keeper.context.cell.block and not self.scene.options.keeps_checkpoints:
-            self.end(sys.exc_info()[1])
+        if self._keeper and self._keeper.context.cell.block and not self.scene.options.block:
+            self._close(finished=sys.exc_info()[1] is None)
 
     def _postpones(self) -> bool:
         """An interrupt waits a little for the end of the step, and then for as long as the copy takes."""
         keeper, now = self._keeper, time.monotonic()
         if keeper is None:
             return False
-        if keeper.context.is_working:
-            self._interrupted_at = now - _BOUNDARY_S
-            return True
-        if not keeper.can_copy_soon:
-            return False
-        if now - self._interrupted_at > 2 * _BOUNDARY_S:
+        context = keeper.context
+        if not interrupts.is_owed():  # else this is another try of the same interrupt
             self._interrupted_at = now
-            keeper.context.is_urgent = True
-        return keeper.context.is_urgent and now - self._interrupted_at < _BOUNDARY_S
+            context.is_urgent |= keeper.can_copy_soon
+        is_waiting = context.is_urgent and keeper.can_copy_soon and now - self._interrupted_at < _BOUNDARY_S
+        return context.is_working or is_waiting
 
     def _news(self, checkpoint: Checkpoint | None) -> object:
         return checkpoint and (checkpoint.run, bool(checkpoint.at), checkpoint.mismatch)
@@ -129,10 +137,14 @@ class KeepCheckpoints(Action):
         return findings
 
     def end(self, error: BaseException | None) -> None:
+        self._close(finished=error is None)
+        self._plan = None
+
+    def _close(self, finished: bool) -> None:
         if keeper := self._keeper:
             try:
                 with keeper.context.undisturbed():
-                    keeper.close(finished=error is None)
+                    keeper.close(finished)
             finally:
                 hook.loops = hook.Passive()
                 interrupts.postpone = bool

@@ -10,7 +10,7 @@ import torch
 from nbguard.checkpoint.position.levels import Level
 from nbguard.checkpoint.state import building, kinds, tensors
 from nbguard.checkpoint.state.changes import ChangeWalk
-from nbguard.checkpoint.state.nodes import NUMERIC, Kind, type_key
+from nbguard.checkpoint.state.nodes import NUMERIC, Kind
 from nbguard.checkpoint.state.paths import path_to
 from nbguard.checkpoint.status import listed
 
@@ -42,6 +42,9 @@ def _loaders(walk: ChangeWalk) -> Iterator[Any]:
 def _cannot_be_kept(walk: ChangeWalk, number: int, is_new: bool) -> bool:
     node = walk.graph.nodes[number]
     value = walk.objects[number]
+    is_made_again = is_new and (id(value), node.type) in walk.baseline.marked
+    if type(value) is torch.utils.hooks.RemovableHandle:
+        return is_new and not is_made_again
     if node.kind is Kind.OPAQUE:
         return not kinds.has_nothing_to_lose(value)
     if node.kind in NUMERIC:
@@ -50,7 +53,6 @@ def _cannot_be_kept(walk: ChangeWalk, number: int, is_new: bool) -> bool:
         return (
             not is_new and tensors.is_sampled(value) and (tensors.is_tensor(value) or value.flags.writeable)
         )
-    is_made_again = (id(value), type_key(type(value))) in walk.baseline.marked
     return (
         is_new and node.kind is Kind.OBJECT and not is_made_again and not building.can_be_built(type(value))
     )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -21,7 +22,13 @@ T = TypeVar("T")
 
 
 class Context:
-    def __init__(self, cell: Cell, status: Status, on_fault: Callable[[Exception], None]) -> None:
+    def __init__(
+        self,
+        cell: Cell,
+        status: Status,
+        on_fault: Callable[[Exception], None],
+        await_interrupt: Callable[[], None],
+    ) -> None:
         self.cell = cell
         self.status = status
         self.writer = Writer(cell.every)
@@ -33,6 +40,7 @@ class Context:
         self.is_open = True
         self.is_urgent = False  # a copy is wanted at the next boundary, and with no second copy in memory
         self.is_working = False  # on a copy, which an interrupt must not cut short
+        self.await_interrupt = await_interrupt
         self._on_fault = on_fault
         self._checked: tuple[Run, StageEntry] | None = None
         self._step_offset = 0
@@ -64,10 +72,15 @@ class Context:
 
     @contextlib.contextmanager
     def undisturbed(self) -> Iterator[None]:
+        """With no interrupt, and no garbage collection, which would double the time of a walk."""
         was_working, self.is_working = self.is_working, True
+        was_collecting = gc.isenabled()
+        gc.disable()
         try:
             yield
         finally:
+            if was_collecting:
+                gc.enable()
             self.is_working = was_working
 
     def refuse(self, why: str) -> None:

@@ -50,6 +50,10 @@ class Keeper:
         return self._lineage
 
     @property
+    def has_trained(self) -> bool:
+        return self._lineage is not None
+
+    @property
     def can_copy_soon(self) -> bool:
         """Whether a step is running, whose end may allow a copy."""
         return self.context.is_open and (

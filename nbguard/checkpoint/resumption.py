@@ -20,7 +20,7 @@ from nbguard.checkpoint.position import hook
 from nbguard.checkpoint.position.levels import Ending, Position
 from nbguard.checkpoint.state import scopes
 from nbguard.checkpoint.state.nodes import SAME, Graph, Ref
-from nbguard.checkpoint.state.restore import Restorer
+from nbguard.checkpoint.state.restore import Restorer, Uses
 from nbguard.checkpoint.status import listed
 from nbguard.checkpoint.storage.runs import losses_file
 from nbguard.log import logger
@@ -97,9 +97,8 @@ class FromCopy(Resumption):
         self.today = today
         self.stale = {pairs[number] for number in match.rewind.stale if number in pairs}
         self._carry_over(pairs)
-        self._restorer = Restorer(
-            match.start.inputs.graph, today.walk, pairs, match.start.inputs.site.assigns
-        )
+        site = match.start.inputs.site
+        self._restorer = Restorer(match.start.inputs.graph, today.walk, pairs, Uses(site.reads, site.assigns))
         self._start_devices()
 
     def _carry_over(self, pairs: dict[int, int]) -> None:
@@ -132,18 +131,18 @@ class FromCopy(Resumption):
 
     def _restore_mark(self, mark: Graph | None) -> None:
         if mark:
-            self._start_workers(mark)
             self._restorer.restore(mark, self._scopes(), may_delete=False)
 
-    def _start_workers(self, graph: Graph) -> None:
+    def _start_workers(self, graph: Graph | None) -> None:
         """Persistent workers take a random number when they start, and not at each epoch."""
-        for number, node in graph.nodes.items():
+        for number, node in graph.nodes.items() if graph else ():
             loader: Any = self._restorer.partners.get(number)
             had_begun = type(node.attributes.get("_iterator")) is Ref and is_a_loader(loader)
             if had_begun and loader.persistent_workers and loader.num_workers and loader._iterator is None:
                 iter(loader)
 
     def restore_entry(self, saved: Position, is_outermost: bool) -> None:
+        self._start_workers(saved.entry)
         with self._overwriting():
             if saved.entry:
                 self._restorer.adopt(saved.entry, self._scopes())
@@ -152,11 +151,13 @@ class FromCopy(Resumption):
             self._restore_mark(saved.entry)
 
     def restore_turn(self, saved: Position) -> None:
+        self._start_workers(saved.turn)
         with self._overwriting():
             self._restore_copy()
             self._restore_mark(saved.turn)
 
     def restore_ending(self, ending: Ending) -> None:
+        self._start_workers(ending.mark)
         with self._overwriting():
             self._restorer.adopt(ending.mark, self._scopes())
             self._restore_mark(ending.mark)
@@ -172,8 +173,8 @@ class FromCopy(Resumption):
         return True
 
     def arrive(self) -> None:
+        self._start_workers(self._copy.changes)
         with self._overwriting():
-            self._start_workers(self._copy.changes)
             self._restore_copy()
             self._scale_rates()
         self.tell()

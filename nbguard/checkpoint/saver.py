@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import errno
 import functools
 import time
@@ -218,6 +219,8 @@ class Saver:
                 self._write_files(job, write_own)
         except Exception as error:
             logger.debug("A checkpoint was not written", exc_info=True)
+            with contextlib.suppress(OSError):
+                self._run_to_write().delete_unlisted()
             context.note_unwritten(
                 self._run_to_write(),
                 f"{type(error).__name__}: {error}",

@@ -68,7 +68,8 @@ class Stage:
 
     def _mark(self, with_logs: bool) -> Graph:
         began = time.monotonic()
-        walk = changes.mark(self.saver.baseline, self._scopes(), with_logs)
+        with self._context.undisturbed():
+            walk = changes.mark(self.saver.baseline, self._scopes(), with_logs)
         self._generators = _generators_in(walk)
         self._mark_cost = time.monotonic() - began
         return walk.graph
@@ -95,6 +96,8 @@ class Stage:
         is_at_the_start = len(path) == 1 and not path[0].count
         if context.is_urgent or not (context.writer.is_busy or context.check or is_at_the_start):
             context.attempt(functools.partial(self._save, path, at_once=context.is_urgent))
+            if not context.is_urgent:
+                context.await_interrupt()
 
     def _save(self, path: list[Level], at_once: bool) -> None:
         with self._context.undisturbed():

@@ -17,11 +17,16 @@ def listed(items: list[str], separator: str = "; ") -> str:
 
 
 class Status:
-    def __init__(self, flags: str) -> None:
-        self._facts = Checkpoint(flags=flags)
+    def __init__(self, resume_from: str = "", folder_flag: str = "") -> None:
+        self._folder_flag = folder_flag
         self._notes: dict[str, str] = {"start": ""}  # by their subject
         self._caveats: dict[str, str] = {}
         self._fields: dict[str, Any] = {}
+        self.offer(resume_from)
+
+    def offer(self, resume_from: str) -> None:
+        """Set the flags that a death's report gives for going on."""
+        self.set(flags=(f"--resume-from {resume_from}" if resume_from else "--resume") + self._folder_flag)
 
     def set(self, **fields: Any) -> None:
         self._fields.update(fields)
@@ -38,7 +43,7 @@ class Status:
         self._caveats = {}
 
     def read(self) -> Checkpoint:
-        facts = replace(self._facts, **dict(self._fields))
+        facts = Checkpoint(**dict(self._fields))
         caveats = tuple(dict(self._caveats).values())
         notes = tuple(filter(None, dict(self._notes).values()))
         age = round(time.time() - facts.at, 1) if facts.at else 0

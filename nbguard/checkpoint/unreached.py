@@ -39,6 +39,7 @@ class Unreached:
         self._reason, self._cure = self._explain()
         self._first_step = context.steps_here
         self._saver: Saver | None = None
+        self._lineage = lineage
         runs = [run for run in lineage.runs if context.cell.is_the_cell_of(run)]
         if any(stage.site != SITE.key for run in runs for stage in run.index.stages):
             return  # it comes before or after loops that can be resumed, and just runs again
@@ -84,6 +85,7 @@ class Unreached:
             f"{self._reason}, so a checkpoint has the weights but not the place in the loop, and --resume "
             f"will start afresh. To make it resume: {self._cure[0].lower()}{self._cure[1:]}.",
         )
+        context.status.offer(self._lineage.run_to_write().name)
         with context.undisturbed():
             self._saver.save(scopes.running(context.cell.namespace), [], at_once, is_end)
             context.losses.open = {}

@@ -151,7 +151,7 @@ def _post_mortem(ending: Ending, evidence: Evidence, explain: Explain) -> Findin
 def _resuming(evidence: Evidence) -> list[Fix]:
     if (kept := evidence.checkpoint) and kept.at:
         summary = f"A checkpoint holds {duration(kept.work)} of training, up to {kept.place}. "
-        summary += "Run your set-up cells, and then this cell with --resume"
+        summary += f"Run your set-up cells, and then this cell with {kept.flags}"
         return [
             Fix(summary, f"%%guarded_train {kept.flags}", f"%%guarded_train {kept.flags}\n{evidence.cell}")
         ]

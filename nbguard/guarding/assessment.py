@@ -102,7 +102,7 @@ class Assessor:
             gpu_note=gpu_note(evidence.gpu),
             where=scene.faults.attempt("status line", "where", lambda: status_words(evidence), ""),
             error=exception_words(evidence.error) if evidence.error else "",
-            checkpoint=scene.checkpoint(),
+            checkpoint=evidence.checkpoint,
             memory=memory_figures(evidence, findings),
             rank=evidence.place.rank if evidence.place else None,
         )

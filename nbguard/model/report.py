@@ -123,7 +123,8 @@ class Report:
 
     @property
     def trains(self) -> bool:
-        return bool(self.loaders or self.ranks)
+        has_checkpoints = self.checkpoint is not None and bool(self.checkpoint.at or self.checkpoint.notes)
+        return bool(self.loaders or self.ranks or has_checkpoints)
 
     @property
     def gist(self) -> object:

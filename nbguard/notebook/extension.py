@@ -166,7 +166,9 @@ class Extension:
 
     def _start(self, line: str) -> None:
         given = flags.parse(line, "%%guarded_train")
-        inherited = self._auto_flags if self.config.auto else {}
+        inherited = dict(self._auto_flags) if self.config.auto else {}
+        if given["checkpoint"]:  # which always starts afresh
+            inherited.pop("resume", None)
         self._begin(
             inherited | {name: value for name, value in given.items() if value is not None}, always=True
         )

@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _RETRY_S = 0.02
+_LONGEST_WAIT_S = 1.0
 _FORKING = "multiprocessing.popen_fork", "_launch"
 _uninterrupted: set[CodeType] = set()
 postpone: Callable[[], bool] = bool  # asked at each try, by whoever else needs a moment first
@@ -78,6 +79,13 @@ def is_owed() -> bool:
     """Whether an interrupt has been put off. Long work that cannot be interrupted asks, and gives up."""
     handler = getattr(signal.getsignal(signal.SIGINT), "__self__", None)
     return isinstance(handler, Interrupts) and handler._owed
+
+
+def await_owed() -> None:
+    """Let an interrupt that was put off arrive here, and not in the middle of what comes next."""
+    deadline = time.monotonic() + _LONGEST_WAIT_S
+    while is_owed() and time.monotonic() < deadline:
+        time.sleep(_RETRY_S)
 
 
 def must_wait(frame: FrameType | None) -> bool:

@@ -97,14 +97,3 @@ def test_jpegs_in_an_image_folder(kernel, damage):
 
     assert (cell.finding["samples"], cell.finding["title"].endswith("33.jpg")) == ([33], True)
     assert "photos[33]  photos/cat/33.jpg" in kernel.ok("%nbguard scan photos").stdout
-
-
-@pytest.mark.parametrize(
-    ("name", "words"), [("transformers", "resume_from_checkpoint"), ("lightning", "ckpt_path")]
-)
-def test_a_trainer_is_left_its_own_resuming(kernel, name, words):
-    pytest.importorskip(name)
-    kernel.ok(NAN)
-
-    assert words in kernel.ok("\n        %%guarded_train --resume" + TRAINERS[name]).text
-    assert not (kernel.folder / "nbguard-checkpoints").exists()

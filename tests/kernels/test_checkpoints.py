@@ -235,7 +235,7 @@ def test_an_interrupt_waits_for_a_slow_write(kernel):
 
     cell = kernel.quiet(f"%%guarded_train --resume{FLAT}")
 
-    assert (error.startswith("KeyboardInterrupt"), "at step 5 " in notes(cell)) == (True, True)
+    assert (error.startswith("KeyboardInterrupt"), "at step 5 " in notes(cell)) == (True, True), notes(cell)
     assert result(kernel) == (expected, 31)
 
 

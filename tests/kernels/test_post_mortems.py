@@ -250,14 +250,16 @@ def test_a_death_offers_the_checkpoint(start_kernel):
     kernel = start_kernel()
     body = "for x in DataLoader(torch.ones(999, 1)):\n    model(x).backward(), time.sleep(0.02)"
     kernel.ok("model = nn.Linear(1, 1)")
-    kernel.start(f"%%guarded_train --checkpoint-every 0.2\n{body}").wait(
+    kernel.start(f"%%guarded_train --resume --checkpoint-every 0.2\n{body}").wait(
         lambda cell: cell.cards and " old" in cell.text
     )
     eventually(lambda: (kept := Record(kernel.records[0]).evidence.checkpoint) and kept.at)
     psutil.Process(kernel.pid).kill()
     eventually(lambda: not kernel.manager.is_alive())
 
-    offer = kernel.restart(now=True).finding["fixes"][-1]
+    card = kernel.restart(now=True)
+    offer = card.finding["fixes"][-1]
 
+    assert "no checkpoint" not in card.text
     assert offer["summary"].startswith("A checkpoint holds")
     assert offer["cell"].strip() == f"%%guarded_train --resume\n{body}"

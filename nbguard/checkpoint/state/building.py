@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from nbguard.checkpoint.state import atoms, kinds, tensors
+from nbguard.checkpoint.state import atoms, contents, kinds, tensors
 from nbguard.checkpoint.state.atoms import Missing
 from nbguard.checkpoint.state.nodes import Kind, Node
 from nbguard.checkpoint.state.walk import Walk
@@ -44,6 +44,7 @@ def empty_object(cls: Any, node: Node) -> Any:
         raise Missing(node.type)
     base = kinds.base_of(cls)
     new = base.__new__(cls)
+    contents.add_empty_tables(new)
     if node.kind is Kind.DEQUE:
         collections.deque.__init__(new, (), node.facts["limit"])
     return new

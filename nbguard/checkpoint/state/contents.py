@@ -8,12 +8,19 @@ import operator
 import types
 from typing import Any, NamedTuple
 
+import torch
+
 from nbguard.checkpoint.state.class_cache import by_class
 from nbguard.checkpoint.state.kinds import base_of
 from nbguard.checkpoint.state.nodes import Kind
 
 _SEQUENCES = (Kind.LIST, Kind.DEQUE, Kind.SET, Kind.TUPLE, Kind.FROZENSET)
 _SPECIAL_MEMBERS = ("__dict__", "__weakref__", "__orig_bases__", "__annotations__", "_abc_impl")
+
+# Each layer has a dozen of these, and most are empty. Without those a walk is five times quicker.
+_LAYER_TABLES = {
+    name: type(value) for name, value in vars(torch.nn.Module()).items() if isinstance(value, (dict, set))
+}
 
 
 class Contents(NamedTuple):
@@ -66,6 +73,9 @@ def read(value: Any, kind: Kind) -> Contents:
             return Contents({"cell_contents": value.cell_contents}, [], [])
         except ValueError:
             return Contents({}, [], [])
+    if kind is Kind.OBJECT and issubclass(type(value), torch.nn.Module):
+        found = attributes_of(value).items()
+        return Contents({name: each for name, each in found if name not in _LAYER_TABLES or each}, [], [])
     base = base_of(type(value))
     if kind is Kind.DICT:
         return Contents(attributes_of(value), list(base.keys(value)), list(base.values(value)))
@@ -94,6 +104,14 @@ def delete_attribute(value: Any, kind: Kind, name: str) -> None:
         slot.__delete__(value)
     else:
         dict.pop(_dict_of(value), name, None)
+        add_empty_tables(value)
+
+
+def add_empty_tables(value: Any) -> None:
+    """Give a layer those that `read` leaves out."""
+    if issubclass(type(value), torch.nn.Module):
+        for name, cls in _LAYER_TABLES.items():
+            _dict_of(value).setdefault(name, cls())
 
 
 def set_mapping(value: Any, new: dict[Any, Any]) -> None:

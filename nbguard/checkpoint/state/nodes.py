@@ -31,6 +31,8 @@ class Kind(enum.Enum):
     OPAQUE = "opaque"  # its state cannot be read
     UNREAD = "unread"  # too large for a mark
 
+    __hash__ = object.__hash__  # Enum's own is written in Python, and is called for every node
+
 
 # If one of these holds other values than before, it is another object.
 IMMUTABLE = frozenset(

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import types
 from collections.abc import Callable, Collection, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 from nbguard.checkpoint.state import (
     atoms,
@@ -41,6 +41,16 @@ _ABSENT: Any = object()
 _HANDLES = (Kind.OPAQUE, Kind.FUNCTION, Kind.MODULE, Kind.SCRIPT)  # they cannot be built
 
 
+class Uses(NamedTuple):
+    """The variables that the loop may read before it assigns them, and those that it assigns."""
+
+    reads: Collection[str] = ()
+    assigns: Collection[str] = ()
+
+
+NO_USES = Uses()
+
+
 def contents_of(value: Any, kind: Kind) -> Contents:
     if kind is Kind.SCOPE:
         return Contents(value.read(), [], [])
@@ -62,14 +72,14 @@ class Restorer:
         start: Graph,
         today: Walk,
         pairs: dict[int, int],
-        assigned: Collection[str] = (),
+        uses: Uses = NO_USES,
         keeps_new_settings: bool = True,
     ) -> None:
-        """`pairs` gives today's number for each node of `start`. The loop assigns the names in `assigned`."""
+        """`pairs` gives today's number for each node of `start`."""
         self.start = start
         self.today = today
         self.pairs = pairs
-        self.assigned = assigned
+        self.uses = uses
         self.keeps_new_settings = keeps_new_settings  # entries that only this kernel began with
         self.classes = building.Classes(today)
         self.strings = Strings(today)
@@ -353,13 +363,17 @@ class _Job:
         for name, value in node.attributes.items():
             todays = new.attributes.get(name, _ABSENT)
             is_gone = todays is _ABSENT and type(value) is Token and value == SAME
-            if name == CLASS or (is_gone and node.kind is Kind.SCOPE and name not in self._restorer.assigned):
+            if name == CLASS or (
+                is_gone and node.kind is Kind.SCOPE and name not in self._restorer.uses.assigns
+            ):
                 continue
             current = now.get(name, _ABSENT)
             try:
                 found = self._value(value, old.attributes.get(name), todays, current)
             except Missing:
                 self._note_missing(name, value)
+                if current is _ABSENT and node.kind is Kind.SCOPE and name in self._restorer.uses.reads:
+                    self.missing[name] = None
                 continue
             if found is not current:
                 changes[name] = found

@@ -176,7 +176,7 @@ class Run:
         kept = [each for each in copies[:-_COPIES_KEPT] if each.is_pinned] + copies[-_COPIES_KEPT:]
         stages[: at + 1] = [*_earlier_ends(stages[:at]), replace(stage, copies=tuple(kept))]
         self.save(replace(self.index, stages=tuple(stages), finished=False, at=time.time()))
-        self._delete_unlisted()
+        self.delete_unlisted()
 
     def pin(self, site: str, occurrence: int) -> None:
         stages = [
@@ -187,7 +187,8 @@ class Run:
         ]
         self.save(replace(self.index, stages=tuple(stages)))
 
-    def _delete_unlisted(self) -> None:
+    def delete_unlisted(self) -> None:
+        """Older copies, and what a failed write has left."""
         listed = set()
         for stage in self.index.stages:
             for copy in stage.copies:

@@ -65,15 +65,12 @@ class Driver(TrainerDriver):
         self.trainer.callbacks.append(callback)
         try:
             result = stock(*self.arguments.args, **self.arguments.kwargs)
+            if not self.was_over and not self.trainer.interrupted:
+                place = place_in_words(self.context.step, self.trainer.current_epoch, None)
+                self.save(place, is_exact=True, is_end=True)
+            return result
         finally:
             self.trainer.callbacks = [each for each in self.trainer.callbacks if each is not callback]
-        if not self.was_over and not self.trainer.interrupted:
-            self.save(
-                place_in_words(self.context.step, self.trainer.current_epoch, None),
-                is_exact=True,
-                is_end=True,
-            )
-        return result
 
     def _callback(self, base: Any) -> Any:
         driver = self

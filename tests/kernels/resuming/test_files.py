@@ -168,8 +168,9 @@ def test_runs_are_listed_and_deleted(notebook):
 
 def test_the_card_says_when_other_runs_take_much_room(notebook):
     notebook.kill()
+    (unfinished,) = notebook.runs
     quiet = notebook.run(SETUP.replace("0.01", "0.02"))
-    with open(notebook.files("*.start")[0].with_name("large"), "wb") as file:
+    with open(unfinished / "large", "wb") as file:
         file.truncate(1_100_000_000)
 
     loud = notebook.run(SETUP.replace("0.01", "0.03"))

@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.kernels.generated.runner import MAGIC
 from tests.kernels.resuming.notebook import RESULT, SETUP, TRAIN
 
 pytestmark = pytest.mark.linux
@@ -324,6 +325,19 @@ def test_auto_resumes_each_cell(notebook):
     outcome = notebook.run(setup, magic="")
 
     assert (outcome.printed, outcome.steps < 12) == (notebook.plain().printed, True)
+
+
+def test_a_cells_own_flags_win_over_autos(notebook):
+    setup = f"{SETUP}%nbguard auto --resume"
+    notebook.kill(setup, magic=f"{MAGIC} --checkpoint-dir elsewhere")
+
+    afresh = notebook.run(setup, magic="%%guarded_train --checkpoint --checkpoint-dir elsewhere")
+
+    assert (notebook.runs, len(list(notebook.folder.glob("elsewhere/*/*/run.json"))), afresh.steps) == (
+        [],
+        2,
+        20,
+    )
 
 
 def test_a_with_block_in_a_cell_has_a_run_for_each_time(notebook):

@@ -1,0 +1,125 @@
+"""--resume drives Lightning's and the Trainer's own checkpoints, and copes with torchao's weights."""
+
+import pytest
+
+from tests.kernels.resuming.conftest import notebook, servers  # noqa: F401
+from tests.kernels.resuming.notebook import SETUP, TRAIN
+
+pytestmark = [pytest.mark.frameworks, pytest.mark.linux, pytest.mark.timeout(600)]
+# ruff: noqa: F811
+
+LIGHTNING = """
+import lightning as L
+seed(0)
+class Task(L.LightningModule):
+    def __init__(self, rate, token="hf_aB3aB3aB3aB3aB3aB3aB3"):
+        super().__init__(); self.save_hyperparameters()
+        self.net = nn.Sequential(nn.Linear(4, 8), nn.Dropout(), nn.Linear(8, 1))
+    def training_step(self, batch, _): return (self.net(batch[0]) - batch[1]).square().mean()
+    def validation_step(self, batch, _): self.log("loss", self.net(batch[0]).mean())
+    def on_after_backward(self): tick()
+    def configure_optimizers(self):
+        opt = torch.optim.Adam(self.parameters(), self.hparams.rate)
+        return [opt], [torch.optim.lr_scheduler.StepLR(opt, 1, 0.5)]
+data = TensorDataset(torch.randn(40, 4), torch.randn(40, 1))
+model = Task(0.01)
+"""
+FIT = "trainer = L.Trainer(max_epochs=4, accelerator='cpu')\ntrainer.fit(model, DataLoader(data, 8, True), DataLoader(data, 20))"
+TRANSFORMERS = """
+import transformers
+seed(0)
+class Net(nn.Sequential):
+    def forward(self, x, labels): return {"loss": (super().forward(x) - labels).square().mean()}
+class Ticks(transformers.TrainerCallback):
+    def on_optimizer_step(self, *given, **named): tick()
+model = Net(nn.Linear(4, 8), nn.Dropout(), nn.Linear(8, 1))
+rows = [{"x": torch.randn(4), "labels": torch.randn(1)} for _ in range(40)]
+"""
+CALL = """
+options = transformers.TrainingArguments("out", learning_rate=0.01, max_steps=18, use_cpu=True, hub_token="hf_aB3aB3aB3aB3aB3aB3aB3")
+trainer = transformers.Trainer(model, options, train_dataset=rows, callbacks=[Ticks()])
+outcome = trainer.train()
+"""
+CELLS = {"lightning": (LIGHTNING, FIT), "transformers": (TRANSFORMERS, CALL)}
+RESULT = "print(summary(model=model))"
+
+
+@pytest.mark.parametrize(("name", "at"), [("lightning", 11), ("transformers", 11), ("transformers", 13)])
+def test_it_resumes_exactly_and_a_finished_run_is_restored(notebook, name, at):
+    pytest.importorskip(name)
+    plain = notebook.plain(*CELLS[name], RESULT)
+
+    caveats = notebook.kill(*CELLS[name], at=at)
+    resumed = notebook.run(*CELLS[name], RESULT)
+    restored = notebook.run(*CELLS[name], RESULT)
+
+    assert "its own checkpoint" in caveats
+    assert (resumed.printed, resumed.steps, resumed.codes) == (plain.printed, plain.steps - at + 1, [])
+    assert (restored.printed, restored.steps) == (plain.printed, 0), restored.notes
+    files = [path for path in notebook.folder.glob("nbguard-checkpoints/**/*") if path.is_file()]
+    assert [path.name for path in files if b"aB3aB3" in path.read_bytes()] == []
+
+
+@pytest.mark.parametrize("name", CELLS)
+def test_another_rate_starts_afresh(notebook, name):
+    pytest.importorskip(name)
+    notebook.kill(*CELLS[name])
+
+    outcome = notebook.run(*(cell.replace("0.01", "0.02") for cell in CELLS[name]), RESULT)
+
+    assert (outcome.checkpoint["resumed_at"], "rate: 0.01, now 0.02" in outcome.notes) == (None, True)
+
+
+@pytest.mark.parametrize("name", CELLS)
+def test_with_no_seed_it_resumes(notebook, name):
+    pytest.importorskip(name)
+    cells = CELLS[name][0].replace("seed(0)", ""), CELLS[name][1]
+    notebook.kill(*cells, at=11)
+
+    outcome = notebook.run(*cells, RESULT)
+
+    assert (outcome.checkpoint["resumed_at"], outcome.codes) == (10, []), outcome.notes
+
+
+def test_lightning_goes_on_to_more_epochs(notebook):
+    pytest.importorskip("lightning")
+    longer = FIT.replace("max_epochs=4", "max_epochs=6")
+    notebook.finish(LIGHTNING, FIT, RESULT)
+
+    outcome = notebook.run(LIGHTNING, longer, RESULT)
+
+    assert (outcome.printed, outcome.steps) == (notebook.plain(LIGHTNING, longer, RESULT).printed, 10)
+
+
+def test_an_explicit_checkpoint_wins(notebook):
+    pytest.importorskip("lightning")
+    notebook.plain(
+        LIGHTNING, FIT.replace("max_epochs=4", "max_epochs=1") + "\ntrainer.save_checkpoint('mine.ckpt')", ""
+    )
+    notebook.kill(LIGHTNING, FIT)
+
+    outcome = notebook.run(LIGHTNING, FIT.removesuffix(")") + ", ckpt_path='mine.ckpt')", RESULT)
+
+    assert (outcome.steps, "You gave ckpt_path" in outcome.notes) == (15, True)
+
+
+def test_quantised_weights_and_a_quantised_optimizer(notebook):
+    pytest.importorskip("torchao")
+    setup = f"""{SETUP}
+import torchao.optim
+from torchao.quantization import Int8WeightOnlyConfig, quantize_
+base = nn.Sequential(nn.Linear(4, 4)).requires_grad_(False); quantize_(base, Int8WeightOnlyConfig())
+model = nn.Sequential(base, nn.Linear(4, 1024), nn.Linear(1024, 1))
+torch.compiler.set_stance("force_eager")
+opt = torchao.optim.AdamW8bit(model[1:].parameters(), 0.001)
+"""
+    result = "print(summary(model=model[1:], history=history))"
+    plain = notebook.plain(setup, TRAIN, result)
+
+    caveats = notebook.kill(setup)
+    resumed = notebook.run(setup, TRAIN, result)
+    saved = notebook.run(setup, TRAIN, "%nbguard save")
+    loaded = notebook.plain(setup, saved.printed, "print(summary(model=model[1:]))")
+
+    assert (resumed.printed, resumed.steps, caveats) == (plain.printed, 8, "")
+    assert loaded.printed in plain.printed
