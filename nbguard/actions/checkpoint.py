@@ -118,10 +118,10 @@ class KeepCheckpoints(Action):
         return context.is_working or is_waiting
 
     def _news(self, checkpoint: Checkpoint | None) -> object:
-        return checkpoint and (checkpoint.run, bool(checkpoint.at), checkpoint.mismatch)
+        return checkpoint and (checkpoint.at, checkpoint.mismatch)
 
     def is_pending(self) -> bool:
-        """A post-mortem offers to resume only if the record knows of a copy."""
+        """A post-mortem tells only of the copies that the record knows of."""
         return self._keeper is not None and self._news(self._keeper.context.status.read()) != self._told
 
     def consider(self, findings: Findings, evidence: Evidence, state: State) -> Findings:

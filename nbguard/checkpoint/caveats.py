@@ -39,12 +39,14 @@ def _loaders(walk: ChangeWalk) -> Iterator[Any]:
             yield walk.objects[number]
 
 
-def _cannot_be_kept(walk: ChangeWalk, number: int, is_new: bool) -> bool:
+def _cannot_be_kept(walk: ChangeWalk, number: int, is_new: bool, is_made_again: bool) -> bool:
     node = walk.graph.nodes[number]
     value = walk.objects[number]
-    is_made_again = is_new and (id(value), node.type) in walk.baseline.marked
     if type(value) is torch.utils.hooks.RemovableHandle:
         return is_new and not is_made_again
+    if node.kind is Kind.OPAQUE and kinds.is_an_output(type(value)):
+        is_collected = walk.graph.nodes[walk.parents[number]].kind in (Kind.LIST, Kind.DEQUE)
+        return is_new and is_collected and not is_made_again
     if node.kind is Kind.OPAQUE:
         return not kinds.has_nothing_to_lose(value)
     if node.kind in NUMERIC:
@@ -58,18 +60,29 @@ def _cannot_be_kept(walk: ChangeWalk, number: int, is_new: bool) -> bool:
     )
 
 
+def _made_on_the_way(path: list[Level]) -> set[int]:
+    """The objects that a resumed run makes again, between the start of the outermost turn and the copy."""
+    if len(path) < 2 or not (path[0].turn and path[-1].entry):
+        return set()
+    return path[-1].entry.nodes.keys() - path[0].turn.nodes.keys()
+
+
 def _unkept(walk: ChangeWalk, read: Collection[int], path: list[Level]) -> list[str]:
     in_use = {id(vars(each)["_iterator"]) for each in _loaders(walk)}
     for level in path:
         in_use |= level.parts.ids if level.parts else set()
     # Between two turns of the outermost loop, what each turn makes anew is of no further use.
     temporary = set(path[0].site.assigns) - set(path[0].site.reads) if len(path) == 1 else set()
+    made_again = _made_on_the_way(path)
     names = []
     for number, node in walk.graph.nodes.items():
         is_new = number not in walk.baseline.graph.nodes
         if node.kind is Kind.SCOPE or not (is_new or number in read) or id(walk.objects[number]) in in_use:
             continue
-        if _cannot_be_kept(walk, number, is_new) and walk.owners[number][1] not in temporary:
+        if (
+            _cannot_be_kept(walk, number, is_new, number in made_again)
+            and walk.owners[number][1] not in temporary
+        ):
             what = (
                 "too large to watch for changes"
                 if node.kind in NUMERIC and not is_new

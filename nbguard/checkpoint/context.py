@@ -14,9 +14,8 @@ from nbguard.checkpoint.errors import CheckpointError
 from nbguard.checkpoint.loss_check import LossCheck, LossRecorder
 from nbguard.checkpoint.status import Status
 from nbguard.checkpoint.storage.facts import Facts
-from nbguard.checkpoint.storage.runs import Run, StageEntry
+from nbguard.checkpoint.storage.runs import Run
 from nbguard.checkpoint.storage.writer import Writer
-from nbguard.log import optional
 
 T = TypeVar("T")
 
@@ -41,8 +40,8 @@ class Context:
         self.is_urgent = False  # a copy is wanted at the next boundary, and with no second copy in memory
         self.is_working = False  # on a copy, which an interrupt must not cut short
         self.await_interrupt = await_interrupt
+        self.on_mismatch: Callable[[], None] = lambda: None
         self._on_fault = on_fault
-        self._checked: tuple[Run, StageEntry] | None = None
         self._step_offset = 0
         self._work_offset = -time.monotonic()
 
@@ -100,10 +99,9 @@ class Context:
             if self.check.is_done:
                 self._end_check()
 
-    def check_losses(self, check: LossCheck, run: Run, stage: StageEntry) -> None:
+    def check_losses(self, check: LossCheck) -> None:
         if not check.is_done:
             self.check = check
-            self._checked = run, stage
 
     def stop_watching_losses(self) -> None:
         self.losses.open = {}
@@ -111,14 +109,12 @@ class Context:
 
     def _end_check(self) -> None:
         check, self.check = self.check, None
-        if check and self._checked:
+        if check:
             self.status.note("check", check.in_words())
             if check.mismatch:
-                run, stage = self._checked
-                self.writer.wait()
-                with optional("Pinning the old copies"):
-                    run.pin(stage.site, stage.occurrence)
                 self.status.set(mismatch=check.mismatch)
+                self.writer.wait()
+                self.on_mismatch()
 
     def facts(self, place: str) -> Facts:
         return Facts(

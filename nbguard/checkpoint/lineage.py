@@ -44,6 +44,7 @@ class Lineage:
         self._forced = store.find(self._cell.resume_from) if self._cell.resume_from else None
         listing = store.list(self._cell.notebook)
         self.runs = listing.runs
+        context.on_mismatch = self._branch  # so that the saved run's copies stay
         for folder, why in listing.unreadable.items():
             context.status.note(
                 "unreadable", f"The run in {folder} cannot be read, so it is left alone: {why}"

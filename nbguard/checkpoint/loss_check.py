@@ -50,10 +50,11 @@ class LossRecorder:
 
 
 class LossCheck:
-    def __init__(self, recorded: list[float], strictness: Strictness, reasons: list[str]) -> None:
+    def __init__(self, recorded: list[float], strictness: Strictness, reasons: list[str], retry: str) -> None:
         self._recorded = recorded
         self._strictness = strictness
         self._reasons = reasons
+        self._retry = retry
         self._seen: list[float] = []
         self.mismatch: LossMismatch | None = None
 
@@ -65,7 +66,9 @@ class LossCheck:
         recorded = self._recorded[len(self._seen)]
         self._seen.append(loss)
         if not self._agrees(recorded, loss):
-            self.mismatch = LossMismatch(step, f"{recorded:.7g}", f"{loss:.7g}", tuple(self._reasons))
+            self.mismatch = LossMismatch(
+                step, f"{recorded:.7g}", f"{loss:.7g}", tuple(self._reasons), self._retry
+            )
 
     def _agrees(self, recorded: float, loss: float) -> bool:
         if math.isnan(recorded) or math.isnan(loss):

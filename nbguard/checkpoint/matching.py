@@ -8,8 +8,9 @@ from dataclasses import dataclass, field
 from nbguard.checkpoint.cell import Cell
 from nbguard.checkpoint.errors import AFRESH, CheckpointError, Damaged
 from nbguard.checkpoint.identity.inputs import Today
-from nbguard.checkpoint.identity.judge import Judge, Meaning, Verdict
+from nbguard.checkpoint.identity.judge import Judge
 from nbguard.checkpoint.identity.leftovers import history
+from nbguard.checkpoint.identity.verdict import Meaning, Verdict
 from nbguard.checkpoint.position import hook
 from nbguard.checkpoint.rewind import Rewind
 from nbguard.checkpoint.state.nodes import Graph
@@ -63,7 +64,9 @@ class Matcher:
         ).verdict
         rewind = Rewind(start, verdict, self._today)
         match = Match(run, stage, entry, start, copy, verdict, rewind, readers)
-        match.obstacles = verdict.obstacles(run.index.finished) + list(self._other_obstacles(match))
+        match.obstacles = list(
+            dict.fromkeys([*verdict.obstacles(run.index.finished), *self._other_obstacles(match)])
+        )
         return match
 
     def _other_obstacles(self, match: Match) -> Iterator[str]:
@@ -76,7 +79,11 @@ class Matcher:
                 f"{listed(names, ', ')} has other values than before, and the old ones could not be kept. "
                 "If it is made at random, set a seed before that"
             )
-        if not self._cell.may_be_an_edit_of(match.run, match.stage.header == self._site.header):
+        has_nothing_left = (
+            match.entry.is_end and match.stage is match.run.index.stages[-1]
+        )  # for an edit to act on
+        is_an_edit = self._cell.may_be_an_edit_of(match.run, match.stage.header == self._site.header)
+        if has_nothing_left or not is_an_edit:
             yield from verdict.words_for(Meaning.CODE)
         if history.failed_in.get(match.run.name) == (self._cell.execution,):  # the next experiment of a loop
             yield from verdict.words_for(Meaning.STRING, Meaning.DATA)

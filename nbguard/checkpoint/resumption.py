@@ -13,14 +13,15 @@ from nbguard.checkpoint.context import Context
 from nbguard.checkpoint.errors import AFRESH, CheckpointError
 from nbguard.checkpoint.identity.compare import Comparison
 from nbguard.checkpoint.identity.inputs import Today
-from nbguard.checkpoint.identity.judge import Meaning
+from nbguard.checkpoint.identity.verdict import Meaning
 from nbguard.checkpoint.loss_check import LossCheck, Strictness, read_losses
 from nbguard.checkpoint.matching import Match
 from nbguard.checkpoint.position import hook
 from nbguard.checkpoint.position.levels import Ending, Position
 from nbguard.checkpoint.state import scopes
 from nbguard.checkpoint.state.nodes import SAME, Graph, Ref
-from nbguard.checkpoint.state.restore import Restorer, Uses
+from nbguard.checkpoint.state.partners import Uses
+from nbguard.checkpoint.state.restore import Restorer
 from nbguard.checkpoint.status import listed
 from nbguard.checkpoint.storage.runs import losses_file
 from nbguard.log import logger
@@ -99,6 +100,8 @@ class FromCopy(Resumption):
         self._carry_over(pairs)
         site = match.start.inputs.site
         self._restorer = Restorer(match.start.inputs.graph, today.walk, pairs, Uses(site.reads, site.assigns))
+        self._missing: list[str] = []
+        self._overwritten = self._overwritten_for_good()
         self._start_devices()
 
     def _carry_over(self, pairs: dict[int, int]) -> None:
@@ -111,6 +114,12 @@ class FromCopy(Resumption):
         if self._match.verdict.comparison.left_nodes:
             inputs.origins |= saved.origins
             inputs.seed = saved.seed
+
+    def _overwritten_for_good(self) -> list[str]:
+        """Variables that the interrupted run changed after this copy, and whose older values no file has."""
+        saved = self._match.start.inputs
+        lost = self._match.rewind.stale - self._copy.changes.nodes.keys() - self._copy.gone
+        return sorted({saved.owners[number].rpartition("/")[2] for number in lost})
 
     def _start_devices(self) -> None:
         """A GPU has a random generator only once it is in use."""
@@ -127,7 +136,7 @@ class FromCopy(Resumption):
     def _restore_copy(self) -> None:
         running = self._scopes()
         self._restorer.adopt_handles(self._copy.changes, running)
-        self._restorer.restore(self._copy.changes, running)
+        self._missing = self._restorer.restore(self._copy.changes, running)
 
     def _restore_mark(self, mark: Graph | None) -> None:
         if mark:
@@ -163,10 +172,8 @@ class FromCopy(Resumption):
             self._restore_mark(ending.mark)
 
     def begins_epoch_again(self, total: int | None, saved: Position) -> bool:
-        is_the_length = (
-            saved is self.way_back[0]
-            and self.today.inputs.site.length_names + self.today.inputs.site.length_numbers
-        )
+        site = self.today.inputs.site
+        is_the_length = saved is self.way_back[0] and bool(site.length_names or site.length_numbers)
         if not self._is_forced or total == saved.total or is_the_length:
             return False
         self._context.status.note("epoch", "The epoch has another number of batches now, so it begins again.")
@@ -177,22 +184,18 @@ class FromCopy(Resumption):
         with self._overwriting():
             self._restore_copy()
             self._scale_rates()
-        self.tell()
+        self._tell()
 
     def _scale_rates(self) -> None:
         """A scheduler goes on from the rate that it finds, so that rate follows an edit of the first one."""
         for group, factor in self._rates:
             number = next((old for old, each in self._restorer.partners.items() if each is group), -1)
             node = self._copy.changes.nodes.get(number)
-            if (
-                node
-                and "lr" in node.keys
-                and node.items[node.keys.index("lr")] != SAME
-                and type(group) is dict
-            ):
+            entries = dict(zip(node.keys, node.items, strict=True)) if node else {}
+            if entries.get("lr", SAME) != SAME:
                 group["lr"] *= factor
 
-    def tell(self) -> None:
+    def _tell(self) -> None:
         match, context = self._match, self._context
         facts = self._copy.facts
         is_over = self.way_back[0].exit is not None
@@ -213,11 +216,8 @@ class FromCopy(Resumption):
         if match.troubles:
             status.note("damage", f"{' '.join(match.troubles)} The copy before it is used.")
         kept = [] if match.rewind.lacking else match.verdict.kept_names
-        if changes := [
-            words
-            for words, meaning in match.verdict.changes.items()
-            if not (kept and meaning is Meaning.DATA)
-        ]:
+        changes = match.verdict.words_for(*(each for each in Meaning if not (kept and each is Meaning.DATA)))
+        if changes:
             status.note("changes", f"Changed since the checkpoint: {listed(changes)}.")
         if kept:
             status.note(
@@ -225,11 +225,10 @@ class FromCopy(Resumption):
                 f"In this kernel {listed(kept, ', ')} had other values, as random ones do. The saved run's "
                 "values are back in their place.",
             )
-        if self._restorer.missing:
-            names = listed(list(self._restorer.missing), ", ")
+        if names := listed(self._missing + self._overwritten, ", "):
             status.caveat("missing", f"This could not be restored, so the run may differ: {names}.")
         if not is_over:
-            context.check_losses(self._loss_check(), match.run, match.stage)
+            context.check_losses(self._loss_check())
 
     def _loss_check(self) -> LossCheck:
         match = self._match
@@ -249,4 +248,5 @@ class FromCopy(Resumption):
             f"Changed since the checkpoint: {words}"
             for words in match.verdict.words_for(Meaning.CODE, Meaning.STRING)
         ]
-        return LossCheck(recorded, strictness, [*facts.caveats, *changes[:4]])
+        retry = self._context.cell.flags_to_resume_from(match.run.name)
+        return LossCheck(recorded, strictness, [*facts.caveats, *changes[:4]], retry)

@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from nbguard.checkpoint.identity.inputs import Today
-from nbguard.checkpoint.identity.judge import Verdict
+from nbguard.checkpoint.identity.verdict import Verdict
 from nbguard.checkpoint.state import converters, tensors
 from nbguard.checkpoint.state.changes import with_same
 from nbguard.checkpoint.state.nodes import FINGERPRINTED, IMMUTABLE, NUMERIC, SAME, Graph, Kind, Node
@@ -66,6 +66,7 @@ class Rewind:
             return False
         if is_data and old.kind in NUMERIC and _is_a_view(self._restorer.partners[number]):
             del self._restorer.partners[number]  # to write into it would change other data
+            del self._restorer.pairs[number]
         self._nodes |= nodes
         return True
 

@@ -17,6 +17,7 @@ from nbguard.checkpoint.context import Context
 from nbguard.checkpoint.identity.inputs import Today
 from nbguard.checkpoint.position.levels import Level, Position, place_in_words
 from nbguard.checkpoint.state import changes, converters, tensors
+from nbguard.checkpoint.state.atoms import LONGEST_BYTES
 from nbguard.checkpoint.state.baseline import Baseline
 from nbguard.checkpoint.state.changes import ChangeWalk
 from nbguard.checkpoint.state.nodes import FINGERPRINTED, NUMERIC, Graph, Kind
@@ -75,7 +76,14 @@ class Saver:
         self._inputs = today.inputs
         self.read = today.reads.nodes
         self._related = today.related_variables()
-        self._start_file = ""
+        self._start_files: dict[Path, str] = {}  # by the folder of the run
+
+    @property
+    def _start_file(self) -> str:
+        """Empty if it is still to be written, or if someone has deleted it."""
+        run = self._run_to_write()
+        name = self._start_files.get(run.folder)
+        return name if name and run.path(name).exists() else ""
 
     def save(self, scopes: Scopes, path: list[Level], at_once: bool, is_end: bool = False) -> None:
         """`at_once` writes the live tensors, which needs no second copy of them in memory."""
@@ -172,6 +180,8 @@ class Saver:
                 size = tensors.size_of(value) if tensors.has_plain_values(value) else 0
             elif number in self.baseline.changed or converters.is_random(node):
                 continue
+            elif converters.for_value(value) is converters.BYTE_ARRAY and len(value) <= LONGEST_BYTES:
+                continue  # it may be a key
             else:
                 size = node.facts["size"]
             members[owner][number] = value
@@ -233,7 +243,7 @@ class Saver:
     def _write_files(self, job: _Job, write_own: Callable[[Path], None] | None) -> None:
         run = self._run_to_write()
         run.create()
-        start_file = self._start_file or job.name + START_SUFFIX
+        start_file = job.name + START_SUFFIX if job.start else self._start_files[run.folder]
         if job.start:
             copies.write_start(run.path(start_file), job.start, self.baseline.secrets)
         if write_own:
@@ -245,7 +255,7 @@ class Saver:
         size = sum(disk.size_of(run.path(name)) for name in (file, start_file, job.own) if name)
         run.add(
             self.entry,
-            CopyEntry(file, start_file, facts.step, facts.place, facts.at, job.is_end, False, size, job.own),
+            CopyEntry(file, start_file, facts.step, facts.place, facts.at, job.is_end, size, job.own),
         )
-        self._start_file = start_file
+        self._start_files[run.folder] = start_file
         self._context.note_copy(run, facts)

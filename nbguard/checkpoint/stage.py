@@ -103,10 +103,10 @@ class Stage:
         with self._context.undisturbed():
             self._context.is_urgent = False
             running = self._scopes()
-            if self._has_trained or (not self._was_resumed and self._has_changed_weights(running)):
+            if self._has_trained or self._has_changed_weights(running):
                 _leave_out_activations(running, path[-1])
                 self.saver.save(running, path, at_once)
-            elif not self._was_resumed:
+            else:
                 self._context.writer.due_at = time.monotonic() + self._context.writer.interval(0)
 
     def _has_changed_weights(self, running: scopes.Scopes) -> bool:

@@ -26,8 +26,8 @@ _IN_A_LIBRARY = (
 )
 _ELSEWHERE = (
     "nbguard cannot follow this loop",
-    "Write it as a plain `for` loop that calls backward(), and not as a generator, a comprehension or a "
-    "callback",
+    "Write it as a plain `for` loop that calls backward(), and not as a generator, a comprehension, an "
+    "`async def` or a callback",
 )
 
 

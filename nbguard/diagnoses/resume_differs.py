@@ -16,13 +16,13 @@ def _watch(evidence: Evidence) -> Iterator[Finding]:
     lines = (
         f"At step {mismatch.step:,} the saved run's loss was {mismatch.recorded}. Now it is {mismatch.now}",
         *mismatch.reasons,
-        "The checkpoints from before the resume are kept",
+        "The saved run is kept as it was. This one goes on as a new run",
     )
     fixes = (
         Fix("If you changed something on purpose, or a small difference does not matter, let it go on"),
         Fix(
             "Otherwise stop the cell, and look for what differs: a file that the loop reads, a generator, "
-            "or a library's version. Then run your set-up cells and this cell again"
+            f"or a library's version. Then run your set-up cells, and this cell with {mismatch.retry}"
         ),
         Fix("Or train from the start: run your set-up cells, and put --checkpoint in place of --resume"),
     )

@@ -13,6 +13,7 @@ class LossMismatch:
     recorded: str
     now: str
     reasons: tuple[str, ...] = ()  # what is known to differ
+    retry: str = ""  # the flag that goes on from the same copy again
 
 
 @dataclass(frozen=True)

@@ -40,5 +40,7 @@ def report_on(
 ) -> Report:
     elapsed = round(max(0.0, at - record.run.began), 2) if record.in_a_cell else 0.0
     last = record.state.report if record.running else Report()
+    if (kept := last.checkpoint) and kept.at:
+        last = replace(last, checkpoint=replace(kept, age=round(max(0.0, at - kept.at), 1)))
     statuses = loader_statuses(evidence, findings)
     return replace(last, findings=findings, state=state, elapsed=elapsed, loaders=statuses, where="")

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from pathlib import Path
+
 from nbguard.model.checkpoint import RunSummary
 from nbguard.model.units import counted, duration, size
 from nbguard.views.text import printable
 
-_HEADINGS = ("Run", "State", "Place", "Age", "Size", "Notebook", "Cell")
+_HEADINGS = ("Run", "State", "Place", "Age", "Size", "Cell")
 _DAY_S = 24 * 3600
 
 
@@ -16,10 +18,7 @@ def _age(seconds: float) -> str:
 
 def _table(runs: tuple[RunSummary, ...]) -> list[str]:
     rows: list[tuple[str, ...]] = [_HEADINGS]
-    rows += [
-        (run.name, run.state, run.place, _age(run.age), size(run.size), run.notebook, run.cell)
-        for run in runs
-    ]
+    rows += [(run.name, run.state, run.place, _age(run.age), size(run.size), run.cell) for run in runs]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 
@@ -27,8 +26,9 @@ def _table(runs: tuple[RunSummary, ...]) -> list[str]:
 def render(by_folder: dict[str, tuple[RunSummary, ...]], command: str) -> str:
     lines = []
     for folder, runs in by_folder.items():
-        if runs:
-            lines += [f"In {folder}:", *_table(runs), ""]
+        for notebook in sorted({run.notebook for run in runs}):
+            own = tuple(run for run in runs if run.notebook == notebook)
+            lines += [f"In {Path(folder, notebook)}:", *_table(own), ""]
     if not lines:
         return printable(f"There is no saved run in {' or '.join(by_folder)}.")
     lines.append("To go on from one, begin its cell with: %%guarded_train --resume-from RUN")

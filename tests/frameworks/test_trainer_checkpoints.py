@@ -3,7 +3,7 @@
 import pytest
 
 from tests.kernels.resuming.conftest import notebook, servers  # noqa: F401
-from tests.kernels.resuming.notebook import SETUP, TRAIN
+from tests.kernels.resuming.notebook import SETUP, TRAIN, edited
 
 pytestmark = [pytest.mark.frameworks, pytest.mark.linux, pytest.mark.timeout(600)]
 # ruff: noqa: F811
@@ -123,3 +123,78 @@ opt = torchao.optim.AdamW8bit(model[1:].parameters(), 0.001)
 
     assert (resumed.printed, resumed.steps, caveats) == (plain.printed, 8, "")
     assert loaded.printed in plain.printed
+
+
+WITH_A_CALLBACK = (
+    SETUP
+    + """
+import lightning as L
+from lightning.pytorch.callbacks import *
+class Net(L.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.net = nn.Linear(4, 1)
+    def training_step(self, batch, i): return (self.net(batch[0]) - batch[1]).pow(2).mean()
+    def validation_step(self, batch, i): self.log('val', self.training_step(batch, i))
+    def on_after_backward(self): tick()
+    def configure_optimizers(self): return torch.optim.Adam(self.parameters(), 0.01)
+model, history = Net(), []
+trainer = L.Trainer(max_epochs=4, enable_progress_bar=False, callbacks=[CALLBACK])
+"""
+)
+FIT_AND_VALIDATE = "trainer.fit(model, loader, DataLoader(data, 8))"
+STOPS_EARLY = (
+    SETUP
+    + """
+from transformers import EarlyStoppingCallback, Trainer, TrainerCallback, TrainingArguments
+class Net(nn.Linear):
+    def forward(self, x, labels): return {'loss': (super().forward(x) - labels).pow(2).mean()}
+class Tick(TrainerCallback):
+    def on_step_end(self, *args, **kwargs): tick()
+rows = [{'x': x, 'labels': y} for x, y in data]
+model, history = Net(4, 1), []
+args = TrainingArguments('out', num_train_epochs=4, eval_strategy='epoch', save_strategy='epoch',
+                         load_best_model_at_end=True, report_to=[], disable_tqdm=True, use_cpu=True)
+trainer = Trainer(model, args, train_dataset=rows, eval_dataset=rows, callbacks=[Tick(), EarlyStoppingCallback(2, 10.0)])
+"""
+)
+
+
+def test_lightning_a_run_that_stopped_early_is_not_trained_further(notebook):
+    pytest.importorskip("lightning")
+    setup = edited(WITH_A_CALLBACK, "CALLBACK", "EarlyStopping('val', patience=1, min_delta=10)")
+    first = notebook.finish(setup, FIT_AND_VALIDATE)
+    outcome = notebook.run(setup, FIT_AND_VALIDATE)
+    assert (outcome.steps, outcome.printed) == (0, first.printed), outcome.notes
+
+
+def test_lightning_an_edited_callback_is_another_run(notebook):
+    pytest.importorskip("lightning")
+    notebook.finish(
+        edited(WITH_A_CALLBACK, "CALLBACK", "GradientAccumulationScheduler({0: 1})"), FIT_AND_VALIDATE
+    )
+    outcome = notebook.run(
+        edited(WITH_A_CALLBACK, "CALLBACK", "GradientAccumulationScheduler({0: 5})"), FIT_AND_VALIDATE
+    )
+    assert outcome.steps == 20, outcome.notes
+
+
+def test_lightning_a_restored_run_has_its_metrics(notebook):
+    pytest.importorskip("lightning")
+    setup, result = edited(WITH_A_CALLBACK, "CALLBACK", ""), "print(trainer.callback_metrics)"
+    first = notebook.finish(setup, FIT_AND_VALIDATE, result)
+    assert notebook.run(setup, FIT_AND_VALIDATE, result).printed == first.printed
+
+
+def test_trainer_early_stopping_keeps_its_count(notebook):
+    pytest.importorskip("transformers")
+    notebook.kill(STOPS_EARLY, "trainer.train()")
+    outcome = notebook.run(STOPS_EARLY, "trainer.train()", "print(trainer.state.global_step)")
+    assert outcome.printed == "15\n", outcome.notes  # as the plain run
+
+
+def test_trainer_an_edited_callback_is_another_run(notebook):
+    pytest.importorskip("transformers")
+    notebook.finish(STOPS_EARLY, "trainer.train()")
+    outcome = notebook.run(edited(STOPS_EARLY, "(2, 10.0)", "(9, 10.0)"), "trainer.train()")
+    assert outcome.steps == 20, outcome.notes

@@ -78,6 +78,34 @@ for epoch in range(3):
     assert kernel.ok("late, marks.tolist()").result == "(3, [1.0, 1.0, 1.0])"
 
 
+@pytest.mark.parametrize(
+    ("before", "after", "between"),
+    [
+        ("own = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)", "own.step()", "pass"),
+        (
+            "ema = copy.deepcopy(model)",
+            "ema[0].weight.data.lerp_(model[0].weight.data, 0.5); history += [ema[0].weight.sum().item()]",
+            "pass",
+        ),
+        ("teacher = copy.deepcopy(model)", "history += [teacher[0].weight.sum().item()]", "pass"),
+        ("best = model[0].weight.sum().item()", "history += [best]", "pass"),
+        ("", "pass", "model.eval()"),
+    ],
+    ids=["a schedule", "an average", "a teacher", "a first score", "evaluated in between"],
+)
+def test_what_the_cell_makes_again_from_half_trained_weights(kernel, before, after, between):
+    body = f"\nimport copy\n{before}{SHAPES['an epoch function']}    {after}\n".replace(
+        "scheduler.step()", "pass"
+    )
+    expected = undisturbed(kernel, body)
+    fail(kernel, body)
+    kernel.ok(between)
+
+    cell = kernel.quiet(f"%%guarded_train --resume{body}")
+
+    assert result(kernel) == (expected, 17), notes(cell)
+
+
 def test_a_second_death_after_a_resume_in_the_same_kernel(kernel):
     expected = undisturbed(kernel, FLAT)
     fail(kernel, FLAT, at=10)
@@ -310,6 +338,14 @@ def test_a_fault_of_ours_ends_the_checkpoints_and_not_the_training(kernel):
 
     assert (cell.status, result(kernel)) == ("ok", (expected, 36))
     assert cell.report["notices"][0].startswith("nbguard's checkpointing is off")
+
+
+def test_the_cell_can_set_the_environment_before_torch_is_imported(start_kernel):
+    kernel = start_kernel(prelude="")
+
+    cell = kernel.quiet("%%guarded_train --resume\nimport sys\nprint('torch' in sys.modules)")
+
+    assert cell.stdout == "False\n"
 
 
 def test_a_refusal_is_not_called_unknown(kernel):

@@ -282,7 +282,7 @@ def test_the_draws_of_an_iterator_survive_a_graph():
     ],
 )
 def test_the_loss_check(strictness, now, agrees):
-    check = LossCheck([1.0] * 5, strictness, [])
+    check = LossCheck([1.0] * 5, strictness, [], "")
 
     while not check.is_done:
         check.see(now, 7)

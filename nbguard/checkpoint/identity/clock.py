@@ -6,6 +6,7 @@ import datetime
 import os
 import threading
 import time
+from collections.abc import Container
 
 import psutil
 
@@ -17,7 +18,8 @@ _SMALLEST_ID = 4096  # a smaller number is more likely a setting
 
 
 class Clock:
-    def __init__(self) -> None:
+    def __init__(self, object_ids: Container[int]) -> None:
+        self._object_ids = object_ids
         self._now = time.time()
         self._age = self._now - psutil.Process().create_time() + _SLACK_S
         self._counters = (time.monotonic(), time.perf_counter())
@@ -38,13 +40,11 @@ class Clock:
         if type(value) is float:
             return self._is_a_time(value)
         if type(value) is int and _SMALLEST_ID < value < 2**63:
-            return value in self._ids or any(
-                self._is_recent(value / unit, self._now) for unit in (1, 1e3, 1e9)
-            )
+            is_an_id = value in self._ids or value in self._object_ids
+            return is_an_id or any(self._is_recent(value / unit, self._now) for unit in (1, 1e3, 1e9))
         if type(value) is Token and value.kind == "datetime":
-            return self._is_recent(
-                datetime.datetime.fromisoformat(value.parts[0]).timestamp(), self._now, _ZONES_S
-            )
+            reading = datetime.datetime.fromisoformat(value.parts[0]).replace(tzinfo=None)
+            return self._is_recent((reading - datetime.datetime.now()).total_seconds(), 0, _ZONES_S)
         if type(value) is Token and value.kind == "date":
             return abs((datetime.date.fromisoformat(value.parts[0]) - datetime.date.today()).days) <= 1
         return False

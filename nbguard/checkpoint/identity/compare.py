@@ -41,7 +41,8 @@ def _canonical(value: Value) -> Any:
     """A saved run has only the hashes of strings."""
     if type(value) is float and value != value:
         return "NaN"
-    return type(value), secrets.hashed(value)
+    hidden = secrets.hashed(value)
+    return type(hidden), hidden
 
 
 class Comparison:

@@ -16,10 +16,11 @@ import torch
 from nbguard.checkpoint.identity import provenance, reads
 from nbguard.checkpoint.identity.clock import Clock
 from nbguard.checkpoint.identity.provenance import Origin, Origins
+from nbguard.checkpoint.identity.statements import CHANCE, CLOCK, FILE, FILE_IN
 from nbguard.checkpoint.position import sites
 from nbguard.checkpoint.position.sites import Line, Site, hash_of
-from nbguard.checkpoint.state import baseline, functions, scopes, tensors
-from nbguard.checkpoint.state.nodes import FINGERPRINTED, PRIMITIVES, Graph, Kind, Ref
+from nbguard.checkpoint.state import baseline, functions, scopes, secrets, tensors
+from nbguard.checkpoint.state.nodes import FINGERPRINTED, PRIMITIVES, Graph, Kind, Ref, Value
 from nbguard.checkpoint.state.scopes import GLOBALS, FrameScope, Scopes
 from nbguard.checkpoint.state.walk import Variable
 from nbguard.model import codec
@@ -102,7 +103,8 @@ class Today:
         self._arguments = namespace, site, history, extra
         self.scopes = running = scopes.running(namespace) | extra
         self.walk = baseline.snapshot(running)
-        self._clock = Clock()
+        self._history = history
+        self._clock = Clock(self.walk.numbers)
         frames = scopes.user_frames(namespace)
         codes = {frame.f_code for frame in frames}
         self.reads = reads.find(self.walk, list(extra) or self._lookup(frames), site.reads, site.names, codes)
@@ -178,28 +180,48 @@ class Today:
         scope, name = variable
         return self._origins[scope].by_name.get(name) if scope in self._origins else None
 
-    def _values(self, names: Iterable[str], scope: str, kinds: tuple[type, ...]) -> list[str]:
-        """Of the settings among these variables."""
+    def is_made_by_this_cell(self, variable: Variable) -> bool:
+        origin = self.origin_of(variable)
+        return origin is not None and origin is not self._history.by_name.get(variable[1])
+
+    def _value(self, name: str, scope: str) -> Value:
         graph = self.walk.graph
-        own, outer = (graph.nodes[graph.roots[each]].attributes for each in (scope, GLOBALS))
-        values = ((name, own.get(name, outer.get(name))) for name in names)
-        return sorted(
-            f"{name}={value!r}"
-            for name, value in values
-            if type(value) in kinds and not self._clock.has_given(value)
-        )
+        outer = graph.nodes[graph.roots[GLOBALS]].attributes.get(name)
+        return graph.nodes[graph.roots[scope]].attributes.get(name, outer)
+
+    def _values(self, names: Iterable[str], scope: str, kinds: tuple[type, ...]) -> list[str]:
+        """Of the settings among these variables. One that chance or a clock has given is none."""
+        found = []
+        for name in names:
+            value = self._value(name, scope)
+            origin = self._origins[scope].find(name)
+            is_by_chance = origin is not None and (CHANCE in origin.own_uses or CLOCK in origin.own_uses)
+            if type(value) in kinds and not is_by_chance and not self._clock.has_given(value):
+                found.append(f"{name}={value!r}")
+        return sorted(found)
+
+    def _files(self, names: Iterable[str], scope: str) -> list[str]:
+        """The fingerprints of the files that these uses stand for."""
+        paths = []
+        for name in names:
+            if name.startswith(FILE):
+                paths.append(name.removeprefix(FILE))
+            elif name.startswith(FILE_IN):
+                paths += secrets.strings_in([self._value(name.removeprefix(FILE_IN), scope)])
+        return sorted(filter(None, map(provenance.fingerprint_of_file, paths)))
 
     def _whole(self, origin: Origin, scope: str) -> str:
-        return hash_of(
-            repr([sorted(origin.steps | origin.code), self._values(origin.uses, scope, (int, float, bool))])
-        )
+        settings = self._values(origin.uses, scope, (int, float, bool))
+        return hash_of(repr([sorted(origin.steps | origin.code), settings, self._files(origin.uses, scope)]))
 
     def _hashes(self, variable: Variable) -> list[str]:
         origin = self.origin_of(variable)
         if origin is None:
             return ["", ""]
-        settings = self._values(origin.own_uses, variable[0], (int, float, bool, str))
-        return [hash_of(repr([sorted(origin.own), settings])), self._whole(origin, variable[0])]
+        scope = variable[0]
+        settings = self._values(origin.own_uses, scope, (int, float, bool, str))
+        own = hash_of(repr([sorted(origin.own), settings, self._files(origin.own_uses, scope)]))
+        return [own, self._whole(origin, scope)]
 
     def _clocks(self) -> dict[int, list[Any]]:
         nodes = self.walk.graph.nodes

@@ -1,23 +1,24 @@
-"""What each difference from a saved run means, and whether that run goes on."""
+"""What each difference from a saved run means."""
 
 from __future__ import annotations
 
-import difflib
-import enum
 import functools
-from dataclasses import dataclass, field
+from collections.abc import Iterable
 
 import torch
 
-from nbguard.checkpoint.identity import wording
+from nbguard.checkpoint.identity import fit, loop_edits, wording
 from nbguard.checkpoint.identity.compare import ABSENT, Aspect, Comparison, Difference
 from nbguard.checkpoint.identity.inputs import Inputs, Today, clock_value, variable_key
 from nbguard.checkpoint.identity.leftovers import Leftovers
-from nbguard.checkpoint.position.sites import Line
-from nbguard.checkpoint.state import converters, secrets
+from nbguard.checkpoint.identity.provenance import Origin
+from nbguard.checkpoint.identity.statements import CHANCE, CLOCK
+from nbguard.checkpoint.identity.verdict import Meaning, Verdict
+from nbguard.checkpoint.state import converters, functions, kinds, secrets
 from nbguard.checkpoint.state.nodes import NUMERIC, PRIMITIVES, Attribute, Graph, Kind, Ref, Token, Value
 from nbguard.checkpoint.state.paths import path_to
 from nbguard.checkpoint.state.scopes import RANDOM
+from nbguard.checkpoint.state.walk import Variable
 
 _LOADING = (
     "num_workers",
@@ -28,38 +29,8 @@ _LOADING = (
     "timeout",
     "_DataLoader__multiprocessing_context",
 )
-_TRANSIENT = ("grad", "_iterator", "_IterableDataset_len_called")
+_TRANSIENT = ("grad", "_iterator", "_IterableDataset_len_called", "_torchdynamo_wrapper_id")
 _OWN, _WHOLE = 0, 1  # the two hashes of a variable's origin
-
-
-class Meaning(enum.Enum):
-    LENGTH = enum.auto()  # it was raised
-    CODE = enum.auto()  # of the loop
-    LOADING = enum.auto()
-    STRING = enum.auto()  # with no edit
-    DATA = enum.auto()  # with no edit
-    OTHER = enum.auto()  # another experiment, or it cannot be told
-
-
-@dataclass
-class Verdict:
-    comparison: Comparison
-    changes: dict[str, Meaning] = field(default_factory=dict)  # by their words
-    kept_data: set[int] = field(default_factory=set)  # nodes that get the saved run's starting value
-    kept_names: list[str] = field(default_factory=list)
-    misfits: list[str] = field(default_factory=list)  # why the copy cannot be loaded at all
-    rates: dict[int, float] = field(default_factory=dict)  # by today's node: how many times higher its lr is
-
-    def words_for(self, *meanings: Meaning) -> list[str]:
-        return [words for words, meaning in self.changes.items() if meaning in meanings]
-
-    def obstacles(self, is_finished: bool) -> list[str]:
-        """The changes that make it another run."""
-        if is_finished:
-            return self.words_for(Meaning.OTHER) + self.words_for(
-                Meaning.CODE, Meaning.LOADING, Meaning.STRING, Meaning.DATA
-            )
-        return self.words_for(Meaning.OTHER) + self.misfits
 
 
 class Judge:
@@ -74,99 +45,63 @@ class Judge:
         self._leftovers = leftovers
         self._old = saved.graph.nodes
         self._new = today.walk.graph.nodes
-        self.verdict = Verdict(Comparison(saved, today, leftovers))
-        self._judge_seed()
-        self._judge_loop()
-        differences = self.verdict.comparison.differences
-        for difference in differences:
+        self._comparison = comparison = Comparison(saved, today, leftovers)
+        self._is_half_trained = bool(comparison.left_nodes)  # this is the kernel that was interrupted
+        self._other_values: list[Difference] = []  # entries and shapes, which may follow from random data
+        self.verdict = Verdict(comparison)
+
+        has_drawn = any(saved.owners.get(each.old, "").startswith(RANDOM) for each in comparison.differences)
+        self._add_all(loop_edits.of_seed(saved, today.inputs, has_drawn))
+        self._add_all(loop_edits.of_loop(saved, today.inputs))
+        for difference in comparison.differences:
             if difference.is_read:
                 self._judge(difference)
-        self._keep_related_data([each for each in differences if not each.is_read])
-        self._check_fit()
+        self._judge_opaque_inputs()
+        self._judge_what_follows_from_data()
+        self.verdict.misfits = fit.misfits(saved, copy, today, comparison, self._other_values)
 
     def _add(self, meaning: Meaning, words: str) -> None:
         self.verdict.changes.setdefault(words, meaning)
 
-    def _judge_seed(self) -> None:
-        saved, today = self._saved, self._today.inputs
-        if saved.seed != today.seed:
-            before, now = ("not set" if seed is None else seed for seed in (saved.seed, today.seed))
-            self._add(Meaning.OTHER, f"the seed: {before}, now {now}")
-        elif saved.seed_origin != today.seed_origin and self._has_another_random_state():
-            self._add(Meaning.OTHER, "the seed is set in another way")
+    def _add_all(self, changes: Iterable[loop_edits.Change]) -> None:
+        for meaning, words in changes:
+            self._add(meaning, words)
 
-    def _has_another_random_state(self) -> bool:
-        return any(
-            self._saved.owners.get(each.old, "").startswith(RANDOM)
-            for each in self.verdict.comparison.differences
-        )
-
-    def _judge_loop(self) -> None:
-        before, now = self._saved.site, self._today.inputs.site
-        self._add_edits(list(before.lines), list(now.lines))
-        dropped = sorted(
-            set(self._saved.objects_read) - set(self._today.inputs.objects_read) - set(before.assigns)
-        )
-        added = sorted(
-            set(self._today.inputs.objects_read) - set(self._saved.objects_read) - set(now.assigns)
-        )
-        if dropped and added:
-            self._add(Meaning.OTHER, f"the loop used {dropped[0]}, and now uses {added[0]}")
-        if len(before.length_numbers) != len(now.length_numbers):
-            return
-        for old, new in zip(before.length_numbers, now.length_numbers, strict=True):
-            if old != new:
-                self._add(
-                    Meaning.LENGTH if new > old else Meaning.OTHER, f"the loop's length: {old}, now {new}"
-                )
-
-    def _add_edits(self, before: list[Line], now: list[Line]) -> bool:
-        matcher = difflib.SequenceMatcher(None, before, now, autojunk=False)
-        edits = [each for each in matcher.get_opcodes() if each[0] != "equal"]
-        for _, old_start, old_end, new_start, new_end in edits:
-            self._add(Meaning.CODE, wording.edit(before[old_start:old_end], now[new_start:new_end]))
-        return bool(edits)
-
-    def _variables_of(self, difference: Difference) -> tuple[str, str]:
+    def _variables_of(self, difference: Difference) -> tuple[str, Variable]:
+        """The variable that leads to it in the saved run, and today."""
         for name, number in self._saved.graph.roots.items():
             if number == difference.old:
-                key = variable_key((name, difference.key.name))
-                return key, key
-        return self._saved.owners[difference.old], self._today.inputs.owners[difference.new]
+                variable = name, difference.key.name
+                return variable_key(variable), variable
+        return self._saved.owners[difference.old], self._today.walk.owners[difference.new]
 
-    def _origins(self, difference: Difference, depth: int) -> tuple[str, str]:
+    def _name(self, difference: Difference) -> str:
+        return self._variables_of(difference)[1][1]
+
+    def _origin(self, difference: Difference) -> Origin:
+        return self._today.origin_of(self._variables_of(difference)[1]) or Origin()
+
+    def _hashes(self, difference: Difference, depth: int) -> tuple[str, str]:
         old, new = self._variables_of(difference)
-        return self._saved.origins.get(old, ["", ""])[depth], self._today.inputs.origins.get(new, ["", ""])[
-            depth
-        ]
+        before = self._saved.origins.get(old, ["", ""])
+        now = self._today.inputs.origins.get(variable_key(new), ["", ""])
+        return before[depth], now[depth]
+
+    def _is_edited(self, difference: Difference, depth: int = _WHOLE) -> bool:
+        before, now = self._hashes(difference, depth)
+        return before != now
 
     def _is_unedited(self, difference: Difference) -> bool:
-        before, now = self._origins(difference, _WHOLE)
-        return bool(before) and before == now
+        """Where its statements are not known, it is neither."""
+        return not self._is_edited(difference) and bool(self._hashes(difference, _WHOLE)[0])
 
-    def _judge(self, difference: Difference) -> None:
-        node = self._new[difference.new]
-        if difference.aspect is Aspect.CODE:
-            self._judge_code(difference)
-        elif difference.aspect is Aspect.ENTRY:
-            self._judge_entry(difference)
-        elif difference.aspect is Aspect.SHAPE:
-            self._add(Meaning.OTHER, self._words(difference))
-        elif converters.is_random(node):
-            before, now = self._origins(difference, _WHOLE)
-            if before != now:  # else the copy has its state, wherever it has got to
-                self._add(Meaning.OTHER, f"the random generator {self._path(difference)} was edited")
-        elif (
-            difference.old in self._saved.weights or self._old[difference.old].digest in self._weight_digests
-        ):
-            self._judge_weights(difference)
-        else:
-            self._judge_data(difference)
+    def _is_by_chance(self, difference: Difference) -> bool:
+        return self._is_unedited(difference) and CHANCE in self._origin(difference).uses
 
-    @functools.cached_property
-    def _weight_digests(self) -> set[str]:
-        """A copy of the weights, such as the best ones so far, has one of these."""
-        return {self._old[number].digest for number in self._saved.weights}
+    def _follows_from_leftovers(self, difference: Difference) -> bool:
+        """Whether the cell has just made it again, but from weights that are half trained."""
+        is_new = self._today.is_made_by_this_cell(self._variables_of(difference)[1])
+        return self._is_half_trained and is_new and self._is_unedited(difference)
 
     def _path(self, difference: Difference) -> str:
         return path_to(self._today.walk, difference.new, difference.key)
@@ -174,29 +109,50 @@ class Judge:
     def _words(self, difference: Difference) -> str:
         return wording.difference(difference, self._saved.graph, self._today.walk)
 
-    def _variable(self, difference: Difference) -> str:
-        return self._variables_of(difference)[1].rpartition("/")[2]
+    def _judge(self, difference: Difference) -> None:
+        if difference.aspect is Aspect.CODE:
+            self._judge_code(difference)
+        elif difference.aspect is Aspect.ENTRY:
+            self._judge_entry(difference)
+        elif difference.aspect is Aspect.SHAPE:
+            self._other_values.append(difference)
+        elif converters.is_random(self._new[difference.new]):
+            if self._is_edited(difference):  # else the copy has its state, wherever it has got to
+                self._add(Meaning.OTHER, f"the random generator {self._path(difference)} was edited")
+        elif (
+            difference.old in self._saved.weights or self._old[difference.old].digest in self._weight_digests
+        ):
+            self._judge_weights(difference)
+        elif self._is_by_chance(difference) or self._follows_from_leftovers(difference):
+            self._keep(difference)
+        else:
+            self._add(Meaning.OTHER, f"{self._path(difference)} has other values")
+
+    @functools.cached_property
+    def _weight_digests(self) -> set[str]:
+        """A copy of the weights, such as the best ones so far, has one of these."""
+        return {self._old[number].digest for number in self._saved.weights}
 
     def _judge_code(self, difference: Difference) -> None:
         before, now = self._old[difference.old].facts, self._new[difference.new].facts
-        name = now.get("name", "")
-        if not (before.get("trains") and now.get("trains")):
-            self._add(
-                Meaning.OTHER,
-                f"the code of {wording.function_name(self._today.walk, difference.new)} was edited",
-            )
-        elif not self._add_edits(self._saved.code.get(name, []), self._today.inputs.code.get(name, [])):
-            self._add(Meaning.CODE, f"the code of {name}() was edited")
+        words = f"the code of {wording.function_name(self._today.walk, difference.new)} was edited"
+        if before.get("trains") and now.get("trains"):
+            lines = self._saved.code.get(now["name"], []), self._today.inputs.code.get(now["name"], [])
+            self._add_all(list(loop_edits.of_lines(*lines)) or [(Meaning.CODE, words)])
+        else:
+            self._add(Meaning.OTHER, words)
 
     def _judge_weights(self, difference: Difference) -> None:
-        name = self._variable(difference)
-        before, now = self._origins(difference, _OWN)
+        name = self._name(difference)
         is_seeded = (
             self._saved.seed is not None and self._variables_of(difference)[0] not in self._saved.unseeded
         )
+        has_another_past = self._saved.trained_by != self._today.inputs.trained_by
         if self._leftovers and self._leftovers.is_same_weight(self._today.walk.objects[difference.new]):
             self._add(Meaning.OTHER, f"the weights of {name} were changed after the run had stopped")
-        elif is_seeded or before != now or self._saved.trained_by != self._today.inputs.trained_by:
+        elif self._follows_from_leftovers(difference):
+            self._keep(difference)
+        elif is_seeded or has_another_past or self._is_edited(difference, _OWN):
             self._add(Meaning.OTHER, f"{name} starts from other weights")
         elif not self._is_replaced(difference.old):  # frozen weights that were made at random
             self._keep(difference)
@@ -208,39 +164,64 @@ class Judge:
             node is not None and (node.kind not in NUMERIC or node.data is not None)
         )
 
-    def _judge_data(self, difference: Difference) -> None:
-        if not self._is_unedited(difference):
-            self._add(Meaning.OTHER, f"{self._path(difference)} has other values")
-        elif self._is_replaced(difference.old):
-            self._add(Meaning.DATA, f"{self._variable(difference)} has other values")
+    def _take_saved_value(self, difference: Difference) -> None:
+        if isinstance(difference.key, Attribute):
+            self._comparison.left_attributes[difference.old].add(difference.key.name)
         else:
-            self._keep(difference)
+            self._comparison.left_nodes.add(difference.old)
 
     def _keep(self, difference: Difference) -> None:
-        name = self._variable(difference)
-        self._add(Meaning.DATA, f"{name} has other values")
-        self.verdict.kept_data.add(difference.old)
-        if name not in self.verdict.kept_names:
-            self.verdict.kept_names.append(name)
+        """The saved run's value takes the place of today's."""
+        if difference.aspect is Aspect.CONTENT and not self._is_replaced(difference.old):
+            self.verdict.kept_data.add(difference.old)
+        else:
+            self._take_saved_value(difference)
+        name = self._name(difference)
+        if not self._follows_from_leftovers(difference):
+            self._add(Meaning.DATA, f"{name} has other values")
+            if name not in self.verdict.kept_names:
+                self.verdict.kept_names.append(name)
 
-    def _keep_related_data(self, unread: list[Difference]) -> None:
-        """The other half of a random split is not read by the training, but must match it."""
-        walk = self._today.walk
-        steps: set[str] = set()
-        for number in self.verdict.kept_data:
-            if origin := self._today.origin_of(walk.owners[self.verdict.comparison.pairs[number]]):
-                steps |= origin.steps
-        for difference in unread if steps else ():
-            node = self._new[difference.new]
-            is_random = converters.is_random(node)
-            if (
-                difference.aspect is Aspect.CONTENT
-                and not is_random
-                and not self._is_replaced(difference.old)
-            ):
-                origin = self._today.origin_of(walk.owners[difference.new])
-                if origin and origin.steps & steps and self._is_unedited(difference):
-                    self._keep(difference)
+    def _judge_what_follows_from_data(self) -> None:
+        """The other half of a random split, or its mean, must match the half that the saved run had."""
+        kept = [each for each in self._comparison.differences if each.old in self.verdict.kept_data]
+        steps = set[str]().union(*(self._origin(each).steps for each in kept))
+        sources = set[str]().union(*(self._origin(each).uses for each in kept))
+        kept_names = set(self.verdict.kept_names)
+        for each in list(self._other_values):
+            is_derived = self._is_by_chance(each) and not kept_names.isdisjoint(self._origin(each).uses)
+            is_a_number = each.aspect is Aspect.ENTRY and type(each.old_value) is not Ref
+            if self._follows_from_leftovers(each) and (is_a_number or not self._new[each.new].digest):
+                self._take_saved_value(each)
+                self._other_values.remove(each)
+            elif is_derived and is_a_number:
+                self._keep(each)
+            elif self._is_by_chance(each) and self._saved.seed is None:
+                self._add(Meaning.OTHER, f"{self._words(each)}, with no edit. If it is random, set a seed")
+            else:
+                self._add(Meaning.OTHER, self._words(each))
+        for each in self._comparison.differences if steps else ():
+            if each.is_read or each.aspect is not Aspect.CONTENT or converters.is_random(self._new[each.new]):
+                continue
+            if not self._is_by_chance(each):
+                if self._name(each) in sources:
+                    self._add(Meaning.OTHER, f"{self._path(each)} has other values")
+            elif not steps.isdisjoint(self._origin(each).steps) and not self._is_replaced(each.old):
+                self._keep(each)
+
+    def _is_an_opaque_input(self, value: Value) -> bool:
+        """For one of today's values."""
+        if type(value) is not Ref or self._new[value].kind is not Kind.OPAQUE:
+            return False
+        return kinds.is_an_input(type(self._today.walk.objects[value]))
+
+    def _judge_opaque_inputs(self) -> None:
+        """Their values cannot be compared, so an edit is taken for a change."""
+        for old, new in self._comparison.pairs.items():
+            if new in self._today.reads.nodes and self._is_an_opaque_input(Ref(new)):
+                difference = Difference(Aspect.CONTENT, old, new, is_read=True)
+                if self._is_edited(difference):
+                    self._add(Meaning.OTHER, f"{self._path(difference)} was edited")
 
     def _judge_entry(self, difference: Difference) -> None:
         before, now = difference.old_value, difference.new_value
@@ -250,31 +231,39 @@ class Judge:
             return
         if name == "lr" and type(before) is float and type(now) is float and before:
             self.verdict.rates[difference.new] = now / before
-        if issubclass(type(owner), torch.utils.data.DataLoader) and name in _LOADING:
-            meaning = Meaning.LOADING
+        if name == "training" and isinstance(owner, torch.nn.Module) and "train" in self._all_names:
+            self._take_saved_value(difference)  # the loop sets it itself
+        elif issubclass(type(owner), torch.utils.data.DataLoader) and name in _LOADING:
+            self._add(Meaning.LOADING, self._words(difference))
         elif self._is_a_raised_length(name, before, now):
-            meaning = Meaning.LENGTH
+            self._add(Meaning.LENGTH, self._words(difference))
         elif _is_text(before) and _is_text(now) and self._is_unedited(difference):
-            meaning = Meaning.STRING
+            self._add(Meaning.STRING, self._words(difference))
         else:
-            meaning = Meaning.OTHER
-        self._add(meaning, self._words(difference))
+            self._other_values.append(difference)
 
     def _is_incidental(self, difference: Difference, name: Value) -> bool:
         before, now = difference.old_value, difference.new_value
         if isinstance(difference.key, Attribute) and name in _TRANSIENT:
             return True
+        is_a_variable = self._new[difference.new].kind is Kind.SCOPE
         # A variable that only one has is left from an earlier run, or is new with an edit of the code.
-        is_left_over = before == ABSENT or (now == ABSENT and name in self._saved.site.assigns)
-        if is_left_over and self._new[difference.new].kind is Kind.SCOPE:
+        if is_a_variable and (before == ABSENT or (now == ABSENT and name in self._saved.site.assigns)):
             return True
         for value, nodes in ((before, self._old), (now, self._new)):
             if type(value) is Ref and nodes[value].kind is Kind.OPAQUE:
-                return True
-        if name == "training" and difference.old in self._copy.nodes:  # the loop sets it itself
+                return not (is_a_variable and self._is_edited(difference))
+        is_a_duration = is_a_variable and type(now) is float and CLOCK in self._origin(difference).own_uses
+        if is_a_duration and type(before) is float and not self._is_edited(difference, _OWN):
             return True
         was_a_time = _is_among(before, self._saved.clocks.get(difference.old, []))
         return was_a_time and _is_among(now, self._today.inputs.clocks.get(difference.new, []))
+
+    @functools.cached_property
+    def _all_names(self) -> set[str]:
+        """That the loop and its functions mention."""
+        names = (functions.facts_of(each.__code__).names for each in self._today.reads.functions)
+        return set(self._today.inputs.site.names).union(*names)
 
     @functools.cached_property
     def _names_in_functions(self) -> set[str]:
@@ -286,51 +275,11 @@ class Judge:
         is_the_length = name in self._saved.site.length_names and name in self._today.inputs.site.length_names
         return is_the_length and name not in self._names_in_functions
 
-    def _check_fit(self) -> None:
-        """The trained weights must be the same in number and in shape."""
-        pairs = self.verdict.comparison.pairs
-        misfits = self.verdict.misfits
-        trained = {
-            number for number in self._saved.weights if number in self._copy.nodes
-        } | self._saved.optimized
-        for difference in self.verdict.comparison.differences:
-            if difference.aspect is Aspect.SHAPE and difference.old in trained:
-                if self._old[difference.old].facts.get("shape") != self._new[difference.new].facts.get(
-                    "shape"
-                ):
-                    misfits.append(self._words(difference))
-            elif difference.is_read and self._has_lost_its_state(difference):
-                misfits.append(self._words(difference))
-        for number in sorted(trained - pairs.keys())[:1]:
-            name = self._saved.owners[number].rpartition("/")[2]
-            misfits.append(f"the copy has weights of {name} that this cell does not have")
-        for number in sorted(
-            self._today.inputs.optimized - {pairs.get(each) for each in self._saved.optimized}
-        )[:1]:
-            misfits.append(f"the copy lacks {path_to(self._today.walk, number)}")
-
-    def _has_lost_its_state(self, difference: Difference) -> bool:
-        """Whether an object that the training had changed is gone, or is of another class."""
-        before = difference.old_value
-        if type(before) is not Ref or self._old[before].kind is not Kind.OBJECT:
-            return False
-        if self._is_incidental(difference, getattr(difference.key, "name", difference.key)):
-            return False
-        seen = set(self.verdict.comparison.pairs)
-        pending = [before]
-        while pending:
-            number = pending.pop()
-            if number not in seen:
-                seen.add(number)
-                pending += self._old[number].refs()
-                # A layer that was only switched between training and evaluation has nothing to lose.
-                if number in self._copy.nodes and "training" not in self._old[number].attributes:
-                    return True
-        return False
-
 
 def _is_text(value: Value) -> bool:
-    return type(value) is str or (type(value) is Token and value.kind in (secrets.HASH, "path", "bytes"))
+    return type(value) is str or (
+        type(value) is Token and value.kind in (secrets.HASH, "path", "bytes", "uuid")
+    )
 
 
 def _is_among(value: Value, times: list[float | int | str]) -> bool:

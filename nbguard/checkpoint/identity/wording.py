@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from nbguard.checkpoint.identity.compare import ABSENT, Aspect, Difference
 from nbguard.checkpoint.position.sites import Line
 from nbguard.checkpoint.state import secrets
@@ -12,12 +14,12 @@ from nbguard.checkpoint.state.walk import Walk
 _MOST_LINES = 2
 
 
-def _lines(lines: list[Line]) -> str:
+def _lines(lines: Sequence[Line]) -> str:
     text = "; ".join(line.text for line in lines[:_MOST_LINES])
     return f"“{text}; ...”" if len(lines) > _MOST_LINES else f"“{text}”"
 
 
-def edit(before: list[Line], now: list[Line]) -> str:
+def edit(before: Sequence[Line], now: Sequence[Line]) -> str:
     if not before:
         return f"{_lines(now)} is new"
     if not now:
@@ -44,9 +46,11 @@ def _value(value: Value, graph: Graph) -> str | None:
 
 
 def _shape(node: Node, other: Node) -> str:
-    for name in ("shape", "length", "dtype", "device", "limit"):
+    for name in ("shape", "length", "dtype", "device", "limit", "hooks"):
         if node.facts.get(name) != other.facts.get(name) and name in node.facts:
             return f"{name} {node.facts[name]}"
+    if "hooks" in other.facts and "hooks" not in node.facts:
+        return "no hook"
     if node.facts.get("requires_grad") != other.facts.get("requires_grad"):
         return "trained" if node.facts.get("requires_grad") else "frozen"
     return f"length {len(node.items)}"

@@ -93,7 +93,7 @@ def place_in_words(path: list[Level], step: int) -> str:
         if not is_innermost:
             parts.append(f"{word} {level.count + 1:,}")
         elif word == "batch":
-            parts.append(f"batch {level.count:,}")
+            parts.append(f"batch {level.count:,}" if level.count else "before its first batch")
         elif level.count:
             parts.append(f"end of {word} {level.count:,}")
     return f"step {step:,} ({', '.join(parts)})" if parts else f"step {step:,}"

@@ -6,6 +6,7 @@ import ast
 import copy
 import functools
 import json
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
@@ -17,6 +18,9 @@ Loop = ast.For | ast.While
 SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda)
 _LONGEST_SHOWN_STRING = 7  # a longer one may be a token
 _LONGEST_LINE = 120
+_SETTING = re.compile(r"\b[A-Z][A-Za-z]+\w*\(|seed\w*\(|\b(?i:lr|learning_rate|batch_size)\W{0,3}=[^=]")
+_LOADING = re.compile(r", (num_workers|pin_memory|prefetch_factor|persistent_workers)=[^,)]+")
+_OUTPUT = re.compile(r"raise |def |[\w.]*(print|log|set_|write|display|plt\.)")
 _SHOWING = ("print", "info", "debug", "set_description", "set_postfix", "write")
 
 
@@ -24,6 +28,7 @@ _SHOWING = ("print", "info", "debug", "set_description", "set_postfix", "write")
 class Line:
     hash: str
     text: str  # with its longer strings hidden
+    setting: str = ""  # a hash of it, if it builds an object or sets a rate, a size or a seed
 
 
 @dataclass(frozen=True)
@@ -81,6 +86,11 @@ class _HideStrings(ast.NodeTransformer):
         return node
 
 
+def _setting_in(line: str) -> str:
+    line = _LOADING.sub("", line.strip())
+    return hash_of(line) if _SETTING.search(line) and not _OUTPUT.match(line) else ""
+
+
 def lines_of(node: ast.AST) -> tuple[Line, ...]:
     """Comments and layout do not count."""
     node = copy.deepcopy(node)
@@ -92,7 +102,8 @@ def lines_of(node: ast.AST) -> tuple[Line, ...]:
     if len(exact) != len(shown):
         shown = ["..."] * len(exact)
     return tuple(
-        Line(hash_of(line), text.strip()[:_LONGEST_LINE]) for line, text in zip(exact, shown, strict=True)
+        Line(hash_of(line), text.strip()[:_LONGEST_LINE], _setting_in(line))
+        for line, text in zip(exact, shown, strict=True)
     )
 
 

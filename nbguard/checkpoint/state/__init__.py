@@ -17,6 +17,8 @@ paths       what the user calls an object
 views       tensors that share memory
 secrets     strings that must not reach a file
 strings     today's strings by their hash
-building    make the objects that this kernel lacks
+partners    today's objects that stand for a saved run's
+building    classes, code and empty objects
+making      find or make the object for each node
 restore     put the changes back, in place
 """

@@ -10,6 +10,7 @@ import functools
 import pathlib
 import sys
 import types
+import uuid
 from collections.abc import Callable
 from typing import Any
 
@@ -68,6 +69,7 @@ _ENCODERS: dict[type, Encoder] = {
     datetime.datetime: lambda value: Token("datetime", (value.isoformat(),)),
     datetime.date: lambda value: Token("date", (value.isoformat(),)),
     datetime.timedelta: lambda value: Token("timedelta", (value.days, value.seconds, value.microseconds)),
+    uuid.UUID: lambda value: Token("uuid", (str(value),)),
     torch.Size: lambda value: Token("size", tuple(value)),
     torch.device: lambda value: Token("device", (str(value),)),
     torch.dtype: lambda value: Token("torch", (str(value),)),
@@ -163,6 +165,7 @@ _DECODERS: dict[str, Callable[..., Any]] = {
     "datetime": datetime.datetime.fromisoformat,
     "date": datetime.date.fromisoformat,
     "timedelta": datetime.timedelta,
+    "uuid": uuid.UUID,
     "size": lambda *parts: torch.Size(parts),
     "device": torch.device,
     "torch": torch_constant,

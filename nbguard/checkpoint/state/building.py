@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import collections
+import types
 from typing import Any
 
 import torch
 
-from nbguard.checkpoint.state import atoms, contents, kinds, tensors
+from nbguard.checkpoint.bytecode import codes_in
+from nbguard.checkpoint.state import atoms, contents, functions, kinds, scopes, tensors
 from nbguard.checkpoint.state.atoms import Missing
 from nbguard.checkpoint.state.nodes import Kind, Node
 from nbguard.checkpoint.state.walk import Walk
@@ -32,6 +34,21 @@ class Classes:
         if not isinstance(found, type):
             raise Missing(key)
         return found
+
+
+class Codes:
+    """The user's code that this kernel already has: of their functions, and of all that is running."""
+
+    def __init__(self, today: Walk) -> None:
+        nodes = today.graph.nodes.items()
+        self._known = [today.objects[number].__code__ for number, node in nodes if "code" in node.facts]
+
+    def find(self, digest: str) -> types.CodeType:
+        for outer in [*(frame.f_code for frame in scopes.user_frames({})), *self._known]:
+            for code in codes_in(outer):
+                if functions.facts_of(code).digest == digest:
+                    return code
+        raise Missing("a function")
 
 
 def can_be_built(cls: type) -> bool:

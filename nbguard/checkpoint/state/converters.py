@@ -55,7 +55,7 @@ def _loaded(name: str) -> Any:
 
 
 def _cannot_build(form: Any) -> Any:
-    raise Missing("a device")
+    raise Missing("a device or a progress bar")
 
 
 def _new_torch_generator(form: Any) -> Any:
@@ -178,6 +178,28 @@ def _new_array(form: Any) -> Any:
     return array.array(form["code"], _as_bytes(form["raw"]))
 
 
+def _image_to_plain(image: Any) -> Any:
+    """To read one that has only been opened would load it."""
+    parts = vars(image)
+    if parts.get("_im", parts.get("im")) is None or parts.get("filename"):
+        return {"file": str(parts.get("filename"))}
+    palette = image.getpalette() if image.mode == "P" else None
+    return {"mode": image.mode, "size": image.size, "raw": _raw(image.tobytes()), "palette": palette}
+
+
+def _new_image(form: Any) -> Any:
+    if "raw" not in form:
+        raise Missing("an image")
+    image = _loaded("PIL.Image").frombytes(form["mode"], form["size"], _as_bytes(form["raw"]))
+    if form["palette"]:
+        image.putpalette(form["palette"])
+    return image
+
+
+def _set_progress(bar: Any, form: Any) -> None:
+    bar.n = bar.last_print_n = form[0]
+
+
 def _replace_all(value: Any, new: Any) -> None:
     value[:] = new
 
@@ -243,6 +265,10 @@ ARRAY = Converter(
     _new_array,
     lambda value, form: _replace_all(value, _new_array(form)),
 )
+IMAGE = Converter("image", _image_to_plain, _new_image)
+PROGRESS_BAR = Converter("progress bar", lambda bar: [vars(bar).get("n")], _cannot_build, _set_progress)
+UNBUILDABLE = (DEVICE_RANDOM, PROGRESS_BAR)
+SHAPED = (OBJECT_ARRAY, TABLE, SERIES, INDEX, SPARSE)
 BY_NAME = {each.name: each for each in list(globals().values()) if isinstance(each, Converter)}
 
 _BY_CLASS: dict[type, Converter] = {
@@ -260,6 +286,8 @@ _BY_BASE = (
     ("pandas", "DataFrame", TABLE),
     ("pandas", "Series", SERIES),
     ("pandas", "Index", INDEX),
+    ("PIL", "Image", IMAGE),
+    ("tqdm", "tqdm", PROGRESS_BAR),
 )
 
 

@@ -38,6 +38,10 @@ def facts_of(code: types.CodeType) -> CodeFacts:
     )
 
 
+def digest_of(function: Any) -> str:
+    return facts_of(function.__code__).digest if is_users_function(function) else type(function).__name__
+
+
 def parts_of(function: Any) -> dict[str, Any]:
     """What a function, or a wrapper around one, holds."""
     if type(function) is property:

@@ -8,6 +8,7 @@ import inspect
 import io
 import struct
 import sys
+import threading
 import types
 from typing import Any
 
@@ -44,57 +45,14 @@ _EXACT: dict[type, Kind] = {
     property: Kind.FUNCTION,
 }
 # Their objects show, log or carry things, and no result depends on their state. They are left alone.
-_SERVICES = [
-    "_abc",
-    "_frozen_importlib",
-    "_frozen_importlib_external",
-    "_thread",
-    "_weakrefset",
-    "IPython",
-    "PIL",
-    "abc",
-    "asyncio",
-    "clearml",
-    "comet_ml",
-    "concurrent",
-    "contextlib",
-    "contextvars",
-    "fastprogress",
-    "huggingface_hub",
-    "ipykernel",
-    "ipywidgets",
-    "livelossplot",
-    "logging",
-    "matplotlib",
-    "mlflow",
-    "multiprocessing",
-    "nbguard",
-    "neptune",
-    "plotly",
-    "psutil",
-    "pyarrow",
-    "re",
-    "requests",
-    "rich",
-    "seaborn",
-    "tensorboard",
-    "tensorboardX",
-    "threading",
-    "tokenizers",
-    "torch._dynamo",
-    "torch._inductor",
-    "torch._ops",
-    "torch.cuda.streams",
-    "torch.profiler",
-    "torch.utils.hooks",
-    "torch.utils.tensorboard",
-    "tqdm",
-    "traitlets",
-    "typing",
-    "wandb",
-    "weakref",
-    "zmq",
-]
+_SERVICES = """
+    _abc _frozen_importlib _frozen_importlib_external _thread _weakrefset IPython PIL abc asyncio clearml
+    comet_ml concurrent contextlib contextvars fastprogress huggingface_hub ipykernel ipywidgets
+    livelossplot logging matplotlib mlflow multiprocessing nbguard neptune plotly psutil pyarrow re requests
+    rich seaborn tensorboard tensorboardX threading tokenizers torch._dynamo torch._inductor torch._ops
+    torch.cuda.streams torch.profiler torch.utils.hooks torch.utils.tensorboard tqdm traitlets typing
+    wandb weakref zmq
+""".split()  # noqa: SIM905
 _CONSTANT_TYPES = {
     "builtins": "ImagingCore code dict_items dict_keys dict_values getset_descriptor mappingproxy "
     "member_descriptor method_descriptor odict_items odict_keys odict_values wrapper_descriptor",
@@ -108,6 +66,7 @@ _CONSTANT_TYPES = {
     "torch": "ScriptFunction ScriptMethod ScriptObject finfo iinfo qscheme",
     "types": "GenericAlias UnionType",
 }
+_CONSTANT_INPUTS = ("contextlib", "numpy", "operator", "pyarrow", "re", "tokenizers")
 _HEAP_TYPE = 1 << 9
 _IMMUTABLE_TYPE = 1 << 8
 _POINTER = struct.calcsize("P")
@@ -149,10 +108,22 @@ def is_harmless(cls: type) -> bool:
         return False
     if derives(cls, "transformers", "Trainer") or _is_a_lightning_trainer(cls):
         return True  # it keeps its own state
+    if issubclass(cls, threading.local):
+        return True
     module = str(cls.__module__)
     if cls.__name__ in _CONSTANT_TYPES.get(module.partition(".")[0], "").split():
         return True
     return any(module == name or module.startswith(f"{name}.") for name in _SERVICES)
+
+
+def is_an_input(cls: type) -> bool:
+    """For an opaque class: whether the training's result may depend on its instances."""
+    return not is_harmless(cls) or str(cls.__module__).partition(".")[0] in _CONSTANT_INPUTS
+
+
+def is_an_output(cls: type) -> bool:
+    """For an opaque class: whether people collect its instances, as they do the frames of an animation."""
+    return str(cls.__module__).partition(".")[0] in ("matplotlib", "plotly", "wandb", "IPython")
 
 
 def _is_a_lightning_trainer(cls: type) -> bool:

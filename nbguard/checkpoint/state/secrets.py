@@ -11,7 +11,7 @@ from nbguard.checkpoint.state.nodes import Node, Token, Value
 from nbguard.views.redact import has_credential, is_secret_name
 
 HASH = "hash"  # the kind of its token
-_TEXT_TOKENS = ("tuple", "bytes", "path", "numpy text")
+_TEXT_TOKENS = ("tuple", "bytes", "path", "uuid", "numpy text")
 _SHORTEST = 8  # a shorter string is a word such as "train"
 _LONGEST = 4096
 _MOST_SEARCHED = 2000  # secrets that new strings are searched for, and strings that patterns are tried on
@@ -84,7 +84,9 @@ class Secrets:
         self._tried += 1
         if self._tried > _MOST_SEARCHED:  # so many strings are data
             return False
-        return any(key in text for key in self._keys) or has_credential(text[:_LONGEST])
+        if any(key in text for key in self._keys) or has_credential(text[:_LONGEST]):
+            return not os.path.isdir(os.path.dirname(text))  # a folder's name can look like a key
+        return False
 
     def begin_file(self) -> None:
         self._tried = 0

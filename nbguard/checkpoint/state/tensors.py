@@ -71,8 +71,8 @@ def layout_of(value: Any) -> dict[str, Any]:
         return {"lazy": True}
     return {
         "dtype": str(value.dtype),
-        "shape": list(value.shape),
-        "strides": list(value.stride()) if value.layout is torch.strided else [],
+        "shape": [] if value.is_nested else list(value.shape),
+        "strides": list(value.stride()) if value.layout is torch.strided and not value.is_nested else [],
         "device": str(value.device),
         "requires_grad": is_trainable(value),
     }

@@ -204,7 +204,7 @@ class Walk:
         form = converter.to_plain(value)
         node.digest, size = digests.of_plain_form(form)
         node.facts = {"converter": converter.name, "size": size}
-        if hasattr(value, "shape"):
+        if converter in converters.SHAPED:
             node.facts["shape"] = list(value.shape)
         return form
 
@@ -216,7 +216,9 @@ class Walk:
         if node.kind is Kind.TENSOR and not tensors.is_lazy(value):
             if value.is_leaf and value.grad is not None:
                 attributes["grad"] = value.grad
-            if tensors.is_wrapper(value):
+            if hooks := value._backward_hooks:
+                node.facts["hooks"] = [functions.digest_of(each) for each in hooks.values()]
+            if tensors.is_wrapper(value) and not value.is_nested:
                 node.facts["wrapper"] = True
             elif value.is_quantized:
                 node.digest = tensors.digest_of(value.int_repr())

@@ -35,7 +35,6 @@ class CopyEntry:
     place: str = ""
     at: float = 0
     is_end: bool = False
-    is_pinned: bool = False  # never rotated out, since a resume from it gave other losses
     size: int = 0
     own: str = ""  # the file or folder of a trainer's own checkpoint
 
@@ -173,19 +172,9 @@ class Run:
         former = self.stage(stage.site, stage.occurrence)
         at = stages.index(former) if former else len(stages)
         copies = [each for each in (*(former.copies if former else ()), copy) if each.file]
-        kept = [each for each in copies[:-_COPIES_KEPT] if each.is_pinned] + copies[-_COPIES_KEPT:]
-        stages[: at + 1] = [*_earlier_ends(stages[:at]), replace(stage, copies=tuple(kept))]
+        stages[: at + 1] = [*_earlier_ends(stages[:at]), replace(stage, copies=tuple(copies[-_COPIES_KEPT:]))]
         self.save(replace(self.index, stages=tuple(stages), finished=False, at=time.time()))
         self.delete_unlisted()
-
-    def pin(self, site: str, occurrence: int) -> None:
-        stages = [
-            replace(each, copies=tuple(replace(copy, is_pinned=True) for copy in each.copies))
-            if (each.site, each.occurrence) == (site, occurrence)
-            else each
-            for each in self.index.stages
-        ]
-        self.save(replace(self.index, stages=tuple(stages)))
 
     def delete_unlisted(self) -> None:
         """Older copies, and what a failed write has left."""
@@ -209,12 +198,9 @@ def _earlier_ends(stages: list[StageEntry]) -> list[StageEntry]:
     room = EARLIER_ENDS_LIMIT
     kept = []
     for stage in stages:
-        copies = [copy for copy in stage.copies[:-1] if copy.is_pinned]
-        for last in stage.copies[-1:]:
-            if last.size <= room or last.is_pinned:
-                copies.append(last)
-                room -= last.size
-            else:
-                copies.append(replace(last, file="", own="", size=0))
-        kept.append(replace(stage, copies=tuple(copies)))
+        last = stage.copies[-1]
+        if last.size > room:
+            last = replace(last, file="", own="", size=0)
+        room -= last.size
+        kept.append(replace(stage, copies=(last,)))
     return kept

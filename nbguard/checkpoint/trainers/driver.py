@@ -113,6 +113,7 @@ class TrainerDriver(abc.ABC):
         """Set the saved random state, and tell the card."""
         if self.resumption.way_back:
             self.resumption.arrive()
+            self.resumption = Resumption(self.context)  # which lets go of all that the old one held
             self.context.status.caveat("trainer", self.caveat)
 
     def is_due(self) -> bool:

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import json
+import re
 import sys
 import time
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from nbguard.checkpoint.identity.inputs import Today
 from nbguard.checkpoint.trainers.driver import TrainerDriver, place_in_words
@@ -21,6 +25,8 @@ _SETTINGS = (
     "overfit_batches",
     "precision",
 )
+_OUTPUT_CALLBACKS = re.compile(r"lightning.*callbacks.*(progress|summary|checkpoint|monitor|timer)")
+_SHORT_S = 5.0  # an epoch's end is waited for so long, however short the interval
 _DATA = ("model", "train_dataloaders", "val_dataloaders", "datamodule")
 
 
@@ -41,8 +47,9 @@ class Driver(TrainerDriver):
     def inputs(self) -> dict[str, Any]:
         found = {name: self.arguments.arguments.get(name) for name in _DATA}
         found |= {name: getattr(self.trainer, name, None) for name in _SETTINGS}
+        callbacks = self.trainer.callbacks
         found["callbacks"] = [
-            type(each) for each in self.trainer.callbacks if "progress" not in type(each).__module__
+            each for each in callbacks if not _OUTPUT_CALLBACKS.search(type(each).__module__)
         ]
         found["steps_done"] = self.trainer.global_step if self.trainer.state.finished else 0
         return found
@@ -65,9 +72,17 @@ class Driver(TrainerDriver):
         self.trainer.callbacks.append(callback)
         try:
             result = stock(*self.arguments.args, **self.arguments.kwargs)
-            if not self.was_over and not self.trainer.interrupted:
+            metrics = self.trainer.callback_metrics
+            if self.was_over:
+                metrics.update(
+                    {name: torch.tensor(each) for name, each in json.loads(self.saved_result).items()}
+                )
+            elif not self.trainer.interrupted:
+                saved = json.dumps(
+                    {name: each.tolist() for name, each in metrics.items() if torch.is_tensor(each)}
+                )
                 place = place_in_words(self.context.step, self.trainer.current_epoch, None)
-                self.save(place, is_exact=True, is_end=True)
+                self.save(place, is_exact=True, is_end=True, result=saved)
             return result
         finally:
             self.trainer.callbacks = [each for each in self.trainer.callbacks if each is not callback]
@@ -77,10 +92,14 @@ class Driver(TrainerDriver):
 
         class NbguardCheckpoint(base):  # type: ignore[misc]
             epoch_began = time.monotonic()
+            has_short_epochs = False
             saved_step = -1
 
             def on_fit_start(self, trainer: Any, model: Any) -> None:
                 driver.arrive()
+
+            def on_train_start(self, trainer: Any, model: Any) -> None:
+                trainer.should_stop |= driver.was_over  # it may have stopped early
 
             def on_train_batch_start(self, trainer: Any, *others: Any) -> None:
                 self.saved_step = trainer.global_step
@@ -89,7 +108,10 @@ class Driver(TrainerDriver):
                 self, trainer: Any, model: Any, outputs: Any, batch: Any, index: int
             ) -> None:
                 # The end of an epoch resumes exactly, so it is waited for unless the epoch is long.
-                is_long = time.monotonic() - self.epoch_began >= driver.context.writer.interval(0)
+                lasted = time.monotonic() - self.epoch_began
+                is_long = lasted >= max(
+                    driver.context.writer.interval(0), _SHORT_S if self.has_short_epochs else 0
+                )
                 has_stepped = trainer.global_step != self.saved_step
                 if (
                     driver.is_due()
@@ -107,6 +129,7 @@ class Driver(TrainerDriver):
                     driver.save(
                         place_in_words(driver.context.step, trainer.current_epoch + 1, None), is_exact=True
                     )
+                self.has_short_epochs = time.monotonic() - self.epoch_began < _SHORT_S
                 self.epoch_began = time.monotonic()
 
             def on_save_checkpoint(self, trainer: Any, model: Any, checkpoint: dict[str, Any]) -> None:

@@ -23,7 +23,14 @@ _NO_INPUTS = (
     "push_to_hub",
     "dataloader_",
 )
+_RESTORES_CALLBACKS = "restore_callback_states_from_checkpoint"
 _ARGUMENTS_FILE = "training_args.bin"  # it holds the hub's token, and resuming does not need it
+
+
+def _steers_the_training(callback: Any) -> bool:
+    """The library's other callbacks only show or log it."""
+    cls = type(callback)
+    return cls.__name__ == "EarlyStoppingCallback" or not cls.__module__.startswith("transformers.")
 
 
 class Driver(TrainerDriver):
@@ -43,6 +50,7 @@ class Driver(TrainerDriver):
             name: each for name, each in trainer.args.to_dict().items() if not name.startswith(_NO_INPUTS)
         }
         settings["dataloader_drop_last"] = trainer.args.dataloader_drop_last
+        callbacks = trainer.callback_handler.callbacks
         # An optimizer that the Trainer has made is left from an earlier call.
         has_trained = trainer.state.global_step > 0
         return {
@@ -54,6 +62,7 @@ class Driver(TrainerDriver):
             "optimizer": None if has_trained else trainer.optimizer,
             "scheduler": None if has_trained else trainer.lr_scheduler,
             "loss": getattr(trainer, "compute_loss_func", None),
+            "callbacks": [each for each in callbacks if _steers_the_training(each)],
             "trainer_class": type(trainer),
             "trial": self.arguments.arguments.get("trial"),
         }
@@ -83,7 +92,9 @@ class Driver(TrainerDriver):
         callback = self._callback(library.TrainerCallback)
         self.trainer.add_callback(callback)
         try:
-            result = stock(*self.arguments.args, **self.arguments.kwargs)
+            # Else an early stopper would begin its count again.
+            with mock.patch.object(self.trainer.args, _RESTORES_CALLBACKS, True, create=True):
+                result = stock(*self.arguments.args, **self.arguments.kwargs)
         finally:
             self.trainer.remove_callback(callback)
         place = place_in_words(self.context.step, math.ceil(self.trainer.state.epoch or 0), None)

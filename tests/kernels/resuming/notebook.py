@@ -1,8 +1,11 @@
 """A notebook whose every run is a new process, which can be killed at a step."""
 
+import importlib.util
 import signal
 import textwrap
 from dataclasses import dataclass
+
+import pytest
 
 from tests.kernels.generated import bookkeeping
 from tests.kernels.generated.runner import MAGIC
@@ -38,6 +41,15 @@ for epoch in range(EPOCHS):
         history.append(step(x, y))
 """
 RESULT = "print(summary(model=model, history=history))"
+UNSEEDED = SETUP.replace("seed(0)", "").replace(
+    "torch.randn(40, 4), torch.randn(40, 1)", "torch.eye(40, 4), torch.ones(40, 1)"
+)
+_OPTIONAL = ("pandas", "sklearn", "PIL", "matplotlib")
+
+
+def edited(text, old, new):
+    assert old in text
+    return text.replace(old, new)
 
 
 @dataclass
@@ -75,6 +87,9 @@ class Notebook:
         return [path.parent for path in self.files("run.json")]
 
     def _run(self, server, cells, env=None):
+        for name in _OPTIONAL:
+            if any(name in cell for cell in cells) and not importlib.util.find_spec(name):
+                pytest.skip(f"needs {name}")
         run = self._servers[server].run(self.folder, [textwrap.dedent(cell) for cell in cells], env)
         return run, Outcome(run.printed, bookkeeping.take_steps(self.folder), run.error, run.report, run.log)
 

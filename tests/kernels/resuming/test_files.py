@@ -135,6 +135,16 @@ def test_a_copy_that_does_not_read_back_replaces_nothing(notebook):
     assert [bool(load_file(path)) for path in notebook.files()] == [True, True]
 
 
+def test_a_folder_that_is_deleted_in_mid_run_is_made_again(notebook):
+    train = f"{TRAIN}    if epoch == 0: shutil.rmtree('nbguard-checkpoints', ignore_errors=True)\n"
+    cells = f"{SETUP}import shutil", train
+    notebook.kill(*cells)
+
+    resumed = notebook.run(*cells)
+
+    assert (resumed.printed, resumed.steps) == (notebook.plain(*cells).printed, 8)
+
+
 def test_a_gitignore_of_the_users_stays(notebook):
     (notebook.folder / "out/unnamed").mkdir(parents=True)
     (notebook.folder / "out/unnamed/.gitignore").write_text("mine\n")

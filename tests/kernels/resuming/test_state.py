@@ -183,8 +183,6 @@ for fold in range(2):
 def test_it_ends_as_the_plain_run_does(notebook, name):
     setup, train, shown = CASES[name]
     setup, result = SETUP + setup, f"print(summary({shown}))"
-    if "pandas" in setup:
-        pytest.importorskip("pandas")
     plain = notebook.plain(setup, train, result)
 
     caveats = notebook.kill(setup, train)
@@ -259,6 +257,20 @@ def test_withheld_state_is_noticed_and_the_old_copies_stay(notebook):
     assert f"step {resumed.checkpoint['resumed_at'] + 1} " in finding["evidence"][0]
     assert "drift (a count)" in " ".join(finding["evidence"])
     assert set(before) < set(notebook.files())
+
+
+def test_after_the_cause_is_removed_the_offered_flag_resumes_exactly(notebook):
+    train = TRAIN.replace("step(x, y)", "step(x, y + float(pathlib.Path('shift').read_text()))")
+    (notebook.folder / "shift").write_text("0")
+    plain = notebook.plain(train=train)
+    notebook.kill(train=train)
+    (notebook.folder / "shift").write_text("5")
+    fix = notebook.run(train=train).report["findings"][0]["fixes"][1]["summary"]
+    (notebook.folder / "shift").write_text("0")
+
+    again = notebook.run(train=train, magic=f"%%guarded_train {fix[fix.index('--resume-from') :]}")
+
+    assert (again.printed, again.steps, again.codes) == (plain.printed, 8, [])
 
 
 def test_losses_that_agree_are_said_to(notebook):

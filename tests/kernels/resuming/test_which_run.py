@@ -3,13 +3,10 @@
 import pytest
 
 from tests.kernels.generated.runner import MAGIC
-from tests.kernels.resuming.notebook import RESULT, SETUP, TRAIN
+from tests.kernels.resuming.notebook import RESULT, SETUP, TRAIN, UNSEEDED, edited
 
 pytestmark = pytest.mark.linux
 
-UNSEEDED = SETUP.replace("seed(0)", "").replace(
-    "torch.randn(40, 4), torch.randn(40, 1)", "torch.eye(40, 4), torch.ones(40, 1)"
-)
 CLASS = """
 class Net(nn.Module):
     def __init__(self):
@@ -21,11 +18,6 @@ model = Net()
 opt = torch.optim.Adam(model.parameters(), lr=0.01)
 """
 CONFIG = "config = {'mode': 'plain', 'noise': 0.0}\nstock = step\ndef step(x, y): return stock(x + config['noise'], y * len(config['mode']))\n"
-
-
-def edited(text, old, new):
-    assert old in text
-    return text.replace(old, new)
 
 
 @pytest.mark.parametrize(
@@ -91,6 +83,15 @@ def test_a_small_change_resumes_an_unfinished_run_and_not_a_finished_one(noteboo
     assert (resumed.printed, resumed.steps < 12, resumed.codes) == (plain.printed, True, [])
     assert words in resumed.notes
     assert afresh.steps == 20
+
+
+def test_an_edit_of_a_loop_that_had_ended_trains_afresh(notebook):
+    notebook.attempt(train=f"{TRAIN}1 / 0")
+
+    mended = notebook.attempt(train=f"{TRAIN}2 / 0")
+    changed = notebook.run(train=edited(TRAIN, "step(x, y)", "step(x, -y)"))
+
+    assert (mended.steps, changed.steps) == (0, 20)
 
 
 def test_a_comment_a_docstring_and_an_unread_variable_are_no_change(notebook):
@@ -195,8 +196,6 @@ SPLITS = {
 @pytest.mark.parametrize("name", SPLITS)
 def test_a_split_with_no_seed_is_the_saved_runs(notebook, name):
     split, held_out = SPLITS[name]
-    if "pandas" in split:
-        pytest.importorskip("pandas")
     setup = f"{UNSEEDED}{ROWS}{split}\nloader = DataLoader(train, 8, shuffle=True)"
     train = f"{TRAIN}        with open('seen', 'a') as file: print(*y.flatten().int().tolist(), file=file)\n"
     notebook.kill(setup, train)
