@@ -31,7 +31,9 @@ def test_the_install_changes_no_version(hosted):
         "nbguard",
         "nvidia-ml-py",
         "charset-normalizer",
+        "fasteners",
         "safetensors",
+        "xxhash",
     }
 
 

@@ -97,7 +97,7 @@ def test_the_offered_cell_saves_a_model_that_a_function_made(kernel):
 
     (saved,) = kernel.folder.glob("checkpoint-*.safetensors")
     names = kernel.ok(f"import safetensors.torch; sorted(safetensors.torch.load_file({saved.name!r}))").result
-    assert names == "['net/bias', 'net/weight']"
+    assert names == repr(["nbguard.checksum", "nbguard.data", "nbguard.state", "net/bias", "net/weight"])
 
 
 def test_workers_zero_warns_of_a_skipped_init_function(kernel):

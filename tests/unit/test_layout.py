@@ -22,7 +22,7 @@ SOURCE = "".join(path.read_text("utf-8") for path in PACKAGE.rglob("*.py"))
 
 
 def test_names_that_stand_in_strings_exist():
-    modules = set(re.findall(r"[\"` ](nbguard(?:\.[a-z_]+){2,})", SOURCE))
+    modules = set(re.findall(r"[\"` ](nbguard(?:\.\w+){2,})", SOURCE))
     files = set(re.findall(r'"/nbguard/([\w/.]+)"', SOURCE))
 
     assert "nbguard.companion.main" in modules

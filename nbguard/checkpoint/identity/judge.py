@@ -187,9 +187,8 @@ class Judge:
         kept = [each for each in self._comparison.differences if each.old in self.verdict.kept_data]
         steps = set[str]().union(*(self._origin(each).steps for each in kept))
         sources = set[str]().union(*(self._origin(each).uses for each in kept))
-        kept_names = set(self.verdict.kept_names)
         for each in list(self._other_values):
-            is_derived = self._is_by_chance(each) and not kept_names.isdisjoint(self._origin(each).uses)
+            is_derived = self._is_by_chance(each) and not steps.isdisjoint(self._origin(each).steps)
             is_a_number = each.aspect is Aspect.ENTRY and type(each.old_value) is not Ref
             if self._follows_from_leftovers(each) and (is_a_number or not self._new[each.new].digest):
                 self._take_saved_value(each)

@@ -138,7 +138,7 @@ def _describe_definition(definition: ast.AST, plain: Statement, nodes: list[ast.
         plain,
         binds=frozenset({getattr(definition, "name", "")}),
         changes=frozenset(changes - own),
-        uses=plain.uses - own,
+        uses=plain.uses - own - sets_globals,
         hands=(),
         is_code=True,
         sets_globals=frozenset(sets_globals),
