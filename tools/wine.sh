@@ -27,7 +27,7 @@ if [ ! -e "$home/ready" ]; then
   fetch --no-deps torch==2.14.1
   fetch filelock fsspec networkx sympy typing-extensions colorama setuptools numpy \
     charset-normalizer cloudpickle fasteners ipykernel ipywidgets jinja2 nvidia-ml-py psutil safetensors xxhash \
-    pytest pytest-timeout
+    pytest pytest-timeout tqdm
   wineboot --init >/dev/null 2>&1
   wine winecfg -v win10
   # With no debugger to start, a crash ends the process at once, as it does on Windows.

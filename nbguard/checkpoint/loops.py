@@ -86,12 +86,8 @@ class Loops(hook.Passive):
 
     def loop(self, site: str) -> contextlib.AbstractContextManager[None]:
         __tracebackhide__ = True
-        if (
-            not self._context.is_open
-            or self.is_fetching
-            or get_ident() != self._thread
-            or "torch" not in sys.modules
-        ):
+        is_ours = self._context.is_open and not self.is_fetching and get_ident() == self._thread
+        if not is_ours or "torch" not in sys.modules:
             return hook.NOTHING
         facts = site_of(site)
         begun = self.path[-1].begun if self.path else self._begun
@@ -116,10 +112,10 @@ class Loops(hook.Passive):
                 return
         if stage.way_back:
             saved = stage.way_back[len(self.path)]
-            if not outer or (saved.site, saved.occurrence) in (
-                (level.site.key, level.occurrence),
-                ("", ordinal),
-            ):
+            here = (
+                (level.site.key, level.occurrence) if saved.site else ("", ordinal)
+            )  # format 1 has no sites
+            if not outer or (saved.site, saved.occurrence) == here:
                 level.saved = saved
                 if saved.exit is None:
                     stage.resumption.restore_entry(saved, is_outermost=not outer)
@@ -293,9 +289,11 @@ class Loops(hook.Passive):
 
     @contextlib.contextmanager
     def no_copies(self) -> Iterator[None]:
-        is_inside = bool(self.path) and get_ident() == self._thread
-        self._blocks += is_inside
+        if not self.path or get_ident() != self._thread:
+            yield
+            return
+        self._blocks += 1
         try:
             yield
         finally:
-            self._blocks -= is_inside
+            self._blocks -= 1

@@ -8,8 +8,6 @@ import zlib
 from pathlib import Path
 from typing import Any
 
-import safetensors
-
 from nbguard.checkpoint.state import tensors
 from nbguard.checkpoint.storage import files
 
@@ -24,6 +22,8 @@ _MAPPINGS: dict[str, Any] = {
 
 def read(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
     """Its facts and its tensors."""
+    import safetensors  # only this format needs it
+
     with files.reading(path):
         try:
             with safetensors.safe_open(path, "pt") as file:  # type: ignore[no-untyped-call,unused-ignore]

@@ -1,9 +1,15 @@
-"""--resume drives Lightning's and the Trainer's own checkpoints, and copes with torchao's weights."""
+"""--resume with other libraries: Lightning, the Trainer, torchao and papermill."""
 
+import subprocess
+import sys
+
+import nbformat
 import pytest
 
+from tests.kernel import environment
+from tests.kernels.generated import bookkeeping
 from tests.kernels.resuming.conftest import notebook, servers  # noqa: F401
-from tests.kernels.resuming.notebook import SETUP, TRAIN, edited
+from tests.kernels.resuming.notebook import PRELUDE, SETUP, TRAIN, edited
 
 pytestmark = [pytest.mark.frameworks, pytest.mark.linux, pytest.mark.timeout(600)]
 # ruff: noqa: F811
@@ -198,3 +204,30 @@ def test_trainer_an_edited_callback_is_another_run(notebook):
     notebook.finish(STOPS_EARLY, "trainer.train()")
     outcome = notebook.run(edited(STOPS_EARLY, "(2, 10.0)", "(9, 10.0)"), "trainer.train()")
     assert outcome.steps == 20, outcome.notes
+
+
+def test_a_papermill_sweep_has_a_run_for_each_parameter(notebook):
+    pytest.importorskip("papermill")
+    parameters = nbformat.v4.new_code_cell("MODE = 'a'", metadata={"tags": ["parameters"]})
+    train = edited(TRAIN, "step(x, y)", "step(x, y * len(MODE))")
+    sources = ["%load_ext nbguard", PRELUDE, SETUP, f"%%guarded_train --resume{train}"]
+    cells = [parameters, *map(nbformat.v4.new_code_cell, sources)]
+    nbformat.write(nbformat.v4.new_notebook(cells=cells), notebook.folder / "sweep.ipynb")
+
+    def steps_with(mode):
+        command = [
+            sys.executable,
+            "-m",
+            "papermill",
+            "sweep.ipynb",
+            "out.ipynb",
+            "-k",
+            "python3",
+            "-l",
+            "python",
+        ]
+        options = {"cwd": notebook.folder, "env": environment(notebook.folder), "timeout": 120}
+        subprocess.run([*command, "-p", "MODE", mode], check=True, **options)
+        return bookkeeping.take_steps(notebook.folder)
+
+    assert [steps_with(mode) for mode in ("one", "other", "one")] == [20, 20, 0]
