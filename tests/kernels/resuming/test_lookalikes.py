@@ -168,7 +168,10 @@ def test_a_progress_bar_that_counts_the_steps(notebook):
 @cases(
     "lines, end",
     datetime_min=("seen = datetime.datetime.min", "seen"),
-    jagged=("", "batch = torch.nested.nested_tensor([torch.ones(2), torch.ones(3)], layout=torch.jagged)"),
+    jagged=(
+        "",
+        "batch = torch.nested.nested_tensor([torch.ones(2), torch.ones(3)], layout=getattr(torch, 'jagged', None))",
+    ),
 )
 def test_an_unusual_value_does_not_end_the_checkpoints(notebook, lines, end):
     outcome = notebook.run(SETUP + lines, with_end(end))
