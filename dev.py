@@ -4,9 +4,9 @@
     python dev.py test [options]   run the tests; the options go to pytest
     python dev.py test --quick     only those that take no time to speak of
     python dev.py test --all       the slow ones too
-    python dev.py docs             write docs/findings.md from the diagnoses
+    python dev.py docs             write docs/findings.md and docs/hooks.md from the code
     python dev.py frameworks       run the tests with Lightning, transformers and others
-    python dev.py lint             check style, types and the direction of imports
+    python dev.py lint             check style, types, the direction of imports, and patches
     python dev.py bench [names]    run the benchmarks (Linux)
 
 Everything is installed into .venv, beside this file.
@@ -73,6 +73,7 @@ def test(*options: str) -> None:
 
 def docs() -> None:
     run("python", "-m", "tools.findings_page")
+    run("python", "-m", "tools.hooks_page")
 
 
 def frameworks(*options: str) -> None:
@@ -88,6 +89,7 @@ def lint(*options: str) -> None:
     run("ruff", "format", "--check")
     run("mypy")
     run("lint-imports")
+    run("python", "-m", "tools.lint_hooks")
 
 
 def bench(*names: str) -> None:

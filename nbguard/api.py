@@ -18,8 +18,11 @@ from nbguard.children import traps
 from nbguard.guarding import child_guard
 from nbguard.guarding.guard import Guard
 from nbguard.guarding.resources import Resources
+from nbguard.hooks.installer import Installer
 from nbguard.run import current as process
+from nbguard.run import interrupts
 from nbguard.run.cell_context import CellContext
+from nbguard.run.interrupts import uninterrupted
 from nbguard.run.options import Options
 from nbguard.views import text
 from nbguard.views.console import Console
@@ -85,9 +88,18 @@ class guard:
         return self._guard
 
     def __enter__(self) -> guard:
+        try:
+            self._enter(sys._getframe(1))
+            self._started().begin()
+        except BaseException as error:
+            self.__exit__(type(error), error, error.__traceback__)
+            raise
+        return self
+
+    def _enter(self, caller: FrameType) -> None:
         shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
         if Options(**self._given).keeps_checkpoints:
-            self._given["block"] = _place_of(sys._getframe(1))
+            self._given["block"] = _place_of(caller)
         if (outer := process.guard) and outer.scene.thread != threading.get_ident():
             self._guard = outer
             self._exit.enter_context(outer.shared_with_this_thread(self._given))
@@ -100,24 +112,23 @@ class guard:
         elif shell is not None and traps.cell_label is None:  # a forked child has only a copy of the shell
             self._enter_shell(shell)
         else:
-            self._enter_script(sys._getframe(1).f_globals)
-        with contextlib.ExitStack() as failure:
-            failure.push(self._exit)
-            self._started().begin()
-            failure.pop_all()
-        return self
+            self._enter_script(caller.f_globals)
 
+    @uninterrupted
     def _enter_script(self, namespace: dict[str, Any]) -> None:
-        context, resources = CellContext(namespace, one_block=True), Resources()
-        if parent := child_guard.running_parent():  # so that its card shows this process too
-            context, resources = child_guard.under(parent, namespace, one_block=True)
-        script = Path(namespace.get("__file__") or "script").absolute()
-        context = replace(context, name=script.name, folder=script.parent)
-        self._exit.callback(resources.close)
-        child_guard.follow_forks()
-        started = self._guard = Guard(Options(**self._given), context, resources, Console())
-        self._exit.push(lambda kind, error, traceback: _finish(started, error))
-        started.start()
+        with interrupts.delayed():
+            context, resources = CellContext(namespace, one_block=True), Resources()
+            if parent := child_guard.running_parent():  # so that its card shows this process too
+                context, resources = child_guard.under(parent, namespace, one_block=True)
+            script = Path(namespace.get("__file__") or "script").absolute()
+            context = replace(context, name=script.name, folder=script.parent)
+            hooks = Installer()
+            self._exit.callback(hooks.remove)
+            self._exit.callback(resources.close)
+            child_guard.follow_forks(hooks)
+            started = self._guard = Guard(Options(**self._given), context, resources, Console())
+            self._exit.push(lambda kind, error, traceback: _finish(started, error))
+            started.start()
 
     def _enter_shell(self, shell: Any) -> None:
         from nbguard.notebook.extension import current
@@ -153,5 +164,8 @@ def _place_of(frame: FrameType) -> str:
     return f"{name} {sum('guard(' in line for line in lines)}"
 
 
+@uninterrupted
 def _finish(started: Guard, error: BaseException | None) -> None:
-    started.finish(error)  # returns nothing, so the exception passes on
+    """It returns nothing, so the exception passes on."""
+    with interrupts.delayed():
+        started.finish(error)

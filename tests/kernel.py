@@ -15,6 +15,7 @@ from jupyter_client.manager import KernelManager
 
 from nbguard.record import layout, mailbox
 from nbguard.record.reading import Record
+from nbguard.record.ring import RingFile
 
 MIME = "application/vnd.nbguard.report+json"
 PRELUDE = """\
@@ -160,6 +161,7 @@ class Kernel:
         console=False,
     ):
         self.folder = folder
+        self.pid = 0
         self.env = environment(folder) | (env or {})
         self.manager = KernelManager(connection_file=str(folder / f"kernel-{time.monotonic_ns()}.json"))
         self.manager.kernel_spec.argv = [
@@ -192,6 +194,16 @@ class Kernel:
     @property
     def records(self):
         return sorted((self.folder / "jupyter_runtime_dir" / "nbguard").glob(f"{self.pid}-*"))
+
+    @property
+    def companion(self):
+        """None while there is none."""
+        for folder in self.records:
+            with contextlib.suppress(OSError, psutil.Error):
+                pid = RingFile(str(folder / layout.STDERR), writable=False).words[layout.COMPANION]
+                if pid and str(folder) in " ".join((process := psutil.Process(pid)).cmdline()):
+                    return process
+        return None
 
     def command(self, *words):
         """What `nbguard WORDS --json` prints."""
@@ -247,8 +259,11 @@ class Kernel:
     def close(self):
         if self._terminal.closed:
             return
+        companion = self.companion
         if self.manager.is_alive():
             end_tree(self.manager.provisioner.pid)
+        if companion:
+            end_tree(companion.pid)
         self.client.stop_channels()
         self.manager.shutdown_kernel(now=True)
         self._terminal.close()

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from nbguard.actions.action import Action, Findings
 from nbguard.checkpoint.position import hook
 from nbguard.checkpoint.trainers import patches
+from nbguard.hooks.installer import Installer
 from nbguard.log import logger
 from nbguard.model.checkpoint import Checkpoint
 from nbguard.model.evidence import Evidence
@@ -50,9 +51,9 @@ class KeepCheckpoints(Action):
         self.scene.checkpoint = keeper.context.status.read
         self._undo.callback(keeper.plan.undo)
         keeper.context.attempt(keeper.plan.reach_functions)
-        wrappers = patches.for_cell(keeper)
-        wrappers.install()
-        self._undo.callback(wrappers.remove)
+        trainer_hooks = Installer()
+        self._undo.callback(trainer_hooks.remove)
+        patches.install(keeper, trainer_hooks)
         self.scene.plan = keeper.plan
         hook.loops = keeper.loops
         interrupts.postpone = self._postpones

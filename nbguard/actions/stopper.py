@@ -10,8 +10,10 @@ import threading
 import traceback
 from collections.abc import Callable
 from types import FrameType
-from typing import Any, ClassVar
+from typing import ClassVar
 
+from nbguard.hooks import registry
+from nbguard.hooks.installer import Installer
 from nbguard.log import optional
 from nbguard.probes.sources import origin_of
 from nbguard.run.interrupts import must_wait
@@ -42,14 +44,15 @@ class Stopper:
         self._pid = os.getpid()
         self._pending: Callable[[FrameType | None], str | None] | None = None
         self._signal = 0
-        self._former: Any = None
+        self._hooks = Installer()
 
     def arm(self) -> None:
         """On POSIX a signal wakes the main thread from almost any wait. Others need more help."""
         if sys.platform != "win32" and threading.current_thread() is threading.main_thread():
             number = signal.SIGRTMIN + 7 if sys.platform == "linux" else signal.SIGURG
             if signal.getsignal(number) is not None:
-                self._former, self._signal = signal.signal(number, self._on_signal), number
+                self._hooks.install(registry.STOP_SIGNAL, number, self._on_signal)
+                self._signal = number
 
     @property
     def is_held_up(self) -> bool:
@@ -60,9 +63,8 @@ class Stopper:
         self._pending = None
         if TrainingStopped._messages.pop(self.thread, None):
             ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(self.thread), None)
-        number, self._signal = self._signal, 0
-        if number and signal.getsignal(number) == self._on_signal:
-            signal.signal(number, self._former)
+        self._signal = 0
+        self._hooks.remove()
 
     def fire(self, still_wanted: Callable[[FrameType | None], bool], deliver: Callable[[], str]) -> None:
         """`deliver` runs in the cell's thread as the exception is made, and gives its message.

@@ -9,19 +9,22 @@ import os
 from typing import Any
 
 
-def _boot(slot_path: str, relay_stderr: bool, stderr: Any, helper: tuple[str, bool] | None) -> None:
+def _boot(slot_path: str, relay_stderr: bool, stderr: Any, pooled: bool | None) -> None:
+    """`pooled` is None in a loader's worker."""
     with contextlib.suppress(Exception):
         if stderr is not None:  # a forkserver's child has the server's descriptor 2, not the kernel's
+            from nbguard.hooks import installer, registry
+
             descriptor = stderr.detach()
-            os.dup2(descriptor, 2)
+            installer.install_for_good(registry.CHILD_STDERR, 2, descriptor)
             os.close(descriptor)
         from nbguard.agent.worker import attach_early
 
         attach_early(slot_path, relay_stderr)
-        if helper:
+        if pooled is not None:
             from nbguard.agent.tasks import await_process
 
-            await_process(slot_path, *helper)
+            await_process(slot_path, pooled)
 
 
 if "arguments" in globals():

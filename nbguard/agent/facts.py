@@ -60,6 +60,12 @@ def describe(error: BaseException, depth: int = 3) -> Error:
     )
 
 
+def drop_own_frame(error: BaseException) -> None:
+    """Printed with the frame that has caught it, the error would look like nbguard's own."""
+    if error.__traceback__:
+        error.with_traceback(error.__traceback__.tb_next)
+
+
 def chain(error: BaseException | None) -> list[BaseException]:
     """An exception, and all that led to it."""
     errors = [] if error is None else [error]

@@ -17,6 +17,8 @@ from typing import Any
 from nbguard.agent import shapes
 from nbguard.agent.frames import locals_of
 from nbguard.agent.objects import attributes, is_a
+from nbguard.hooks import registry
+from nbguard.hooks.installer import install_for_good
 
 NOTE = "nbguard_raised"  # on torch's wrapper of a worker's exception
 _LOOPS = ("torch.utils.data._utils.fetch", "torch.utils.data.dataset")
@@ -82,15 +84,16 @@ def _in_hand(frames: list[FrameType], batch: list[int]) -> dict[int, str]:
 
 def note_on_wrappers(position: Callable[[], int]) -> None:
     """In a worker. The note travels beside the exception, which stays as it is."""
-    wrappers = sys.modules["torch._utils"].ExceptionWrapper
-    stock = wrappers.__init__
 
-    def __init__(wrapper: Any, *args: Any, **kwargs: Any) -> None:
-        stock(wrapper, *args, **kwargs)
-        with contextlib.suppress(Exception):
-            if (error := sys.exc_info()[1]) and (note := examine(error)):
-                if note["stage"] == "load" and 0 < (at := position()) <= len(note["batch"]):
-                    note["odd"] = {note["batch"][at - 1]: ""}
-                setattr(wrapper, NOTE, note)
+    def wrap(stock: Any) -> Any:
+        def __init__(wrapper: Any, *args: Any, **kwargs: Any) -> None:
+            stock(wrapper, *args, **kwargs)
+            with contextlib.suppress(Exception):
+                if (error := sys.exc_info()[1]) and (note := examine(error)):
+                    if note["stage"] == "load" and 0 < (at := position()) <= len(note["batch"]):
+                        note["odd"] = {note["batch"][at - 1]: ""}
+                    install_for_good(registry.WORKER_EXCEPTION_NOTE, wrapper, NOTE, note)
 
-    wrappers.__init__ = __init__
+        return __init__
+
+    install_for_good(registry.WORKER_EXCEPTION, wrap)

@@ -7,7 +7,10 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+from nbguard.agent import libraries
 from nbguard.agent.handles import HandleWatch
+from nbguard.hooks import registry
+from nbguard.hooks.installer import install_for_good
 from nbguard.model import codec
 from nbguard.record import slot as word
 from nbguard.record.slot import Slot
@@ -27,7 +30,7 @@ def watch_tasks(slot: Slot, index_queue: Any) -> None:
             words[word.PHASE] = word.LOADING
         return task
 
-    index_queue.get = get_task
+    install_for_good(registry.WORKER_QUEUES, index_queue, "get", get_task)
 
 
 def _subset() -> Any:
@@ -76,9 +79,9 @@ def _loads_one_by_one(dataset: Any) -> bool:
 
 
 def watch_fetcher(slot: Slot, fetcher: Any, handles: HandleWatch | None) -> None:
-    one_by_one = type(fetcher).__name__ == "_MapDatasetFetcher" and fetcher.auto_collation
+    one_by_one = libraries.MAP_FETCHER.is_(type(fetcher)) and fetcher.auto_collation
     if one_by_one and _loads_one_by_one(fetcher.dataset):
-        fetcher.dataset = _Noting(fetcher.dataset, slot.words)
+        install_for_good(registry.WORKER_FETCHER, fetcher, "dataset", _Noting(fetcher.dataset, slot.words))
     if handles is None or not handles.active:
         return
     fetch = fetcher.fetch
@@ -94,4 +97,4 @@ def watch_fetcher(slot: Slot, fetcher: Any, handles: HandleWatch | None) -> None
                 for handle in handles.after_batch():
                     slot.note("handle", handle=codec.encode(handle))
 
-    fetcher.fetch = fetch_and_check
+    install_for_good(registry.WORKER_FETCHER, fetcher, "fetch", fetch_and_check)

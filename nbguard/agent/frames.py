@@ -7,6 +7,9 @@ import sys
 from types import FrameType
 from typing import Any
 
+from nbguard.hooks import registry
+from nbguard.hooks.installer import install_for_good
+
 
 def locals_of(frame: FrameType) -> dict[str, Any]:
     """Call this in the frame's own thread, or once it has ended.
@@ -42,5 +45,5 @@ class FrameTimer:
         if frame.f_trace_lines or id(frame) != self._id:
             self._id, self._since = id(frame), now
             if frame.f_trace is None:
-                frame.f_trace_lines = False
+                install_for_good(registry.FRAME_TIMER, frame, "f_trace_lines", False)
         return now - self._since

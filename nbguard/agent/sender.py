@@ -14,8 +14,11 @@ from multiprocessing.reduction import ForkingPickler
 from multiprocessing.util import is_exiting
 from typing import Any
 
-from nbguard.agent.facts import describe
+from nbguard.agent import libraries
+from nbguard.agent.facts import describe, drop_own_frame
 from nbguard.agent.objects import is_tensor, walk
+from nbguard.hooks import registry
+from nbguard.hooks.installer import install_for_good
 from nbguard.model import codec
 from nbguard.record import slot as word
 from nbguard.record.slot import Slot
@@ -34,8 +37,8 @@ class SenderWatch:
         self._send_bytes = queue._send_bytes
         self._counts = False  # the message in hand is a batch
         self._looked_for_cuda = False
-        queue._send_bytes = self._send
-        vars(multiprocessing.queues)["_ForkingPickler"] = self
+        install_for_good(registry.WORKER_QUEUES, queue, "_send_bytes", self._send)
+        install_for_good(registry.WORKER_PICKLER, lambda stock: self)
 
     def dumps(self, message: Any, protocol: int | None = None) -> Any:
         if threading.current_thread() is not self._queue._thread:
@@ -46,12 +49,11 @@ class SenderWatch:
             self._counts = False
             return self._pickler.dumps(message, protocol)
         self._words[word.SENDING] = task + 1
-        self._counts = type(batch).__name__ != "_IterableDatasetStopIteration"
+        self._counts = not libraries.END_OF_ITERABLE.is_(type(batch))
         try:
             data = self._pickler.dumps(message, protocol)
         except BaseException as error:
-            # Printed with this frame in it, the error would look like nbguard's own.
-            error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
+            drop_own_frame(error)
             if self._words[word.RECOVERS] and isinstance(error, Exception):
                 return self._pickler.dumps((task, _unsent(error, batch)), protocol)
             self._note_loss(error, batch)
@@ -94,7 +96,8 @@ def _unsent(error: Exception, batch: Any) -> Any:
 
     wrapper: Any = ExceptionWrapper((RuntimeError, error, None), "while a worker sent its batch")  # type: ignore[no-untyped-call]
     facts = describe(error, depth=0)
-    setattr(wrapper, UNSENT, (facts, _part_named(batch, facts.message) or _cuda_part(batch)))
+    part = _part_named(batch, facts.message) or _cuda_part(batch)
+    install_for_good(registry.WORKER_EXCEPTION_NOTE, wrapper, UNSENT, (facts, part))
     return wrapper
 
 

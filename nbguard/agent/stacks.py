@@ -9,15 +9,16 @@ from __future__ import annotations
 
 import _thread
 import contextlib
-import faulthandler
 import os
-import signal
 import sys
 import threading
 import time
 from dataclasses import replace
 
 from nbguard.agent.facts import python_threads
+from nbguard.hooks import registry
+from nbguard.hooks.faults import stack_signal
+from nbguard.hooks.installer import Installer, install_for_good
 from nbguard.model import codec
 from nbguard.model.code import worker_frames
 from nbguard.record import slot as word
@@ -26,29 +27,14 @@ from nbguard.record.slot import Slot
 _POLL_S = 0.2
 _MOST_THREADS, _MOST_FRAMES = 12, 24  # so that an answer fits the slot
 
-# These runtimes handle SIGSEGV as a matter of routine, and faulthandler would make each one fatal.
-_HANDLE_THEIR_OWN = ("jpype", "jnius", "juliacall", "julia", "clr", "wasmtime")
-
-
-def has_foreign_runtime() -> bool:
-    return any(name in sys.modules for name in _HANDLE_THEIR_OWN)
-
-
-def stack_signal() -> int:
-    """Not SIGUSR1 or SIGUSR2, which job schedulers and Lightning use."""
-    return int(getattr(signal, "SIGINFO", 0) or vars(signal)["SIGRTMIN"] + 6)
-
 
 class StackService:
     def __init__(self, slot: Slot) -> None:
         self._slot = slot
         self._faults = os.open(slot.fault_path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
-        # Fork copies the "enabled" flag, which would stop us from installing our handlers later.
-        faulthandler.disable()
-        if sys.platform != "win32":
-            number = stack_signal()
-            faulthandler.register(number, self._faults, all_threads=True)
-            slot.words[word.STACK_SIGNAL] = number
+        self._crash_log = Installer()
+        install_for_good(registry.CHILD_STACK_SIGNAL, self._faults)
+        slot.words[word.STACK_SIGNAL] = stack_signal()
         self._unstarted = threading.Lock()
         self._unstarted.acquire()
         _thread.start_new_thread(self._answer, ())  # a Thread would make the worker wait for its start
@@ -58,7 +44,10 @@ class StackService:
         # From 3.13, a thread that has yet to run ends the dump of every stack.
         if sys.version_info >= (3, 13) and self._unstarted.acquire(timeout=1):
             self._unstarted.release()
-        faulthandler.enable(self._faults, all_threads=True)
+        self._crash_log.install(registry.CHILD_CRASH_LOG, self._faults)
+
+    def leave_faults(self) -> None:
+        self._crash_log.remove()
 
     def _answer(self) -> None:
         self._unstarted.release()

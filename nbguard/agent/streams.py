@@ -5,6 +5,10 @@ from __future__ import annotations
 import io
 import sys
 import threading
+from collections.abc import Callable
+
+from nbguard.hooks import registry
+from nbguard.hooks.installer import install_for_good
 
 _OPENERS = ("Traceback (most recent call last):", "Exception ignored")
 _MOST_HELD = 16 * 1024
@@ -33,17 +37,22 @@ def _complete(traceback: str) -> bool:
     return traceback.endswith("\n") and not last.startswith((" ", *_OPENERS))
 
 
+def _write_through(stream: object, write: Callable[[str], int], flush: Callable[[], None]) -> None:
+    install_for_good(registry.WORKER_STDERR, stream, "write", write)
+    install_for_good(registry.WORKER_STDERR, stream, "flush", flush)
+
+
 def relay_python_stderr() -> None:
     if sys.stderr is sys.__stderr__:
-        sys.stderr = WholeTracebacks(2)
+        install_for_good(registry.WORKER_STDERR, sys, "stderr", WholeTracebacks(2))
     elif hasattr(sys.stderr, "pub_thread"):
         # ipykernel's stream, inherited by fork. Logging handlers hold the object, so change it
         # in place. This also steps round its buffer lock, which fork may have copied while held.
-        inherited = vars(sys.stderr)
+        inherited = sys.stderr
 
         def first_write(text: str) -> int:  # most workers never write, and need no stream
             stream = WholeTracebacks(2)
-            inherited.update(write=stream.write, flush=stream.flush)
+            _write_through(inherited, stream.write, stream.flush)
             return stream.write(text)
 
-        inherited.update(write=first_write, flush=lambda: None)
+        _write_through(inherited, first_write, lambda: None)

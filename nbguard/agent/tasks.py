@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import contextlib
-import faulthandler
 import functools
-import importlib
 import itertools
 import struct
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from nbguard.agent import worker
+from nbguard.agent import libraries, worker
+from nbguard.agent.facts import drop_own_frame
 from nbguard.agent.labels import arguments_label, label, name_of
-from nbguard.agent.stacks import has_foreign_runtime
+from nbguard.hooks import registry
+from nbguard.hooks.faults import has_foreign_runtime
+from nbguard.hooks.installer import Installer, install_for_good
 from nbguard.record import slot as word
 from nbguard.record.slot import Slot
 
@@ -22,7 +23,6 @@ from nbguard.record.slot import Slot
 # only by the block that they are in, and those quicker than _TRIVIAL_S by their chunk.
 _ALLOWANCE, _WORTH_S, _TRIVIAL_S, _BLOCK = 512, 200e-6, 4e-6, 256
 _write_function, _write_item = (struct.Struct(f"{at[1]}s").pack_into for at in (word.FUNCTION, word.ITEM))
-_catches_faults = False
 
 
 class TaskWatch:
@@ -44,7 +44,7 @@ class TaskWatch:
             except Exception as error:
                 if words[word.PHASE] == word.LOADING:  # some pools catch it, and exit
                     agent.note_fatal(error)
-                error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
+                drop_own_frame(error)
                 raise
             if task is None:
                 words[word.PHASE] = word.DONE
@@ -59,36 +59,42 @@ class TaskWatch:
             if words[word.TASK] >= 0:
                 words[word.PHASE] = word.IDLE
 
-        tasks._reader.recv_bytes = tasks._recv_bytes = received
-        tasks.get, results.put = get_task, put_result
+        install_for_good(registry.WORKER_QUEUES, tasks._reader, "recv_bytes", received)
+        install_for_good(registry.WORKER_QUEUES, tasks, "_recv_bytes", received)
+        install_for_good(registry.WORKER_QUEUES, tasks, "get", get_task)
+        install_for_good(registry.WORKER_QUEUES, results, "put", put_result)
 
     def _pool_task(self, task: tuple[Any, ...]) -> Any:
         job, place, function, arguments, options = task
         self._words[word.TASK], self._words[word.POSITION] = job, place
-        name = name_of(function)
-        if name in ("mapstar", "starmapstar"):
+        is_a_map = libraries.POOL_MAP.is_(function)
+        if is_a_map or libraries.POOL_STARMAP.is_(function):
             ((mapped, chunk),) = arguments
             self._name(name_of(mapped), "")
-            items = self._named(chunk, label if name == "mapstar" else arguments_label)
-            return job, place, function, ((mapped, items),), options
-        if name == "_write_generator_to_queue":  # Hugging Face's datasets.map
+            items = self._named(chunk, label if is_a_map else arguments_label)
+            if items is not chunk:
+                return job, place, function, ((mapped, items),), options
+        elif libraries.DATASETS_SHARD.is_(function):
             self._name(name_of(arguments[2]["function"]), f"shard {arguments[2]['rank']} of the dataset")
         else:
-            self._name(name, arguments_label(arguments) if arguments else "")
+            self._name(name_of(function), arguments_label(arguments) if arguments else "")
         return task
 
     def _executor_task(self, call: Any) -> Any:
         self._words[word.TASK] = call.work_id
-        name = name_of(call.fn)
-        if name == "_process_chunk":
-            self._name(name_of(call.fn.args[0]), "")
-            call.args = (self._named(call.args[0], arguments_label),)
-        elif name in ("BatchedCalls", "_TracebackCapturingWrapper"):  # joblib's
-            batch = getattr(call.fn, "func", call.fn)
-            self._name(name_of(batch.items[0][0]), "")
-            batch.items = self._named(batch.items, lambda each: arguments_label(each[1]))
+        function = call.fn.func if libraries.JOBLIB_WRAPPER.is_(type(call.fn)) else call.fn
+        if type(function) is functools.partial and libraries.EXECUTOR_MAP.is_(function.func):
+            (chunk,) = call.args
+            self._name(name_of(function.args[0]), "")
+            if (items := self._named(chunk, arguments_label)) is not chunk:
+                install_for_good(registry.TASK_ITEMS, call, "args", (items,))
+        elif libraries.JOBLIB_BATCH.is_(type(function)):
+            chunk = function.items
+            self._name(name_of(chunk[0][0]), "")
+            if (items := self._named(chunk, lambda each: arguments_label(each[1]))) is not chunk:
+                install_for_good(registry.TASK_ITEMS, function, "items", items)
         else:
-            self._name(name, arguments_label(call.args) if call.args else "")
+            self._name(name_of(function), arguments_label(call.args) if call.args else "")
         return call
 
     def _name(self, function: str, item: str) -> None:
@@ -102,13 +108,14 @@ class TaskWatch:
         self._words[word.SENT] += 1
 
     def _named(self, items: Sequence[Any], describe: Callable[[Any], str]) -> Any:
-        """The same items, each noted as it is taken."""
+        """The same items, each noted as it is taken if the kernel runs a guard."""
         now = time.perf_counter()
         (function, count, began), self._chunk = self._chunk, (self._function, len(items), now)
         if len(items) == 1:
             self._note(describe(items[0]))
             return items
-        if function == self._function and count > _BLOCK and now - began < count * _TRIVIAL_S:
+        are_trivial = function == self._function and count > _BLOCK and now - began < count * _TRIVIAL_S
+        if are_trivial or not self._words[word.GUARDED]:
             self._note(f"one of {len(items):,} items, beginning with {describe(items[0])}")
             return items
         return itertools.chain.from_iterable(self._blocks(items, describe))
@@ -133,10 +140,9 @@ class TaskWatch:
             before = now
 
 
-def run(slot: Slot | str, process: Any, pooled: bool) -> None:
-    """Stands in for the process's own `run`, and calls that."""
-    global _catches_faults
-    vars(process).pop("run", None)
+def run(slot: Slot | str, process: Any, pooled: bool, hooks: Installer) -> None:
+    """Stands in for the process's own `run`, by one of those `hooks`, and calls that."""
+    hooks.remove()
     if (agent := worker.attach(slot, relay_stderr=False)) is None:
         process.run()
         return
@@ -144,7 +150,6 @@ def run(slot: Slot | str, process: Any, pooled: bool) -> None:
     words[word.PHASE] = word.INIT if pooled else word.LOADING
     if not has_foreign_runtime():
         agent.catch_faults()
-        _catches_faults = True
     if pooled:
         with agent.probe("task"):
             TaskWatch(agent, *process._args[:2])
@@ -153,27 +158,23 @@ def run(slot: Slot | str, process: Any, pooled: bool) -> None:
     except BaseException as error:
         if not isinstance(error, SystemExit) or words[word.TASK] >= 0:
             agent.note_fatal(error)
-        error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
+        drop_own_frame(error)
         raise
     if not pooled or words[word.PHASE] == word.IDLE:
         words[word.PHASE] = word.DONE
 
 
-def await_process(slot_path: str, package: str, pooled: bool) -> None:
+def await_process(slot_path: str, pooled: bool) -> None:
     """In a spawned child, which has yet to receive its Process."""
-    base = importlib.import_module(f"{package}.process").BaseProcess
-    stock = base._bootstrap
+    hooks = Installer()
 
-    def _bootstrap(process: Any, *args: Any, **kwargs: Any) -> Any:
-        base._bootstrap = stock
-        with contextlib.suppress(Exception):
-            vars(process)["run"] = functools.partial(run, slot_path, process, pooled)
-        return stock(process, *args, **kwargs)
+    def wrap(stock: Any) -> Any:
+        def _bootstrap(process: Any, *args: Any, **kwargs: Any) -> Any:
+            with contextlib.suppress(Exception):
+                with_agent = functools.partial(run, slot_path, process, pooled, hooks)
+                hooks.install(registry.PROCESS_AGENT, process, "run", with_agent)
+            return stock(process, *args, **kwargs)
 
-    base._bootstrap = _bootstrap
+        return _bootstrap
 
-
-def leave_faults_to_a_guard() -> None:
-    """This process has turned out to train, and its own record is the better place for them."""
-    if _catches_faults:
-        faulthandler.disable()
+    hooks.install(registry.CHILD_BOOTSTRAP, wrap)

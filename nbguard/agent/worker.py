@@ -17,6 +17,8 @@ from nbguard.agent.inheritance import Inheritance
 from nbguard.agent.sender import SenderWatch
 from nbguard.agent.stacks import StackService
 from nbguard.agent.streams import relay_python_stderr
+from nbguard.hooks import registry
+from nbguard.hooks.installer import install_for_good
 from nbguard.model import codec
 from nbguard.record import slot as word
 from nbguard.record.slot import Slot
@@ -52,12 +54,19 @@ class Agent:
             with self.probe("fault"):
                 self._stacks.catch_faults()
 
+    def leave_faults(self) -> None:
+        if self._stacks:
+            self._stacks.leave_faults()
+
     def note_fatal(self, error: BaseException) -> None:
         with contextlib.suppress(Exception):
             self.slot.note("fatal", error=codec.encode(replace(describe(error), cause=None)))
 
     def equip(self, loop: Callable[..., None], arguments: dict[str, Any], forked: bool) -> None:
         self.slot.words[word.PHASE] = word.INIT
+        if sys.platform != "win32":
+            # torch is about to replace its handlers, and a faulthandler that is on would not put them back.
+            install_for_good(registry.WORKER_NO_CRASH_LOG)
         with self.probe("sender"):
             SenderWatch(self.slot, arguments["data_queue"])
         with self.probe("task"):
@@ -84,17 +93,17 @@ class Agent:
         arguments["init_fn"] = init
 
     def _watch_fetchers(self, loop: Callable[..., None]) -> None:
-        kinds = sys.modules["torch.utils.data.dataloader"]._DatasetKind
-        create = kinds.create_fetcher
+        def wrap(stock: Any) -> Any:
+            def create_fetcher(*args: Any, **kwargs: Any) -> Any:
+                fetcher = stock(*args, **kwargs)
+                if sys._getframe(1).f_code is loop.__code__:  # not a DataLoader inside the dataset
+                    with self.probe("sample"):
+                        watch_fetcher(self.slot, fetcher, self._handles)
+                return fetcher
 
-        def create_fetcher(*args: Any, **kwargs: Any) -> Any:
-            fetcher = create(*args, **kwargs)
-            if sys._getframe(1).f_code is loop.__code__:  # not a DataLoader inside the dataset
-                with self.probe("sample"):
-                    watch_fetcher(self.slot, fetcher, self._handles)
-            return fetcher
+            return create_fetcher
 
-        kinds.create_fetcher = staticmethod(create_fetcher)
+        install_for_good(registry.WORKER_CREATE_FETCHER, wrap)
 
 
 _agent: Agent | None = None
@@ -113,15 +122,24 @@ def attach(slot: Slot | str, relay_stderr: bool) -> Agent | None:
 
 def attach_early(slot_path: str, relay_stderr: bool) -> None:
     """In a spawned worker, before it imports the main script, torch or the dataset."""
-    agent, show = attach(slot_path, relay_stderr), sys.excepthook
+    agent = attach(slot_path, relay_stderr)
     if agent is None:
         return
 
-    def note_and_show(kind: type[BaseException], error: BaseException, traceback: Any) -> None:
-        agent.note_fatal(error)
-        show(kind, error, traceback)
+    def wrap(stock: Any) -> Any:
+        def excepthook(kind: type[BaseException], error: BaseException, traceback: Any) -> None:
+            agent.note_fatal(error)
+            stock(kind, error, traceback)
 
-    sys.excepthook = note_and_show
+        return excepthook
+
+    install_for_good(registry.CHILD_ERROR, wrap)
+
+
+def leave_faults() -> None:
+    """This process has turned out to train, and its own record is the better place for them."""
+    if _agent:
+        _agent.leave_faults()
 
 
 def run(

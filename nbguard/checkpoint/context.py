@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import gc
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -16,6 +15,8 @@ from nbguard.checkpoint.status import Status
 from nbguard.checkpoint.storage.facts import Facts
 from nbguard.checkpoint.storage.runs import Run
 from nbguard.checkpoint.storage.writer import Writer
+from nbguard.hooks import registry
+from nbguard.hooks.installer import installed
 
 T = TypeVar("T")
 
@@ -73,13 +74,10 @@ class Context:
     def undisturbed(self) -> Iterator[None]:
         """With no interrupt, and no garbage collection, which would double the time of a walk."""
         was_working, self.is_working = self.is_working, True
-        was_collecting = gc.isenabled()
-        gc.disable()
         try:
-            yield
+            with installed(registry.NO_COLLECTION):
+                yield
         finally:
-            if was_collecting:
-                gc.enable()
             self.is_working = was_working
 
     def refuse(self, why: str) -> None:

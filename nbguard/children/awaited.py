@@ -28,7 +28,12 @@ class Awaited:
     package: str = ""  # a library that polls its pool
     command: Any = None  # a Popen, or pexpect's like of it
     has_keyboard: bool = False  # Colab shows a box that types into that command
-    endless: bool = True
+    has_limit: bool = False  # it ends by itself
+
+    @property
+    def endless(self) -> bool:
+        """A library that polls its pool notices a death by itself."""
+        return not (self.has_limit or self.package)
 
     def includes(self, future: Any) -> bool:
         conditions = [future._condition, *(waiter.event._cond for waiter in list(future._waiters))]
@@ -69,9 +74,12 @@ def awaited_by(thread: int) -> Awaited:
             case "multiprocessing.synchronize", "wait":
                 found.channel = _self(frame, found)
             case "datasets.utils.py_utils", "iflatmap_unordered":
-                found.package, found.channel, found.endless = "multiprocess", None, False
+                found.package = "multiprocess"
+                found.channel = None
+                found.has_limit = False  # it waits again and again
             case "joblib.parallel", "_retrieve" | "retrieve":
-                found.package, found.endless = "joblib", False
+                found.package = "joblib"
+                found.has_limit = False
             case "subprocess", "wait" | "communicate":
                 found.command = _self(frame, found)
             case "IPython.utils._process_posix", "system":
@@ -85,7 +93,7 @@ def awaited_by(thread: int) -> Awaited:
 
 def _self(frame: FrameType, found: Awaited) -> Any:
     variables = frame.f_locals
-    found.endless &= variables.get("timeout") is None
+    found.has_limit |= variables.get("timeout") is not None
     return variables.get("self")
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import re
 import signal
@@ -13,16 +14,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from nbguard.loader.patches import Patches, Places
-from nbguard.log import logger, optional
+from nbguard.hooks import registry
+from nbguard.hooks.installer import Installer
+from nbguard.log import optional
 from nbguard.model.code import Frame
 from nbguard.probes.sources import origin_of
 
-_PLACES: Places = {
-    "subprocess": (("Popen", "__init__", "start"), ("Popen", "wait", "check"), ("Popen", "poll", "check")),
-    "pexpect.pty_spawn": (("spawn", "_spawn", "start"), ("spawn", "isalive", "check")),
-    "os": (("", "system", "system"), ("", "kill", "kill"), *[("", "killpg", "kill")] * hasattr(os, "killpg")),
-}
 _KILLS = re.compile(r"(?:^|[\s;|&/])(?:p?kill|killall|taskkill|fuser|scancel)\s")
 _TIMES_OUT = re.compile(r"(?:^|[\s;|&/])timeout\s")
 # What a shell prints before it exits with 128 and the signal's number.
@@ -70,16 +67,18 @@ class Commands:
         self._signalled, self._oom_kills, self._pid = signalled, oom_kills, os.getpid()
         self._running: dict[int, Command] = {}
         self.failed: list[Command] = []  # by a signal, or with one of Windows' statuses
-        wrappers = {"start": self._wrap_start, "check": self._wrap_check}
-        wrappers |= {"system": self._wrap_system, "kill": self._wrap_kill}
-        self._patches = Patches(_PLACES, wrappers, lambda error: logger.debug("No tap: %r", error))
+        self._hooks = Installer()
 
     def install(self) -> None:
-        self._patches.install()
+        self._hooks.install(registry.COMMAND_START, self._wrap_start)
+        self._hooks.install(registry.COMMAND_CHECK, self._wrap_check)
+        self._hooks.install(registry.OS_SYSTEM, self._wrap_system)
+        self._hooks.install(registry.OS_KILL, self._wrap_kill)
+        if hasattr(os, "killpg"):
+            self._hooks.install(registry.OS_KILLPG, functools.partial(self._wrap_kill, group=True))
 
     def remove(self) -> None:
-        self._pid = 0  # a wrapper that someone has wrapped in turn stays
-        self._patches.remove()
+        self._hooks.remove()
 
     def sweep(self) -> None:
         """For those in the background, which nobody waits for."""
@@ -163,21 +162,13 @@ class Commands:
                     self._end(noted, status % 2**32 if os.name == "nt" else os.waitstatus_to_exitcode(status))
             return status
 
-        return _in_os(system, stock)
+        return system
 
-    def _wrap_kill(self, stock: Any) -> Any:
-        group = stock.__name__ == "killpg"
-
+    def _wrap_kill(self, stock: Any, group: bool = False) -> Any:
         def kill(pid: Any, number: Any, /) -> None:
             __tracebackhide__ = True
             if number and isinstance(pid, int) and len(self._signalled) < 16 * _MOST:
                 self._signalled[0 if group else max(0, pid)] = number
             stock(pid, number)
 
-        return _in_os(kill, stock)
-
-
-def _in_os(wrapper: Any, stock: Any) -> Any:
-    """So that it pickles as the function that it stands for."""
-    wrapper.__module__, wrapper.__name__, wrapper.__qualname__ = "os", stock.__name__, stock.__name__
-    return wrapper
+        return kill

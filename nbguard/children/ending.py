@@ -52,9 +52,10 @@ def end_children(records: Path, doomed: set[int], ended: set[int]) -> None:
     doomed = family(*doomed)
     for folder in reading.folders(records):
         with contextlib.suppress(psutil.Error, OSError, ValueError):
-            owner = reading.Record(folder).owner
+            record = reading.Record(folder)
+            owner = record.owner
             process = psutil.Process(owner.pid)
-            if owner.alive and owner.pid in doomed:
+            if record.owner_lives and owner.pid in doomed:
                 ended.add(owner.pid)
                 victims += [*process.children(recursive=True), process]
     for process in victims:

@@ -8,12 +8,12 @@ import contextlib
 import os
 import sys
 import time
-import types
 import weakref
 from typing import Any
 
 import psutil
 
+from nbguard.agent import libraries
 from nbguard.loader.worker_handle import WorkerHandle
 from nbguard.model.children import CrewKind
 from nbguard.record import slot as word
@@ -24,11 +24,11 @@ MOST_EQUIPPED, MOST_KNOWN, MOST_DEAD = 48, 256, 64
 
 def kind_of(process: Any) -> CrewKind:
     target = vars(process).get("_target")
-    if type(target) is not types.FunctionType:
-        return "process"
-    if target.__name__ in ("worker", "clean_worker") and "multiprocess" in str(target.__module__):
+    if libraries.POOL_WORKER.is_(target) or libraries.TORCH_POOL_WORKER.is_(target):
         return "pool"
-    return "executor" if target.__name__ == "_process_worker" else "process"
+    if libraries.EXECUTOR_WORKER.is_(target):
+        return "executor"
+    return "process"
 
 
 class HelperHandle(WorkerHandle):
@@ -64,6 +64,14 @@ class HelperHandle(WorkerHandle):
     @property
     def job(self) -> int | None:
         return self.words[word.TASK] if self.phase == "loading" and self.words[word.TASK] >= 0 else None
+
+    def set_guarded(self, on: bool) -> None:
+        with self._lock:
+            if self._slot:
+                self._slot.words[word.GUARDED] = on
+
+    def _identify(self) -> None:
+        """It is never signalled from here."""
 
     def _check_life(self) -> None:
         popen = self.process
@@ -106,12 +114,10 @@ def sweep() -> None:
                 dead.append(handle)
 
 
-def _forget() -> None:
+def forget() -> None:
     """A forked child has none of them. To free them would copy their pages."""
     global living, dead, _inherited
     _inherited, living, dead = (living, dead), {}, collections.deque(maxlen=MOST_DEAD)
 
 
 _inherited: object = None
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget)

@@ -5,17 +5,18 @@ from __future__ import annotations
 import itertools
 import sys
 import threading
+import traceback
 import types
 from dataclasses import dataclass, field
 from typing import Any
 
-from nbguard.agent.objects import is_a
+from nbguard.agent import libraries
 from nbguard.children.awaited import Awaited
 from nbguard.model.children import CrewKind
 
 _MOST_PENDING = 1024  # of an executor's futures, to look among for those that are awaited
-_RESTING = {"_handle_tasks", "_send", "_send_bytes", "_recv", "_recv_bytes", "select", "_exhaustive_wait"}
-_MANAGER = "_ExecutorManagerThread"
+_PIPES = ("multiprocessing.connection", "multiprocess.connection", "selectors")
+_HANDLERS = (libraries.POOL_WORKER_HANDLER, libraries.POOL_TASK_HANDLER, libraries.POOL_RESULT_HANDLER)
 
 
 @dataclass
@@ -40,45 +41,52 @@ class RunningPool:
     @property
     def at_rest(self) -> bool:
         """Its own threads wait for work or for a worker, and run none of the user's code."""
-        frames = sys._current_frames()
-        try:
-            tops = [frames[thread.ident].f_code.co_name for thread in self.threads if thread.ident in frames]
-        finally:
-            frames.clear()
-        return self.kind == "pool" and set(tops) <= _RESTING
+        return self.kind == "pool" and all(map(_is_at_rest, self.threads))
 
 
-def _function(thread: threading.Thread) -> str:
+def _target(thread: threading.Thread) -> Any:
     target = vars(thread).get("_target")
-    target = target.__func__ if type(target) is types.MethodType else target
-    ours = type(target) is types.FunctionType and str(target.__module__).startswith("multiprocess")
-    return str(getattr(target, "__name__", "")) if ours else ""
+    return target.__func__ if type(target) is types.MethodType else target
+
+
+def _is_at_rest(handler: threading.Thread) -> bool:
+    """It is in nothing but its own loop and a pipe: neither in the iterable of tasks, nor in a callback."""
+    top, target = sys._current_frames().get(handler.ident or 0), _target(handler)
+    if top is None or target is None:
+        return True
+    for frame, _ in traceback.walk_stack(top):
+        if frame.f_code is target.__code__:
+            return True
+        is_a_wait = frame.f_globals is target.__globals__ and frame.f_code.co_name == "_wait_for_updates"
+        if not (is_a_wait or frame.f_globals.get("__name__") in _PIPES):
+            return False
+    return False
+
+
+def _multiprocessing_pools(threads: list[threading.Thread]) -> list[RunningPool]:
+    handlers = {
+        thread: vars(thread).get("_args", ())
+        for thread in threads
+        if any(known.is_(_target(thread)) for known in _HANDLERS)
+    }
+    pools = []
+    for thread, arguments in handlers.items():
+        is_the_first = libraries.POOL_WORKER_HANDLER.is_(_target(thread))
+        if is_the_first and arguments and hasattr(arguments[6], "_reader"):  # else a ThreadPool
+            jobs, _, _, _, size, processes, queue = arguments[:7]
+            own = [each for each, given in handlers.items() if any(value is jobs for value in given)]
+            pools.append(RunningPool("pool", queue, jobs, list(processes), size, own))
+    return pools
+
+
+def _executor(manager: threading.Thread) -> RunningPool:
+    state = vars(manager)
+    processes = list(state["processes"].values())
+    jobs = state["pending_work_items"]
+    return RunningPool("executor", state["call_queue"], jobs, processes, len(processes), [manager])
 
 
 def running_pools() -> list[RunningPool]:
-    pools, threads = [], threading.enumerate()
-    handlers = [(t, name, vars(t).get("_args", ())) for t in threads if (name := _function(t))]
-    for _, name, arguments in handlers:
-        if name == "_handle_workers" and arguments and hasattr(arguments[6], "_reader"):  # else a ThreadPool
-            jobs, _, _, _, size, processes, queue = arguments[:7]
-            own = [thread for thread, _, given in handlers if any(each is jobs for each in given)]
-            pools.append(RunningPool("pool", queue, jobs, list(processes), size, own))
-    for thread in threads:
-        if (
-            is_a(thread, "concurrent", _MANAGER)
-            or is_a(thread, "joblib", _MANAGER)
-            or is_a(thread, "loky", _MANAGER)
-        ):
-            state = vars(thread)
-            processes = list(state["processes"].values())
-            pools.append(
-                RunningPool(
-                    "executor",
-                    state["call_queue"],
-                    state["pending_work_items"],
-                    processes,
-                    len(processes),
-                    [thread],
-                )
-            )
-    return pools
+    threads = threading.enumerate()
+    managers = filter(libraries.EXECUTOR_MANAGER.is_class_of, threads)
+    return [*_multiprocessing_pools(threads), *map(_executor, managers)]

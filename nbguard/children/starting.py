@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
+import itertools
 import os
 import sys
 import threading
@@ -12,27 +13,24 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from nbguard.agent import shipped, tasks
+from nbguard.agent import libraries, tasks
+from nbguard.agent.cell_globals import main_namespace
 from nbguard.agent.labels import name_of
 from nbguard.children import helpers, traps
 from nbguard.children.helpers import HelperHandle
-from nbguard.children.task_shipping import TaskShipment
-from nbguard.loader import shipping
+from nbguard.children.shipping.shipper import Shipper
+from nbguard.hooks import registry
+from nbguard.hooks.installer import Installer
 from nbguard.loader.launch import BootingName
-from nbguard.loader.patches import Patches, Places
-from nbguard.log import logger, optional
+from nbguard.log import optional
 from nbguard.probes.sources import origin_of
+from nbguard.record import slot as word
 from nbguard.record.slot import Slot
 
-_METHODS = (
-    ("BaseProcess", "start", "start"),
-    ("BaseProcess", "terminate", "end"),
-    ("BaseProcess", "kill", "end"),
-)
-_PLACES: Places = {"multiprocessing.process": _METHODS, "multiprocess.process": _METHODS}
 _LOCKS = type(threading.Lock()), type(threading.RLock())
 _SWEEP_EVERY_S = 0.02
 _BRIEF_S, _BRIEF_TRIALS = 1.0, 4  # a guard of its own costs a child some 15 ms, which only such trials notice
+_MOST_VARIABLES = 1000  # at each end of the namespace, so that a start costs the same however many there are
 
 
 def _start_method(process: Any, package: str) -> str:
@@ -42,7 +40,7 @@ def _start_method(process: Any, package: str) -> str:
 
 def _is_launched(process: Any) -> bool:
     """By torch's `start_processes`, whose own target takes the user's function as its first argument."""
-    return getattr(vars(process).get("_target"), "__module__", None) == "torch.multiprocessing.spawn"
+    return libraries.TORCH_LAUNCHED.is_(vars(process).get("_target"))
 
 
 def _runs_the_users_work(process: Any, package: str, caller: str) -> bool:
@@ -52,46 +50,52 @@ def _runs_the_users_work(process: Any, package: str, caller: str) -> bool:
     return _is_launched(process) and _start_method(process, package) == "fork"
 
 
-def _held_locks() -> tuple[str, ...]:
-    variables = list(shipped.main_namespace().items())
-    return tuple(
-        name for name, lock in variables if type(lock) in _LOCKS and repr(lock).startswith("<locked")
-    )
+def _oldest_and_newest_variables() -> dict[str, Any]:
+    variables = main_namespace().items()
+    oldest = dict(itertools.islice(variables, _MOST_VARIABLES))
+    return oldest | dict(itertools.islice(reversed(variables), _MOST_VARIABLES))
+
+
+def _held_locks(variables: dict[str, Any]) -> tuple[str, ...]:
+    locks = ((name, value) for name, value in variables.items() if type(value) in _LOCKS)
+    return tuple(name for name, lock in locks if repr(lock).startswith("<locked"))
+
+
+def _channels(process: Any, variables: dict[str, Any]) -> list[Any]:
+    """The queues, pipes and events that it could know of."""
+    known = [*process._args, *process._kwargs.values(), *variables.values()]
+    kinds = {kind for kind in set(map(type, known)) if str(kind.__module__).startswith("multiprocess")}
+    return [each for each in known if type(each) in kinds]
 
 
 class Starter:
-    def __init__(self, new_slot: Callable[[], Slot | None], may_ship: Callable[[], bool]) -> None:
-        self._new_slot, self._may_ship = new_slot, may_ship
-        self.shipments: list[TaskShipment] = []
-        self._pid, self._swept_at = os.getpid(), 0.0
+    def __init__(self, new_slot: Callable[[], Slot | None], shipper: Shipper, is_guarded: bool) -> None:
+        self._new_slot = new_slot
+        self._shipper = shipper
+        self._is_guarded = is_guarded
+        self._pid = os.getpid()
+        self._swept_at = 0.0
         self._trials: collections.deque[tuple[float, HelperHandle]] = collections.deque(maxlen=16)
         self._spare: Slot | None = None
-        wrappers = {"start": self._wrap_start, "end": _wrap_end}
-        self._patches = Patches(_PLACES, wrappers, lambda error: logger.debug("No Process tap: %r", error))
+        self._hooks = Installer()
 
     def install(self) -> None:
-        self._patches.install()
+        self._hooks.install(registry.PROCESS_START, self._wrap_start)
+        self._hooks.install(registry.PROCESS_END, _wrap_end)
+        self._tell_workers(self._is_guarded)
 
     def remove(self) -> None:
-        self._pid = 0  # a wrapper that someone has wrapped in turn stays
-        self._patches.remove()
+        self._hooks.remove()
+        self._tell_workers(False)
         self._trials.clear()
         spare, self._spare = self._spare, None
         if spare:
             spare.remove()
 
-    def ship_to(self, queue: Any) -> TaskShipment | None:
-        """To a spawned pool, by its queue of tasks, for as long as it runs. With None, to one Process."""
-        known: Any = None if queue is None else shipping.standing.get(queue._writer)
-        if known is None and not (self._may_ship() and shipping.in_a_notebook()):
-            return None
-        shipment: TaskShipment = known or TaskShipment()
-        if queue is not None:
-            shipping.standing[queue._writer] = shipment
-            shipping.update_hook()
-        if shipment not in self.shipments:
-            self.shipments = [*self.shipments[-7:], shipment]
-        return shipment
+    def _tell_workers(self, is_guarded: bool) -> None:
+        if self._is_guarded:
+            for handle in list(helpers.living.values()):
+                handle.set_guarded(is_guarded)
 
     def _wrap_start(self, stock: Any) -> Any:
         package = stock.__module__.partition(".")[0]
@@ -105,7 +109,6 @@ class Starter:
                         self._equip(process, package, undo)
                 stock(process)
 
-        start.__module__ = stock.__module__
         return start
 
     def _trials_are_brief(self) -> bool:
@@ -121,7 +124,7 @@ class Starter:
     def _prepare_for_the_next(self) -> None:
         """While this trial runs, so that the cell does not wait for it."""
         self._sweep()
-        if self._pid and not self._spare and len(helpers.living) < helpers.MOST_EQUIPPED:
+        if self._hooks and not self._spare and len(helpers.living) < helpers.MOST_EQUIPPED:
             self._spare = self._new_slot()
 
     def _equip(self, process: Any, package: str, undo: contextlib.ExitStack) -> None:
@@ -129,25 +132,27 @@ class Starter:
             return
         kind, method = helpers.kind_of(process), _start_method(process, package)
         if brief := kind == "process" and method == "fork" and self._trials_are_brief():
-            undo.callback(setattr, traps, "next_grace", 0)
-            traps.next_grace = _BRIEF_S
+            undo.callback(traps.set_next_grace, 0)
+            traps.set_next_grace(_BRIEF_S)
         else:
             self._sweep()
-        queue, pooled = None if kind == "process" else process._args[0], kind != "process"
+        pooled = kind != "process"
+        queue = process._args[0] if pooled else None
         # joblib and multiprocess send definitions themselves.
-        ships = package == "multiprocessing" and method in ("spawn", "forkserver")
-        if ships and (shipment := self.ship_to(queue)):
-            undo.enter_context(shipment.open())
+        if package == "multiprocessing" and method in ("spawn", "forkserver"):
+            if pooled:
+                self._shipper.ship_to_pool(queue)
+            else:
+                undo.enter_context(self._shipper.shipping_to_a_process())
         if len(helpers.living) >= helpers.MOST_KNOWN:
             return
         slot, self._spare = self._spare, None
         slot = slot or (self._new_slot() if len(helpers.living) < helpers.MOST_EQUIPPED else None)
         function = process._args[0] if _is_launched(process) else vars(process).get("_target")
         target = "" if pooled else name_of(function or type(process))
-        held = _held_locks() if method == "fork" else ()
-
-        known = [*process._args, *process._kwargs.values(), *shipped.main_namespace().values()] * (not pooled)
-        channels = [each for each in known if str(type(each).__module__).startswith("multiprocess")]
+        variables = _oldest_and_newest_variables()
+        held = _held_locks(variables) if method == "fork" else ()
+        channels = [] if pooled else _channels(process, variables)
 
         def enrol() -> None:
             if process._popen is None:  # it failed to start
@@ -164,13 +169,22 @@ class Starter:
             return None
 
         undo.callback(enrol)
-        if slot and method == "fork":
-            undo.callback(vars(process).pop, "run", None)
-            vars(process)["run"] = functools.partial(tasks.run, slot, process, pooled)
-        elif slot:
-            undo.callback(setattr, process, "_name", process._name)
-            process._name = name = BootingName(process._name)
-            name.slot_path, name.helper = slot.path, (package, pooled)
+        if slot:
+            slot.words[word.GUARDED] = self._is_guarded
+            hooks = Installer()
+            undo.callback(hooks.remove)
+            _give_an_agent(process, method, slot, pooled, hooks)
+
+
+def _give_an_agent(process: Any, method: str, slot: Slot, pooled: bool, hooks: Installer) -> None:
+    if method == "fork":
+        with_agent = functools.partial(tasks.run, slot, process, pooled, hooks)
+        hooks.install(registry.PROCESS_AGENT, process, "run", with_agent)
+    else:
+        name = BootingName(process._name)
+        name.slot_path = slot.path
+        name.pooled = pooled
+        hooks.install(registry.PROCESS_AGENT, process, "_name", name)
 
 
 def _wrap_end(stock: Any) -> Any:

@@ -9,82 +9,63 @@ a guard of its own. Every child imports this module, so it imports little.
 from __future__ import annotations
 
 import contextlib
-import functools
 import os
 import sys
 import time
 from collections.abc import Callable
-from types import ModuleType
 from typing import Any
 
-from nbguard.loader.importhook import WhenImported
+from nbguard.hooks import registry
+from nbguard.hooks.installer import Installer
+from nbguard.hooks.process import SITE_FOLDER
 
-VARIABLE = "NBGUARD_RECORD"
-_SITE = os.path.join(os.path.dirname(os.path.abspath(__file__)), "site")
+VARIABLE = registry.RECORD_VARIABLE.name
 
-_undo: list[Callable[[], object]] = []
+_traps = Installer()
 _start_guard: Callable[[], object] = object
 _unguarded_until = 0.0  # by time.monotonic
 cell_label: Callable[[str], str] | None = None  # a forked child runs the kernel's cells
 next_grace = 0.0  # for the child that is being forked
 
 
-def announce(record: str) -> Callable[[], None]:
-    """Gives the function that takes it back, whatever the cell has done to PYTHONPATH meanwhile."""
-    before = {name: os.environ.get(name) for name in (VARIABLE, "PYTHONPATH")}
-    path = os.pathsep.join(filter(None, [_SITE, before["PYTHONPATH"]]))
-    os.environ.update({VARIABLE: record, "PYTHONPATH": path})
+def announce(record: str, hooks: Installer) -> None:
+    """Set the variables that lead child processes to this record."""
+    hooks.install(registry.RECORD_VARIABLE, record)
+    hooks.install(registry.PYTHON_PATH, SITE_FOLDER)
 
-    def withdraw() -> None:
-        if (now := os.environ.get("PYTHONPATH")) != path:
-            before["PYTHONPATH"] = now and os.pathsep.join(
-                part for part in now.split(os.pathsep) if part != _SITE
-            )
-        for name, value in before.items():
-            if value is None:
-                os.environ.pop(name, None)
-            else:
-                os.environ[name] = value
 
-    return withdraw
+def set_next_grace(seconds: float) -> None:
+    global next_grace
+    next_grace = seconds
 
 
 def await_training(start_guard: Callable[[], None], grace: float = 0) -> None:
     """For `grace` seconds, a loader with no workers is not worth a guard."""
     global _start_guard, _unguarded_until
     _unguarded_until = time.monotonic() + grace
-    if _undo or VARIABLE not in os.environ:
+    if _traps or VARIABLE not in os.environ:
         return
     _start_guard = start_guard
-    hooks = [
-        WhenImported("torch.utils.data.dataloader", lambda module: _trap(module.DataLoader, "__iter__")),
-        WhenImported("torch.distributed.distributed_c10d", _trap_joining),
-        WhenImported("torch.distributed.elastic.multiprocessing.errors", _overhear_launcher),
-    ]
-    _undo.extend(hook.cancel for hook in hooks)
+    _traps.install(registry.FIRST_LOADER, _wrap_iter, _ignore)
+    _traps.install(registry.FIRST_PROCESS_GROUP, _wrap_joining, _ignore)
+    _traps.install(registry.RANK_FAILURE, _wrap_failure, _ignore)
 
 
-def _trap_joining(c10d: ModuleType) -> None:
-    """`init_process_group` is imported by name everywhere, so the traps are on what it calls."""
-    _trap(c10d, "rendezvous")
-    _trap(c10d, "_new_process_group_helper")
+def _ignore(error: Exception) -> None:
+    """This torch lacks the function, and the child has nobody to tell."""
 
 
-def _overhear_launcher(errors: ModuleType) -> None:
+def _wrap_failure(stock: Any) -> Any:
     """A rank that is killed can say nothing, and only torchrun knows that it was the first to go."""
-    failure: Any = getattr(errors, "ProcessFailure", object)
-    if (stock := vars(failure).get("__post_init__")) is None:
-        return
 
-    def noted(self: Any) -> None:
-        stock(self)
+    def __post_init__(failure: Any) -> None:
+        stock(failure)
         with contextlib.suppress(Exception):
             from nbguard.record.flight import note_exit
 
-            note_exit(os.environ[VARIABLE], self.pid, self.exitcode)
+            note_exit(os.environ[VARIABLE], failure.pid, failure.exitcode)
 
-    failure.__post_init__ = noted
-    _undo.append(lambda: setattr(failure, "__post_init__", stock))
+    return __post_init__
 
 
 def _too_early(process: object, arguments: tuple[object, ...]) -> bool:
@@ -102,30 +83,35 @@ def _in_grace(arguments: tuple[object, ...]) -> bool:
     return alone and time.monotonic() < _unguarded_until
 
 
-def _trap(owner: type | ModuleType, name: str) -> None:
-    if (stock := vars(owner).get(name)) is None:
+def _spring(arguments: tuple[object, ...]) -> None:
+    """Remove the traps and start the guard, unless it is too soon for one."""
+    processes = sys.modules.get("multiprocessing")
+    process = processes and processes.current_process()
+    if _too_early(process, arguments) or _in_grace(arguments):
         return
+    _traps.remove()
+    with contextlib.suppress(Exception):
+        if not (process and process.daemon):
+            _start_guard()
 
-    @functools.wraps(stock)
-    def sprung(*args: object, **kwargs: object) -> object:
+
+def _wrap_joining(stock: Any) -> Any:
+    def join(*args: object, **kwargs: object) -> object:
         __tracebackhide__ = True
-        processes = sys.modules.get("multiprocessing")
-        process = processes and processes.current_process()
-        # With no `_undo`, somebody has wrapped this in turn.
-        if not _undo or _too_early(process, args) or _in_grace(args):
-            return stock(*args, **kwargs)
-        in_place = vars(owner)[name] is sprung
-        while _undo:
-            _undo.pop()()
-        with contextlib.suppress(Exception):
-            if not (process and process.daemon):
-                _start_guard()
-        return (vars(owner)[name] if in_place else stock)(*args, **kwargs)
+        _spring(args)
+        return stock(*args, **kwargs)
 
-    setattr(owner, name, sprung)
+    return join
 
-    def remove() -> None:
-        if vars(owner)[name] is sprung:
-            setattr(owner, name, stock)
 
-    _undo.append(remove)
+def _wrap_iter(stock: Any) -> Any:
+    def __iter__(loader: Any) -> object:
+        __tracebackhide__ = True
+        loaders = sys.modules["torch.utils.data.dataloader"].DataLoader
+        was_outermost = getattr(loaders.__iter__, "func", None) is __iter__
+        _spring((loader,))
+        if was_outermost and not _traps:  # so that the new guard's own wrapper sees this call too
+            return loaders.__iter__(loader)
+        return stock(loader)
+
+    return __iter__

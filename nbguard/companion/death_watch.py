@@ -59,23 +59,33 @@ def _wait(kernel: int, handle: int | None, folder: str) -> dict[str, Any]:
             return {}
         _winapi.WaitForSingleObject(handle, _winapi.INFINITE)
         return {"exit_code": _winapi.GetExitCodeProcess(handle)}
-    if sys.platform == "linux":
-        with contextlib.suppress(ImportError, OSError, ValueError):
-            _watch_for_freezes(
-                kernel, handle, RingFile(os.path.join(folder, layout.JOURNAL), writable=False).words
-            )
-    while os.getppid() == kernel:
-        time.sleep(0.05 if sys.platform == "linux" else 0.5)
+    if sys.platform != "linux":
+        exited = select.kevent(kernel, select.KQ_FILTER_PROC, select.KQ_EV_ADD, select.KQ_NOTE_EXIT)
+        with contextlib.suppress(ProcessLookupError):
+            select.kqueue().control([exited], 1)
+        return {}
+    with contextlib.suppress(ImportError, OSError, ValueError):
+        journal = RingFile(os.path.join(folder, layout.JOURNAL), writable=False)
+        _watch_for_freezes(kernel, handle, journal.words)
+    while _outlives_a_pause(kernel, handle):
+        pass
     return _read_zombie(kernel) or _read_handle(handle)
+
+
+def _lives(kernel: int) -> bool:
+    try:
+        return proc.stat(kernel).state not in ("Z", "X")
+    except (OSError, IndexError):
+        return False
 
 
 def _outlives_a_pause(kernel: int, ending: int | None) -> bool:
     if ending is not None:
-        return os.getppid() == kernel and not select.select([ending], [], [], _LOOK_EVERY_S)[0]
+        return not select.select([ending], [], [], _LOOK_EVERY_S)[0]
     until = time.monotonic() + _LOOK_EVERY_S
-    while os.getppid() == kernel and time.monotonic() < until:
+    while _lives(kernel) and time.monotonic() < until:
         time.sleep(0.05)
-    return os.getppid() == kernel
+    return _lives(kernel)
 
 
 def _watch_for_freezes(kernel: int, ending: int | None, pulse: memoryview) -> None:

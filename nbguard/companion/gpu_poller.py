@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from typing import Any
 
 from nbguard.model import codec
 from nbguard.model.gpu import Gpu
@@ -16,6 +17,12 @@ from nbguard.record.notes import Notes
 
 EVERY_S = 1.0
 _IDLE_S = 5.0  # after this long between guards, Xid events that have queued up are another program's
+
+
+def _encoded(gpu: Gpu) -> dict[str, Any]:
+    """Only the kernel can tell which processes are its own, so all are listed, in as few bytes as will do."""
+    users = [{"pid": user.pid, "memory": user.memory} for user in gpu.users]
+    return {**codec.encode(replace(gpu, users=())), "users": users}
 
 
 class GpuPoller:
@@ -61,7 +68,7 @@ class GpuPoller:
                 self._run, self._ecc, self._xids, self._throttled_since = run, {}, [], {}
                 xids = xids if time.monotonic() - last < _IDLE_S else []
             self._xids, last = list(dict.fromkeys(self._xids + xids))[:32], time.monotonic()
-            self._notes.note("gpus", at=at, gpus=[codec.encode(self._in_run(gpu, last)) for gpu in gpus])
+            self._notes.note("gpus", at=at, gpus=[_encoded(self._in_run(gpu, last)) for gpu in gpus])
             time.sleep(EVERY_S)
 
     def _in_run(self, gpu: Gpu, now: float) -> Gpu:

@@ -2,17 +2,9 @@
 
 from __future__ import annotations
 
-import os
 from dataclasses import dataclass
 
-
-def identity(descriptor: int) -> tuple[int, int, int] | None:
-    """Windows numbers neither pipes nor consoles, so the kind of file counts too."""
-    try:
-        status = os.fstat(descriptor)
-    except OSError:
-        return None
-    return status.st_mode, status.st_dev, status.st_ino
+from nbguard.hooks.process import identity
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ import contextlib
 import os
 import queue
 import re
+import signal
 import sys
 import threading
 import time
@@ -23,7 +24,17 @@ from collections.abc import Callable
 
 from nbguard.companion.death_watch import await_death, hold
 from nbguard.companion.gpu_poller import GpuPoller
-from nbguard.record.layout import BEGIN_AT, BEGUN, BURST_AT, END_AT, ENDED, GPU, HEARD_AT, PASSED_ON
+from nbguard.record.layout import (
+    BEGIN_AT,
+    BEGUN,
+    BURST_AT,
+    COMPANION,
+    END_AT,
+    ENDED,
+    GPU,
+    HEARD_AT,
+    PASSED_ON,
+)
 from nbguard.record.notes import Notes
 from nbguard.record.ring import RingFile
 
@@ -118,12 +129,24 @@ def _leave_with(kernel: int, handle: int | None, folder: str) -> None:
         os._exit(0)
 
 
+def _detach(ring: RingFile) -> None:
+    """Go on in an orphan. As the kernel's child, it would keep a cell's `os.wait()` waiting for ever."""
+    if sys.platform != "win32" and (pid := os.fork()):
+        ring.words[COMPANION] = pid
+        os._exit(0)
+    ring.words[COMPANION] = os.getpid()
+
+
 def main(ring_path: str, kernel: str) -> None:
+    # A front end or a scheduler may send these to the kernel's whole family. It ends when the kernel has.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)  # noqa: TID251  (this process is our own)
     if sys.platform == "win32":
         import msvcrt
 
         msvcrt.setmode(0, os.O_BINARY)
     folder, ring = os.path.dirname(ring_path), RingFile(ring_path)
+    _detach(ring)
     pump, words = Pump(0, ring, terminal=sink(2), former=sink(1)), ring.words
     with contextlib.suppress(OSError):
         gpus = GpuPoller(

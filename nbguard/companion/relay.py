@@ -4,25 +4,23 @@ from __future__ import annotations
 
 import codecs
 import contextlib
-import importlib.machinery
 import os
-import subprocess
-import sys
 import threading
 import time
-from pathlib import Path
-from typing import Any
 
 import psutil
 
-from nbguard.companion import main
-from nbguard.companion.kernel_stderr import KernelStderr, identity
+from nbguard.companion import launching, main
+from nbguard.companion.kernel_stderr import KernelStderr
+from nbguard.hooks import registry
+from nbguard.hooks.installer import Installer
+from nbguard.hooks.process import identity
 from nbguard.record import layout
 from nbguard.record.ring import RingFile
 
-_LAUNCH = "import sys; sys.path += sys.argv[3:]; "
-_LAUNCH += "from nbguard.companion.main import main; main(*sys.argv[1:3])"
 _END_S = 2.0  # the longest that a cell waits for the companion
+_LAUNCH_S = 10.0
+_LOOK_EVERY_S = 0.5  # whether the companion runs
 _FLUSH_S = 0.05  # the same for a cell with no guard, whose text arrives later if not by then
 _PAUSE_S, _LASTING_S, _TRIES = 0.2, 10.0, 4  # before a companion is replaced; and when to give that up
 _MOST_READ = 128 * 1024  # bytes a tick; of a flood, only the newest are looked at
@@ -41,55 +39,48 @@ class StderrRelay:
         self._terminal = os.dup(terminal) if self.captures or not stderr or terminal != 2 else _nowhere()
         self._former = os.dup(2 if self.captures else self._terminal)
         self._leads_back, self._flushes = self.captures, 0
-        self._saved: int | None = None
+        self._diversion = Installer()
         self._guards, self._open = 0, False
         self._cursor: int | None = None
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self.skipped = 0  # bytes of this guard's that came too fast to read
         self.replaced = self._failures = 0  # companions that died; and early deaths in a row
         self._closed, self._restoring = threading.Event(), False
-        self.companion, self.has_companion = self._launch(), True
+        self.companion: psutil.Process | None = None
+        self.has_companion = True
+        self._launched = threading.Event()
         self._standby = threading.Thread(target=self._stand_by, name="nbguard-standby", daemon=True)
         self._standby.start()
+        self._launched.wait(_LAUNCH_S)  # so that the cell does not find the launcher among its children
 
     @property
     def captures(self) -> bool:
         """Not while the user has sent descriptor 2 somewhere of their own."""
         return self._stderr is not None and identity(2) in (self._stderr.usual, identity(self.pipe))
 
-    def _launch(self) -> subprocess.Popen[bytes] | None:
-        package_root = str(Path(__file__).parents[2])
-        binding = importlib.machinery.PathFinder.find_spec("pynvml")
-        folders = [package_root, *([str(Path(binding.origin).parent)] if binding and binding.origin else [])]
-        # On Windows a virtual environment's python.exe is only a launcher for this one.
-        python = (
-            getattr(sys, "_base_executable", sys.executable) if sys.platform == "win32" else sys.executable
-        )
-        try:
-            return subprocess.Popen(
-                [python, "-I", "-S", "-c", _LAUNCH, self._ring.path, str(os.getpid()), *folders],
-                stdin=self._source,
-                stdout=self._former,
-                stderr=self._terminal,
-                cwd=package_root,
-                start_new_session=True,  # Jupyter interrupts and kills the kernel's whole group
-                creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
-            )
-        except OSError:
-            return None
+    def _launch(self) -> None:
+        self.companion = launching.launch(self._ring, self._source, self._former, self._terminal)
+        self._launched.set()
+
+    def _keep_running(self, companion: psutil.Process) -> None:
+        """Until it ends. While it is suspended the pipe fills, and then every write to stderr blocks."""
+        while launching.resume(companion):
+            if self._closed.wait(_LOOK_EVERY_S):
+                time.sleep(0.005)
 
     def _stand_by(self) -> None:
+        self._launch()
         while self.companion:
             began = time.monotonic()
-            _keep_running(self.companion)
+            self._keep_running(self.companion)
             self._failures = (self._failures + 1) * (time.monotonic() - began < _LASTING_S)
             asked, self._restoring = self._restoring, False
-            # The pause lets a kernel that is shutting down, and ends its children, see that it has none.
+            # On Windows, the pause lets a kernel that is shutting down see that it has no child left.
             if self._closed.wait(_PAUSE_S) or self._failures >= _TRIES:
                 break
             with contextlib.suppress(OSError):
                 self._ring.restore()
-            self.companion = self._launch()
+            self._launch()
             self.replaced += bool(self.companion) and not asked
         self.has_companion = False
         terminal, former = main.sink(self._terminal), main.sink(self._former)
@@ -128,9 +119,8 @@ class StderrRelay:
 
     def _divert(self) -> None:
         if self.captures:
-            self._saved = os.dup(2)
-            _point_console_at(self._terminal)
-            os.dup2(self.pipe, 2)
+            self._diversion.install(registry.WINDOWS_CONSOLE, self._terminal)
+            self._diversion.install(registry.STDERR, 2, self.pipe)
 
     def read(self) -> str:
         words = self._ring.words
@@ -149,12 +139,7 @@ class StderrRelay:
 
     def end(self) -> None:
         """Restore descriptor 2."""
-        saved, self._saved = self._saved, None
-        if saved is not None:
-            if identity(2) == identity(self.pipe):  # else the cell has had its own plans for it
-                os.dup2(saved, 2)
-            os.close(saved)
-            _point_console_at(2)
+        self._diversion.remove()
         if self._open:
             self._open = False
             os.write(self.pipe, main.END)
@@ -172,7 +157,7 @@ class StderrRelay:
         """End the companion. The standby thread serves any worker that still holds the pipe."""
         self.end()
         self._closed.set()
-        if self.companion and self.companion.poll() is None:
+        if self.has_companion:
             os.write(self.pipe, main.QUIT)
         os.close(self.pipe)
         self._standby.join(0.5)
@@ -180,24 +165,3 @@ class StderrRelay:
 
 def _nowhere() -> int:
     return os.open(os.devnull, os.O_WRONLY)
-
-
-def _keep_running(process: subprocess.Popen[bytes]) -> None:
-    """Until it ends. While it is suspended the pipe fills, and then every write to stderr blocks."""
-    while process.poll() is None:
-        with contextlib.suppress(psutil.Error, OSError):
-            psutil.Process(process.pid).resume()
-        with contextlib.suppress(ChildProcessError, subprocess.TimeoutExpired):
-            if sys.platform == "linux":
-                os.waitid(os.P_PID, process.pid, os.WEXITED | os.WSTOPPED | os.WNOWAIT)
-            else:
-                process.wait(1)
-
-
-def _point_console_at(descriptor: int) -> None:
-    """On Windows, a stream that was opened on a console fails once its descriptor is a pipe."""
-    buffer = getattr(sys.__stderr__, "buffer", None)
-    raw: Any = getattr(buffer, "raw", buffer)  # under PYTHONUNBUFFERED there is nothing between
-    if type(raw).__name__ == "_WindowsConsoleIO":
-        with contextlib.suppress(OSError, ValueError):
-            raw.__init__(descriptor, "w", closefd=False)

@@ -17,8 +17,12 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import IO, Any
 
+import psutil
+
 from nbguard.culprit import isolation
 from nbguard.culprit.samples import Unreadable
+from nbguard.hooks import registry
+from nbguard.hooks.installer import install_for_good
 from nbguard.loader.recent import Source
 
 FORK_DEADLINE_S, SPAWN_DEADLINE_S = 10.0, 40.0
@@ -71,15 +75,15 @@ def pose_as_worker(source: Source) -> None:
     random.seed()
     if source.num_workers:
         info = worker.WorkerInfo(id=0, num_workers=source.num_workers, seed=0, dataset=source.dataset)
-        worker._worker_info = info
+        install_for_good(registry.SEARCH_STATE, worker, "_worker_info", info)
         if source.init_fn:
             source.init_fn(0)
 
 
 def _serve(job: Job, source: Source, descriptor: int) -> None:
-    sys.stdout = sys.stderr = silence = open(os.devnull, "w")  # noqa: SIM115
+    nowhere = isolation.silence_streams()
     for standard in (1, 2):
-        os.dup2(silence.fileno(), standard)
+        install_for_good(registry.SEARCH_DESCRIPTORS, standard, nowhere)
     with open(descriptor, "wb") as pipe:
         try:
             pose_as_worker(source)
@@ -117,14 +121,25 @@ def _forked(job: Job, source: Source) -> Iterator[IO[bytes]]:
         finally:
             os._exit(0)
     os.close(writing)
+    child = None
     try:
+        with contextlib.suppress(psutil.Error):
+            child = psutil.Process(pid)
         yield os.fdopen(reading, "rb")  # the thread that reads it closes it
     finally:
-        for kill in (os.killpg, os.kill):
-            with contextlib.suppress(OSError):
-                kill(pid, signal.SIGKILL)
-        with contextlib.suppress(ChildProcessError):
-            os.waitpid(pid, 0)
+        # A handler of SIGCHLD may have reaped it, and its pid may be another process's by now.
+        if child and child.is_running():
+            _end_with_its_group(child)
+
+
+def _end_with_its_group(child: psutil.Process) -> None:
+    if sys.platform == "win32":
+        raise NotImplementedError
+    with contextlib.suppress(OSError):  # it may not have made its group yet
+        os.killpg(child.pid, signal.SIGKILL)
+    with contextlib.suppress(psutil.Error):
+        child.kill()
+        child.wait()
 
 
 class _Capped(bytearray):
@@ -172,7 +187,7 @@ def _spawned(job: Job, source: Source, cancelled: Callable[[], bool]) -> Iterato
 
 def main() -> None:
     descriptor = os.dup(1)
-    os.dup2(2, 1)  # importing the dataset's module may print
+    install_for_good(registry.SEARCH_DESCRIPTORS, 1, 2)  # importing the dataset's module may print
     isolation.refuse_local_connections()
     job, source = pickle.load(sys.stdin.buffer)
     _serve(job, source, descriptor)

@@ -11,6 +11,8 @@ import sys
 from typing import Any
 
 from nbguard.culprit.samples import Unreadable
+from nbguard.hooks import registry
+from nbguard.hooks.installer import install_for_good
 from nbguard.probes.sharing import shared_maps
 
 CONNECTION = "the dataset reads from a connection, and reading it again could take your messages"
@@ -41,8 +43,16 @@ def unshare_descriptors(but: int) -> None:
 
 
 def _move(descriptor: int, to: int) -> None:
-    os.dup2(descriptor, to)
+    install_for_good(registry.SEARCH_DESCRIPTORS, to, descriptor)
     os.close(descriptor)
+
+
+def silence_streams() -> int:
+    """Gives the descriptor that they now write to."""
+    nowhere = open(os.devnull, "w")  # noqa: SIM115
+    for name in ("stdout", "stderr"):
+        install_for_good(registry.SEARCH_STATE, sys, name, nowhere)
+    return nowhere.fileno()
 
 
 def unshare_memory() -> None:
@@ -71,4 +81,4 @@ def refuse_local_connections() -> None:
         if pipe or isinstance(address, (str, bytes)):
             raise Unreadable(CONNECTION)
 
-    sys.addaudithook(refuse)
+    install_for_good(registry.SEARCH_AUDIT, refuse)

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import bisect
 import os
-import sys
 from collections.abc import Callable
 from typing import Any
 
 from nbguard.agent.failing import as_path
 from nbguard.agent.objects import attributes, is_a
+from nbguard.hooks import registry
+from nbguard.hooks.installer import install_for_good
 from nbguard.loader.pool import index_below
 
 
@@ -58,7 +59,7 @@ def on_each_open(note: Callable[[str], None]) -> None:
         ):
             note(path)
 
-    sys.addaudithook(hook)
+    install_for_good(registry.SEARCH_AUDIT, hook)
 
 
 def load(dataset: Any, index: Any) -> Any:

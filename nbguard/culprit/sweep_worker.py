@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import collections
-import faulthandler
 import os
 import signal
-import sys
 import time
 import traceback
 from collections.abc import Iterable
@@ -15,6 +13,8 @@ from typing import Any
 from nbguard.agent import failing, shapes
 from nbguard.agent.facts import describe
 from nbguard.culprit import child, isolation, records
+from nbguard.hooks import registry
+from nbguard.hooks.installer import install_for_good
 from nbguard.loader.recent import Source
 
 STARTING, FINISHED = -1, -2  # in place of an index
@@ -23,17 +23,21 @@ _MOST_FORMS, _TELL_EVERY_S = 64, 0.25  # past so many forms, a part has no usual
 
 
 def work(source: Source, indices: Iterable[int], place: Any, file: Any, pipe: Any, forked: bool) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the kernel ends it
-    faulthandler.disable()
+    install_for_good(registry.SEARCH_INTERRUPT, signal.SIGINT, signal.SIG_IGN)
+    install_for_good(registry.SEARCH_NO_CRASH_LOG)
     if forked:
         isolation.unshare_descriptors(but=pipe.fileno())
-    sys.stdout = sys.stderr = open(os.devnull, "w")  # noqa: SIM115
+    isolation.silence_streams()
     try:
         child.pose_as_worker(source)
     except Exception as error:
         pipe.send(("trouble", f"worker_init_fn raised {type(error).__name__}: {error}"))
         return
-    records.on_each_open(lambda path: setattr(file, "value", os.fsencode(path)[-len(file) + 1 :]))
+
+    def note_file(path: str) -> None:
+        file.value = os.fsencode(path)[-len(file) + 1 :]
+
+    records.on_each_open(note_file)
     _Sweep(source.dataset, file, pipe).run(indices, place)
 
 

@@ -17,12 +17,19 @@ _POOLS_OWN = ("/pool.py", "/futures/process.py", "/loky/", "/queues.py")
 _ONE_THREAD = Fix(
     "Begin the function that they run with torch.set_num_threads(1), and for OpenCV with cv2.setNumThreads(0)"
 )
+_SPAWN_THE_POOL = Fix(
+    'Or spawn them instead of forking, with multiprocessing.get_context("spawn"). Outside a guarded cell, '
+    "the function that they run must then be in a .py file"
+)
 _DRAIN = Fix("Take every item from the queue with get() first, and call join() only after that")
 
 
 def find(evidence: Evidence) -> Finding | None:
-    found = [_blocked_helper(crew, evidence) for crew in evidence.crews if crew.awaited]
-    found += [_blocked_script(evidence.script, evidence)] if evidence.script else []
+    """A wait with a timeout of its own ends by itself, so nothing is stuck."""
+    awaited = [crew for crew in evidence.crews if crew.awaited and not crew.has_limit]
+    found = [_blocked_helper(crew, evidence) for crew in awaited]
+    if evidence.script and not evidence.script.has_limit:
+        found.append(_blocked_script(evidence.script, evidence))
     return next(filter(None, found), None)
 
 
@@ -108,10 +115,15 @@ def _stuck_helper(crew: Crew, helper: Helper, seconds: float) -> Finding:
 def _after_a_fork(crew: Crew, process: Process) -> list[Fix]:
     """Unlike a loader's workers, these start with as many native threads as the kernel."""
     native = process.subject is not None and waits.in_native_code(process.subject)
-    launched = any(frame.within("/torch/multiprocessing/spawn.py") for frame in crew.awaited)
-    how = 'start_method="spawn"' if launched else 'multiprocessing.get_context("spawn")'
     first = _ONE_THREAD if native else stuck.before_forking(process)
-    return [first, Fix(f"Or spawn them instead of forking, with {how}")]
+    if not any(frame.within("/torch/multiprocessing/spawn.py") for frame in crew.awaited):
+        return [first, _SPAWN_THE_POOL]
+    frames = process.subject.frames if process.subject else ()
+    entry = next((frame for frame in frames if frame.origin == "user"), None)
+    # torch spawns only what a new process can import.
+    if entry is None or entry.label.startswith("Cell"):
+        return [first]
+    return [first, Fix('Or spawn them instead of forking, with start_method="spawn"')]
 
 
 def _blocked_script(script: Script, evidence: Evidence) -> Finding | None:

@@ -31,12 +31,14 @@ def _fixes(command: str, prompt: str) -> tuple[Fix, ...]:
     flag = next((f": {hint}" for pattern, hint in _FLAGS.items() if re.search(pattern, command)), "")
     return (
         Fix(f"Answer in advance, with an option{flag}"),
-        Fix("Or pipe the answer in, by putting `echo y |` before the command"),
+        Fix("Or answer yes to all of its questions, by putting `yes |` before the command that asks"),
     )
 
 
 def _watch(evidence: Evidence) -> Iterator[Finding]:
     if (script := evidence.script) is None or not script.keyboard or script.can_be_answered:
+        return
+    if script.has_limit:
         return
     seconds = min(script.seconds, *(process.still_for for process in script.processes))
     finding = Finding(

@@ -15,6 +15,8 @@ from nbguard.model.evidence import Evidence, Loader
 from nbguard.model.report import Finding, Fix
 
 _SHARING, _PINNED = (*CUDA, "_share_cuda_", "cudaIpc"), ("cannot pin 'torch.cuda.",)
+_NOT_SHARED = ("StorageSharing.cpp",)
+_FRAGILE = "Passing GPU tensors from one process to another is fragile, above all on Windows."
 _MOVE = re.compile(r"\.cuda\([^()]*\)|\.to\([^()]*(\([^()]*\))?[^()]*\)|,\s*device\s*=\s*[\w.'\":]+")
 
 
@@ -32,7 +34,10 @@ def explain(failure: Failure, evidence: Evidence) -> Finding | None:
     lines = tuple(frame for frame in loader.cuda_lines if frame.origin == "user")
     if lost and says(failure.text, _SHARING):
         title = f"{wording.could_not_send(lost, 'GPU tensors in ')}, {failure.consequence}"
-        why = "Passing GPU tensors from one process to another is fragile, above all on Windows."
+        why = _FRAGILE
+    elif says(failure.text, CUDA) and says(failure.text, _NOT_SHARED):
+        title = "A GPU tensor could not be passed between a worker and the main process"
+        why = _FRAGILE
     elif (failure.worker is not None or failure.logged) and says(failure.text, AFTER_FORK):
         title = f"{wording.who(failure.worker)} used the GPU, which a forked worker cannot do"
         why = "A forked worker is a copy of the kernel, and CUDA does not work in a copy."

@@ -226,7 +226,7 @@ def _killed_in_a_log(failure: Failure, evidence: Evidence) -> Finding | None:
         "kernel-killed",
         "The process died, and the log does not show why",
         "A lack of memory is a common cause, but this text does not prove it.",
-        Fix("Look for the system's own account", "!dmesg | grep -i 'killed process'"),
+        deaths.CHECK_THE_MEMORY,
         deaths.FIND_THE_SENDER,
     )
     told = _KILLED.search(failure.text) or says(failure.text, KERNEL_KILLED.phrases)

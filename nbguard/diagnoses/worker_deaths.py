@@ -4,7 +4,13 @@ from __future__ import annotations
 
 from nbguard.diagnoses import helper_deaths
 from nbguard.diagnoses.core import wording
-from nbguard.diagnoses.core.deaths import FIND_THE_SENDER, from_outside, likely_cause, manner
+from nbguard.diagnoses.core.deaths import (
+    CHECK_THE_MEMORY,
+    FIND_THE_SENDER,
+    from_outside,
+    likely_cause,
+    manner,
+)
 from nbguard.diagnoses.core.diagnosis import Diagnosis, Trait
 from nbguard.diagnoses.core.failures import Failure
 from nbguard.model.code import own_frame
@@ -101,14 +107,11 @@ def _killed(failure: Failure, loader: Loader, worker: Worker, death: Death, evid
             f"{size(memory.limit)} was in use"
         )
     fixes = [
-        *(
-            [Fix("Check whether memory ran out", "!dmesg | grep -i 'killed process'")]
-            if failure.logged
-            else []
-        ),
         FIND_THE_SENDER,
         Fix("Run the cell again. If the same sample is named, look for a kill in the code that loads it"),
     ]
+    if failure.logged:
+        fixes.insert(0, CHECK_THE_MEMORY)
     return failure.finding(
         "worker-killed",
         f"{wording.who(worker.id)} was killed by {name}, and nothing shows why",

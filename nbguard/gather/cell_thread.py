@@ -9,10 +9,13 @@ import threading
 import time
 from collections.abc import Collection
 from dataclasses import replace
+from typing import Any
 
 from nbguard.agent.facts import chain, describe, python_threads
 from nbguard.diagnoses.core import waits
 from nbguard.gather.observer import Moment, Observer, Poll
+from nbguard.hooks import registry
+from nbguard.hooks.installer import Installer
 from nbguard.model.code import Error, Thread
 from nbguard.model.evidence import Evidence
 from nbguard.model.process import Process
@@ -50,21 +53,24 @@ class CellObserver(Observer):
         self._marker: object = None
         self._rests = False  # it was last seen in a wait that never counts as a block, and is still there
         self._errors: list[Error] = []
-        self._former_hook = threading.excepthook
+        self._hooks = Installer()
 
     def open(self) -> None:
         """A thread that dies is the usual reason why the cell's wait never ends."""
-        self._former_hook, threading.excepthook = threading.excepthook, self._on_thread_error
+        self._hooks.install(registry.THREAD_ERRORS, self._wrap_excepthook)
 
     def close(self) -> None:
-        if threading.excepthook == self._on_thread_error:
-            threading.excepthook = self._former_hook
+        self._hooks.remove()
 
-    def _on_thread_error(self, args: threading.ExceptHookArgs) -> None:
-        if self.scene.running and isinstance(args.exc_value, Exception) and len(self._errors) < _MOST_ERRORS:
-            self.saw_something = True
-            self._errors.append(describe(args.exc_value, depth=0))
-        self._former_hook(args)
+    def _wrap_excepthook(self, stock: Any) -> Any:
+        def excepthook(args: threading.ExceptHookArgs) -> None:
+            error = args.exc_value
+            if self.scene.running and isinstance(error, Exception) and len(self._errors) < _MOST_ERRORS:
+                self.saw_something = True
+                self._errors.append(describe(error, depth=0))
+            stock(args)
+
+        return excepthook
 
     def poll(self, poll: Poll) -> None:
         """So that a block is timed from its start."""
@@ -104,6 +110,8 @@ class CellObserver(Observer):
             blocked = any(t.role == "subject" and waits.kind_of(t) in waits.BLOCKING for t in self._threads)
             self._rests = not blocked
             self._children = self._probe.children(now, os.getpid(), but=workers) if in_full or blocked else ()
+            if blocked:  # a child that has ended meanwhile may have woken the cell as its last act
+                self._threads = self._read_threads()
         return replace(
             process, threads=self._threads, children=self._children, expects_signal=_expects_signal()
         )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import time
 from dataclasses import replace
 from typing import Any
@@ -12,14 +13,16 @@ from nbguard.children import helpers
 from nbguard.children.awaited import Awaited, awaited_by
 from nbguard.children.helpers import HelperHandle
 from nbguard.children.pools import RunningPool, running_pools
+from nbguard.children.shipping.shipper import Shipper
 from nbguard.children.starting import Starter
 from nbguard.diagnoses.core import waits
 from nbguard.diagnoses.core.crews import BROKEN
 from nbguard.gather.observer import Moment, Observer, Poll
 from nbguard.gather.worker import WorkerReader
-from nbguard.loader import contents, shipping
+from nbguard.loader import contents
 from nbguard.model.children import Crew, Helper
 from nbguard.model.evidence import Evidence, Part
+from nbguard.probes import threads
 from nbguard.record import slot as word
 from nbguard.record.slot import Slot
 from nbguard.run.scene import Scene
@@ -29,12 +32,20 @@ _QUIET_S, _DYING_S = 1.0, 0.5
 _MOST_LIVING, _MOST_DEAD, _MOST_PARTS = 16, 6, 8  # in the evidence
 
 
+def _is_starved(pool: RunningPool, workers: list[HelperHandle]) -> bool:
+    """Whether a part of it has work in hand, and only waits for a core."""
+    parts = [(os.getpid(), thread.native_id or 0) for thread in pool.threads]
+    parts += [(worker.pid, worker.pid) for worker in workers]
+    return any(threads.is_runnable(pid, thread) for pid, thread in parts)
+
+
 class CrewObserver(Observer):
     name, in_every_cell = "pool observer", True
 
     def __init__(self, scene: Scene) -> None:
         super().__init__(scene)
-        self._starter = Starter(self._new_slot, lambda: not scene.options.observe)
+        self._shipper = Shipper(lambda: not scene.options.observe)
+        self._starter = Starter(self._new_slot, self._shipper, is_guarded=not scene.context.plain)
         self._readers: dict[HelperHandle, WorkerReader] = {}
         self._earlier: set[HelperHandle] = set()
         self._last_death: HelperHandle | None = None
@@ -52,18 +63,16 @@ class CrewObserver(Observer):
         self._earlier = set(helpers.dead)
         self._last_death = helpers.dead[-1] if helpers.dead else None
         self._starter.install()
+        self._shipper.open(is_guarded=not self.scene.context.plain)
         for pool in self._pools() if not self.scene.context.plain else ():
             if any(h.package == "multiprocessing" and h.method != "fork" for h in self._members(pool.queue)):
-                self._starter.ship_to(pool.queue)
+                self._shipper.ship_to_pool(pool.queue)
 
     def close(self) -> None:
         self._starter.remove()
+        self._shipper.close()
         helpers.sweep()
-        self.saw_something = bool(set(helpers.dead) - self._earlier or self._starter.shipments)
-        if shipping.standing:
-            for end in set(shipping.standing) - {pool.queue._writer for pool in running_pools()}:
-                del shipping.standing[end]
-        shipping.update_hook()
+        self.saw_something = bool(set(helpers.dead) - self._earlier or self._shipper.news)
 
     def _pools(self) -> list[RunningPool]:
         """A worker that started while nbguard was not looking is watched from outside."""
@@ -124,10 +133,8 @@ class CrewObserver(Observer):
         for kind in ("pool", "executor"):
             crews.append(self._crew([h for h in ended if h.kind == kind], [], Crew(kind), moment))
         crews.append(self._processes(awaited, {rank.pid for rank in evidence.ranks}, moment))
-        for shipment in self._starter.shipments:
-            news, shipment.news = shipment.news, {}
-            if len(self._shipped) < _MOST_PARTS:
-                self._shipped |= dict.fromkeys(contents.shipped_parts(list(news.values())))
+        if (news := self._shipper.take_news()) and len(self._shipped) < _MOST_PARTS:
+            self._shipped |= dict.fromkeys(contents.shipped_parts(news))
         self._awaited = any(crew.awaited for crew in crews)
         crews = [crew for crew in crews if crew.awaited or any(not h.earlier for h in crew.helpers)]
         return replace(evidence, crews=tuple(crews), shipped=tuple(self._shipped))
@@ -158,7 +165,7 @@ class CrewObserver(Observer):
             for each in crew.helpers
             if not each.death and not (each.phase == "unknown" and waits.is_blocked(each.process))
         ]
-        resting = pool.at_rest and not busy and len(living) >= pool.size
+        resting = pool.at_rest and not busy and len(living) >= pool.size and not _is_starved(pool, living)
         unchanged = self._unchanged_for(("quiet", id(pool.queue)), (progress, resting), moment.now)
         return replace(
             crew,
@@ -173,7 +180,10 @@ class CrewObserver(Observer):
         needed = [each for each in members if each.pid in awaited.processes and each.pid not in guarded]
         crew = Crew("process", for_a_message=channel is not None)
         if needed or (crew.for_a_message and members):
-            crew = self._with_wait(crew, awaited.processes, awaited, moment)
+            # One that has just ended may have sent the message, so the wait counts from then.
+            living = frozenset(each.pid for each in members if not each.gone)
+            key = awaited.processes or living
+            crew = self._with_wait(crew, key, awaited, moment)
         self._missed |= crew.for_a_message and any(each.gone for each in members)
         crew = replace(crew, for_a_message=crew.for_a_message or (self._missed and not crew.awaited))
         return self._crew(needed or members, needed, crew, moment)
@@ -183,7 +193,9 @@ class CrewObserver(Observer):
         frames = scene.sources.frames(frames_from(scene.top_frame()))
         at = [frame for frame in frames if frame.origin == "user"], scene.tap.delivered
         seconds = self._unchanged_for(("awaited", key), at, moment.now)
-        return replace(crew, awaited=frames, awaited_for=seconds, endless=awaited.endless)
+        return replace(
+            crew, awaited=frames, awaited_for=seconds, endless=awaited.endless, has_limit=awaited.has_limit
+        )
 
     def _crew(
         self, members: list[HelperHandle], needed: list[HelperHandle], crew: Crew, moment: Moment

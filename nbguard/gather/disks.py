@@ -19,14 +19,12 @@ from nbguard.agent.failing import as_path, file_in
 from nbguard.diagnoses.core.error_patterns import says
 from nbguard.diagnoses.disk_full import DISK_FULL
 from nbguard.gather.observer import Moment, Observer
-from nbguard.loader.patches import Patches, Places
-from nbguard.log import logger
+from nbguard.hooks import registry
+from nbguard.hooks.installer import Installer
 from nbguard.model.evidence import Evidence
 from nbguard.model.training import Disk
 from nbguard.run.scene import Scene
 
-# torch.save may have been imported by name, so the wrapper is on what it calls.
-_PLACES: Places = {"torch.serialization": (("", "_open_zipfile_writer", "open"),)}
 _MOST_FILES, _SEARCH_S = 50_000, 1.0
 
 
@@ -55,15 +53,14 @@ class DiskObserver(Observer):
         self._saves: collections.deque[tuple[str, int]] = collections.deque(
             maxlen=4
         )  # each with its size before
-        self._patches = Patches(
-            _PLACES, {"open": self._wrap_open}, lambda error: logger.debug("No tap: %r", error)
-        )
+        self._hooks = Installer()
 
     def open(self) -> None:
-        self._patches.install()
+        """torch.save may have been imported by name, so the wrapper is on what it calls."""
+        self._hooks.install(registry.TORCH_SAVE, self._wrap_open)
 
     def close(self) -> None:
-        self._patches.remove()
+        self._hooks.remove()
 
     def _wrap_open(self, stock: Any) -> Any:
         def open_writer(target: Any, *args: Any, **kwargs: Any) -> Any:

@@ -26,6 +26,7 @@ from nbguard.record import layout
 from nbguard.run.scene import Scene
 
 _FRESH_WITHIN_S = 1.5
+_MOST_STRANGERS = 16  # processes on one GPU
 
 
 def cuda_in_use() -> bool:
@@ -99,9 +100,7 @@ class GpuObserver(Observer):
     def _narrow(self, gpus: list[Gpu]) -> tuple[Gpu, ...]:
         if (pids := {user.pid for gpu in gpus for user in gpu.users}) != self._users:
             self._users, self._family = pids, family(os.getpid())
-        gpus = [
-            replace(gpu, users=tuple(_identified(user, self._family) for user in gpu.users)) for gpu in gpus
-        ]
+        gpus = [replace(gpu, users=_ours_and_largest(gpu.users, self._family)) for gpu in gpus]
         self._ours |= {(gpu.index, gpu.uuid) for gpu in gpus if any(user.ours for user in gpu.users)}
         chosen = [gpu for gpu in gpus if (gpu.index, gpu.uuid) in self._ours]
         if not chosen and cuda_in_use():
@@ -117,6 +116,12 @@ class GpuObserver(Observer):
                 stats["allocated_bytes"]["all"]["current"],
                 stats["reserved_bytes"]["all"]["current"],
             )
+
+
+def _ours_and_largest(users: tuple[GpuUser, ...], ours: set[int]) -> tuple[GpuUser, ...]:
+    """`users` has the largest first, and so has the answer."""
+    strangers = [user for user in users if user.pid not in ours][:_MOST_STRANGERS]
+    return tuple(_identified(user, ours) for user in users if user.pid in ours or user in strangers)
 
 
 def _identified(user: GpuUser, ours: set[int]) -> GpuUser:

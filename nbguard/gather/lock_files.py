@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from dataclasses import replace
+from types import FrameType
 
 from nbguard.agent.facts import frames_from
 from nbguard.agent.objects import is_a
@@ -17,6 +18,13 @@ _GAP_S = 1.5  # Hugging Face lets each try time out, and then tries again
 _LOOK_AFTER_S = 1.0
 
 
+def _has_the_users_limit(acquire: FrameType, frames: list[FrameType]) -> bool:
+    """A library that sets a limit may only try again after it."""
+    timeout = acquire.f_locals.get("timeout")
+    is_the_users_call = str(frames[-1].f_globals.get("__name__")).startswith("filelock")
+    return is_the_users_call and isinstance(timeout, (int, float)) and timeout >= 0
+
+
 def _wanted_by(thread: int) -> tuple[str, bool, Frames] | None:
     """The file, whether its mere existence is the lock, and the thread's stack."""
     frames = beneath(thread)
@@ -26,7 +34,7 @@ def _wanted_by(thread: int) -> tuple[str, bool, Frames] | None:
             return os.fspath(frame.f_locals["self"].lock_file_path), True, frames_from(frames[0])
         if (module.partition(".")[0], function) == ("filelock", "acquire"):
             lock = frame.f_locals.get("self")
-            if is_a(lock, "filelock", "BaseFileLock"):
+            if is_a(lock, "filelock", "BaseFileLock") and not _has_the_users_limit(frame, frames):
                 soft = is_a(lock, "filelock", "SoftFileLock")
                 return os.fspath(getattr(lock, "lock_file", "")), soft, frames_from(frames[0])
     return None

@@ -74,7 +74,7 @@ class RankObserver(Observer):
         )
 
     def _read(self, record: Record) -> None:
-        alive = record.owner.alive  # first, so that what is read next is its last word
+        alive = record.owner_lives  # first, so that what is read next is its last word
         if record.run.began >= self._began:
             evidence = self._while_silent(record) if alive and record.running else None
             evidence, report = evidence or record.evidence, record.state.report

@@ -91,4 +91,5 @@ class ScriptObserver(Observer):
             now - self._since,
             awaited.has_keyboard,
             own_terminal=awaited.has_keyboard or hasattr(child, "ptyproc"),
+            has_limit=awaited.has_limit,
         )

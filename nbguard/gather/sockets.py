@@ -37,7 +37,9 @@ def _in_a_library(frame: FrameType) -> Connection | None:
     variables = frame.f_locals  # of one short call
     values = [*variables.values(), *attributes(variables.get("self")).values()]
     link = next((value for value in values if issubclass(type(value), socket.socket)), None)
-    return link and sockets.of_socket(link, variables.get("sa"))
+    if link is None or link.gettimeout():  # that wait ends by itself
+        return None
+    return sockets.of_socket(link, variables.get("sa"))
 
 
 def _in_a_system_call(ident: int) -> Connection | None:

@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-import atexit
 import contextlib
-import functools
-import multiprocessing.util
 import os
 import sys
 import threading
 from pathlib import Path
 from typing import Any
 
-from nbguard.agent import tasks
-from nbguard.children import traps
-from nbguard.guarding import fault_log
+from nbguard.agent import worker
+from nbguard.children import helpers, traps
+from nbguard.guarding import fault_log, watchdog
 from nbguard.guarding.guard import Guard
 from nbguard.guarding.resources import Resources
+from nbguard.hooks import registry
+from nbguard.hooks.installer import Installer, install_for_good
 from nbguard.model import codec
 from nbguard.model.report import Report
 from nbguard.record import layout
@@ -65,12 +64,12 @@ def guard_this_process() -> None:
     parent = running_parent()
     if current.guard or not parent or threading.current_thread() is not threading.main_thread():
         return
-    follow_forks()
-    tasks.leave_faults_to_a_guard()
+    follow_forks(Installer())  # for the rest of its life
+    worker.leave_faults()
     options = codec.decode(Options, parent.options)
     guard = Guard(options, *under(parent, vars(sys.modules["__main__"])), Quiet())
     guard.start()
-    pid, stock_exit, stock_hook = os.getpid(), sys.exit, sys.excepthook
+    pid = os.getpid()
     handled: list[BaseException | None] = [None]
 
     def finish(error: BaseException | None = None) -> None:
@@ -80,24 +79,32 @@ def guard_this_process() -> None:
                 handled.pop() if handled and (error is None or isinstance(error, SystemExit)) else error
             )
 
-    def exit(status: Any = None) -> Any:
-        # torch's launcher catches the error, and then exits from inside its handler.
-        handled[:] = [sys.exc_info()[1] if status else None]
-        stock_exit(status)
+    def wrap_exit(stock: Any) -> Any:
+        def exit(status: Any = None) -> Any:
+            # torch's launcher catches the error, and then exits from inside its handler.
+            handled[:] = [sys.exc_info()[1] if status else None]
+            stock(status)
 
-    def excepthook(kind: type[BaseException], error: BaseException, traceback: Any) -> None:
-        stock_hook(kind, error, traceback)
-        finish(error)
+        return exit
 
-    sys.exit, sys.excepthook = exit, excepthook
-    atexit.register(finish)
-    multiprocessing.util.Finalize(None, finish, exitpriority=100)  # a forked child runs no atexit
+    def wrap_excepthook(stock: Any) -> Any:
+        def excepthook(kind: type[BaseException], error: BaseException, traceback: Any) -> None:
+            stock(kind, error, traceback)
+            finish(error)
+
+        return excepthook
+
+    install_for_good(registry.CHILD_EXIT, wrap_exit)
+    install_for_good(registry.CHILD_ERROR, wrap_excepthook)
+    install_for_good(registry.CHILD_AT_EXIT, finish)
+    install_for_good(registry.FORKED_CHILD_AT_EXIT, finish)
 
 
 def _after_fork() -> None:
     guard, recording, current.guard, current.recording = current.guard, current.recording, None, None
     grace, traps.next_grace = traps.next_grace, 0
     fault_log.stand_down()
+    helpers.forget()
     if recording:
         recording.abandon()
     if guard and guard.abandon():
@@ -106,8 +113,7 @@ def _after_fork() -> None:
         traps.await_training(guard_this_process, grace * (flags.workers is None and flags.timeout is None))
 
 
-@functools.cache
-def follow_forks() -> None:
+def follow_forks(hooks: Installer) -> None:
     """Whoever starts a guard calls this first."""
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(after_in_child=_after_fork)
+    watchdog.hold_during_forks(hooks)
+    hooks.install(registry.FORK_FORGETS_PARENT, "after_in_child", _after_fork)

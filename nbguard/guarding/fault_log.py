@@ -3,47 +3,32 @@
 from __future__ import annotations
 
 import faulthandler
-import sys
-import weakref
 
-from nbguard.agent.stacks import has_foreign_runtime, stack_signal
-
-
-class _Target:
-    """faulthandler keeps this until someone points it elsewhere, which is how we can tell."""
-
-    def __init__(self, descriptor: int) -> None:
-        self._descriptor = descriptor
-
-    def fileno(self) -> int:
-        return self._descriptor
-
-    def flush(self) -> None:
-        """Nothing is buffered."""
+from nbguard.hooks import registry
+from nbguard.hooks.faults import has_foreign_runtime, stack_signal
+from nbguard.hooks.installer import Installer
 
 
 class FaultLog:
     def __init__(self, descriptor: int) -> None:
         self.descriptor = descriptor
-        self._target: weakref.ref[_Target] | None = None
         self.signal = 0
+        self._crash_log = Installer()
+        self._stack_signal = Installer()
 
     def arm(self) -> None:
+        """It may be armed already."""
         if not faulthandler.is_enabled() and not has_foreign_runtime():
-            target = _Target(self.descriptor)
-            faulthandler.enable(target, all_threads=True)
-            self._target = weakref.ref(target)
-        if sys.platform != "win32":
-            self.signal = stack_signal()
-            faulthandler.register(self.signal, self.descriptor, all_threads=True)
+            self._crash_log.remove()
+            self._crash_log.install(registry.CRASH_LOG, self.descriptor)
+        self._stack_signal.remove()
+        self._stack_signal.install(registry.STACK_SIGNAL, self.descriptor)
+        self.signal = stack_signal()
 
     def disarm(self) -> None:
-        if self._target and self._target() and not has_foreign_runtime():
-            faulthandler.disable()
-        self._target = None
-        if sys.platform != "win32" and self.signal:
-            faulthandler.unregister(self.signal)
-            self.signal = 0
+        self.signal = 0
+        self._crash_log.remove()
+        self._stack_signal.remove()
 
 
 _standing: FaultLog | None = None

@@ -25,6 +25,7 @@ from nbguard.guarding.assessment import Assessor, each, through
 from nbguard.guarding.pace import CALM_TICK_S, TICK_S
 from nbguard.guarding.recorder import PlainRecorder, Recorder
 from nbguard.guarding.resources import Resources
+from nbguard.hooks.installer import Installer
 from nbguard.loader.launch import Wiring
 from nbguard.loader.slots import Slots
 from nbguard.loader.tap import Tap
@@ -87,10 +88,12 @@ class Guard:
         if self._resources.trouble:
             scene.faults.notify(self._resources.trouble)
         if self._recorder:
-            self._open("record", self._recorder.begin, self._recorder.end)
+            self._open("record", self._recorder.begin, self._recorder.close)
             self.report = self._named(self.report)
             if not scene.context.plain and (scene.context.program is None or scene.context.one_block):
-                self._undo.callback(traps.announce(str(self._recorder.folder)))
+                variables = Installer()
+                self._undo.callback(variables.remove)
+                traps.announce(str(self._recorder.folder), variables)
         parts: list[Action | Observer] = [*self._actions, *self._observers]
         for part in parts:
             self._open(part.name, part.open, part.close)
@@ -146,9 +149,19 @@ class Guard:
             return self.report
         each(self._actions, "end", lambda action: action.end(error))
         current.guard, current.recording, self.scene.running = None, None, False
-        self._undo.close()
-        if self.scene.context.plain:
-            return self.report
+        try:
+            self._undo.close()
+            return self.report if self.scene.context.plain else self._last_report(error)
+        finally:
+            if self._recorder:
+                self._recorder.end()
+
+    def _stamp(self) -> float:
+        if self._recorder:
+            self.scene.faults.run("record", "beat", self._recorder.stamp)
+        return CALM_TICK_S
+
+    def _last_report(self, error: BaseException | None) -> Report:
         state = self._state_after(error)
         # Most cells under `auto` end before the first assessment, and nobody will see their report.
         told = error or self.scene.surface.always or self.report.elapsed or self.scene.checkpoint()
@@ -156,6 +169,8 @@ class Guard:
             self.scene.tap.release()
             return self._named(Report(state=state))
         try:
+            # The search for a bad sample takes seconds, in which the kernel must not look frozen.
+            self.scene.faults.run("watchdog", "open", lambda: self._resources.watchdog.start(self._stamp))
             self._assess(state, error)
             self.report = through(
                 self._actions,
@@ -164,6 +179,7 @@ class Guard:
                 lambda a, report: a.conclude(report, error),
             )
         finally:
+            self._resources.watchdog.stop()
             self.scene.faults.run("loader observer", "release", self.scene.tap.release)
         self.publish()
         return self.report

@@ -50,6 +50,7 @@ class Recorder:
         """Before the cell runs, since it can freeze or die before the first tick."""
         context, record = self._scene.context, self._record
         self.pulse[layout.OOM_KILLS] = self._scene.oom_kills_before
+        self.pulse[layout.IN_VS_CODE] = context.in_vs_code()
         cells, options = context.cells(record.has_cell), vars(self._scene.options)
         self.run = layout.run_name(
             self.folder.name, record.begin_run(cells, context.cell_id, self._began, options)
@@ -67,6 +68,7 @@ class Recorder:
     def stamp(self) -> None:
         self.pulse[layout.HEARTBEAT] = int(time.time() * 1000)
         self.pulse[layout.LEAVING] = self._scene.context.leaving()
+        self.pulse[layout.IN_VS_CODE] = self._scene.context.in_vs_code()
 
     def beat(self) -> None:
         self.stamp()
@@ -115,10 +117,15 @@ class Recorder:
         self._faults.disarm()
         self.pulse = memoryview(bytearray(self.pulse.nbytes)).cast("q")
 
-    def end(self) -> None:
-        self.pulse[layout.STACK_SIGNAL] = self.pulse[layout.RUNNING] = 0
+    def close(self) -> None:
+        """The cell is over, and its last report is still to come."""
+        self.pulse[layout.STACK_SIGNAL] = 0
         self._faults.disarm()
         self.beat()
+
+    def end(self) -> None:
+        """A reader who finds that the guard no longer runs will find its last report too."""
+        self.pulse[layout.RUNNING] = 0
 
 
 class PlainRecorder(Recorder):
@@ -127,6 +134,7 @@ class PlainRecorder(Recorder):
     def begin(self) -> None:
         scene, record = self._scene, self._record
         self.pulse[layout.OOM_KILLS] = scene.oom_kills_before
+        self.pulse[layout.IN_VS_CODE] = scene.context.in_vs_code()
         self.pulse[layout.STACK_SIGNAL] = fault_log.keep_armed(record.faults)
         self.pulse[layout.PLAIN_AT] = scene.relay.overhear() if scene.relay else 0
         record.begin_plain(scene.context.cells(record.has_cell), scene.context.cell_id, self._began)
@@ -136,7 +144,7 @@ class PlainRecorder(Recorder):
             self._written = report.elapsed, None
             self._record.write_plain(_kept(evidence))
 
-    def end(self) -> None:
+    def close(self) -> None:
         self.pulse[layout.STACK_SIGNAL] = self.pulse[layout.RECORDING] = 0
         if relay := self._scene.relay:  # first, so that no fault below leaves descriptor 2 diverted
             relay.end()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
 import contextlib
 import os
 import tempfile
@@ -14,6 +13,8 @@ from nbguard.companion.kernel_stderr import KernelStderr
 from nbguard.companion.relay import StderrRelay
 from nbguard.guarding import fault_log
 from nbguard.guarding.watchdog import Watchdog
+from nbguard.hooks import registry
+from nbguard.hooks.installer import Installer
 from nbguard.record.flight import FlightRecord
 from nbguard.record.owner import Owner
 from nbguard.record.place import default_root
@@ -43,6 +44,7 @@ class Resources:
         self.relay: StderrRelay | None = None
         self.watchdog = Watchdog()
         self.trouble = ""
+        self._hooks = Installer()
 
     def owner(self, system_root: Path = Path("/")) -> Owner:
         return self._owner(str(system_root))
@@ -69,7 +71,7 @@ class Resources:
                     record.remove()
                 continue
             self.record = record
-            atexit.register(self.close)
+            self._hooks.install(registry.REMOVE_RECORD, self.close)
             prune(root(), time.time(), shared=root is not default_root)
             return
 
@@ -87,7 +89,7 @@ class Resources:
     def close(self) -> None:
         if os.getpid() != self._pid:
             return
-        atexit.unregister(self.close)
+        self._hooks.remove()
         self.watchdog.close()
         relay, record, self.relay, self.record = self.relay, self.record, None, None
         if relay:

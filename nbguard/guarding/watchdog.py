@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import os
 import threading
 import time
 from collections.abc import Callable
 
 from nbguard.guarding.pace import TICK_S
+from nbguard.hooks import forks, registry
+from nbguard.hooks.installer import Installer
 from nbguard.run.interrupts import uninterrupted
 
 _FORK_WAITS_S, _LONGEST_FORK_S, _LONGEST_TICK_S = 1.0, 3.0, 5.0
@@ -17,15 +18,15 @@ _ticking = threading.RLock()
 _held_for_fork = threading.local()
 
 
-@uninterrupted
 def _before_fork() -> None:
     lock = _ticking
     _held_for_fork.lock = lock if lock.acquire(timeout=_FORK_WAITS_S) else None
 
 
-@uninterrupted
 def _after_fork_in_parent() -> None:
-    if lock := vars(_held_for_fork).pop("lock", None):
+    lock = getattr(_held_for_fork, "lock", None)
+    _held_for_fork.lock = None
+    if lock:
         lock.release()
 
 
@@ -34,10 +35,18 @@ def _renew_lock() -> None:
     _ticking = threading.RLock()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_before_fork, after_in_parent=_after_fork_in_parent, after_in_child=_renew_lock
-    )
+def hold_during_forks(hooks: Installer) -> None:
+    uninterrupted(forks.run_callbacks)
+    hooks.install(registry.FORK_WAITS_FOR_WATCHDOG, "before", _before_fork)
+    hooks.install(registry.FORK_WAITS_FOR_WATCHDOG, "after_in_parent", _after_fork_in_parent)
+    hooks.install(registry.FORK_FORGETS_PARENT, "after_in_child", _renew_lock)
+
+
+class _UndebuggedThread(threading.Thread):
+    """A debugger that paused it would see nothing wrong, but would show it to the user."""
+
+    pydev_do_not_trace = True
+    is_pydev_daemon_thread = True
 
 
 class Watchdog:
@@ -55,9 +64,7 @@ class Watchdog:
         if self._thread is None or not self._thread.is_alive():
             self._wanted, self._open = threading.Event(), threading.Lock()
             self._open.acquire()  # the thread sleeps on it, which is the cheapest sleep that can be cut short
-            self._thread = threading.Thread(target=self._run, name="nbguard-watchdog", daemon=True)
-            # A debugger that paused this thread would see nothing wrong, but would show it to the user.
-            vars(self._thread).update(pydev_do_not_trace=True, is_pydev_daemon_thread=True)
+            self._thread = _UndebuggedThread(target=self._run, name="nbguard-watchdog", daemon=True)
             self._thread.start()
         self._wanted.set()
         return self._thread.native_id or 0

@@ -14,6 +14,7 @@ from typing import Any, Literal
 
 from nbguard.agent.objects import Node, attributes, functions_of, is_a, is_tensor, names_in, walk
 from nbguard.agent.sender import named
+from nbguard.loader.shipping import CACHED_FUNCTION
 from nbguard.model.code import Frame, Frames
 from nbguard.model.evidence import Emptiness, Part
 
@@ -70,6 +71,8 @@ def _nodes(state: dict[str, Any]) -> list[Node]:
 def _used_by(definitions: Iterable[Any]) -> Iterator[tuple[str, Any]]:
     """What goes along with classes and functions that are sent by value."""
     for each in definitions:
+        if type(each) is CACHED_FUNCTION:  # the function inside it is among them too
+            continue
         if isinstance(each, type):
             yield from (
                 (f"{each.__name__}.{k}", v) for k, v in vars(each).items() if not k.startswith("_abc")
@@ -99,6 +102,7 @@ def shipped_parts(sent: Iterable[Any]) -> tuple[Part, ...]:
         _with_source(Part("", each.__name__, _kind(each), each.__module__ == "__main__"), each)
         for each in sent
         if each.__qualname__.rpartition("<locals>.")[2].count(".") == 0 and not each.__name__.startswith("_")
+        if type(each) is not CACHED_FUNCTION  # the function inside it is sent too
         if isinstance(each, type) or each.__module__ == "__main__" or each.__name__ == "<lambda>"
     ]
     return tuple(dict.fromkeys(parts))[:_MOST_PARTS]

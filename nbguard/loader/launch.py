@@ -55,7 +55,7 @@ class BootingName(str):
     slot_path: str
     stderr_pipe: int | None = None
     by_server = False
-    helper: tuple[str, bool] | None = None  # if it is no loader's: its package, and whether it is in a pool
+    pooled: bool | None = None  # None for a loader's worker
     sent = False
 
     def __reduce__(self) -> Any:
@@ -66,7 +66,7 @@ class BootingName(str):
         stderr = None
         if sys.platform != "win32" and self.by_server and self.stderr_pipe is not None:
             stderr = multiprocessing.reduction.DupFd(self.stderr_pipe)
-        arguments = self.slot_path, self.stderr_pipe is not None, stderr, self.helper
+        arguments = self.slot_path, self.stderr_pipe is not None, stderr, self.pooled
         booted = Call(runpy.run_path, boot.__file__, {"arguments": arguments, "name": name})
         return operator.getitem, (booted, "name")
 

@@ -8,15 +8,10 @@ from collections.abc import Callable
 from math import isfinite
 from typing import Any
 
-from nbguard.loader.patches import Patches, Places
+from nbguard.hooks import registry
+from nbguard.hooks.installer import Installer
 from nbguard.loader.tap import Tap
-from nbguard.log import logger
 
-_PLACES: Places = {
-    "torch.autograd": (("", "backward", "backward"),),
-    "torch.amp.grad_scaler": (("GradScaler", "scale", "scale"),),
-    "torch.cuda.amp.grad_scaler": (("GradScaler", "scale", "scale"),),  # its home before torch 2.3
-}
 _PLAIN = ("Tensor", "TensorBase")  # another subclass may span processes, so that reading it is a collective
 _IN_FLIGHT, _KEPT = 64, 6
 
@@ -78,15 +73,15 @@ class LossTap:
         self.recent: collections.deque[float] = collections.deque(maxlen=_KEPT)
         self._see: Callable[[Any, bool], None] | None = see
         self._on_fault, self._scaled = on_fault, False
-        wrappers = {"backward": self._wrap_backward, "scale": self._wrap_scale}
-        self._patches = Patches(_PLACES, wrappers, lambda error: logger.debug("No loss tap: %r", error))
+        self._hooks = Installer()
 
     def install(self) -> None:
-        self._patches.install()
+        self._hooks.install(registry.BACKWARD, self._wrap_backward)
+        self._hooks.install(registry.SCALE_LOSS, self._wrap_scale)
 
     def remove(self) -> None:
-        self._see, self.calm = None, False  # a wrapper that someone has wrapped in turn stays
-        self._patches.remove()
+        self._see, self.calm = None, False
+        self._hooks.remove()
 
     def _fail(self, error: Exception) -> None:
         self._see, self.calm = None, False

@@ -1,29 +1,35 @@
 """Send what a cell defines to a spawned worker, by value.
 
-multiprocessing's own pickler does the work, in one pass, so tensors stay in shared memory and a
-loader that needs nothing of this is pickled exactly as before. Only in the thread that is starting
-workers, or that feeds a spawned pool, does that pickler ask cloudpickle about classes and functions.
+multiprocessing's own pickler does the work, in one pass, so a loader's tensors stay in shared memory and a
+loader that needs nothing of this is pickled exactly as before. Only for a worker that is starting, or a
+spawned pool's task, does that pickler ask cloudpickle about classes and functions.
 """
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import io
 import marshal
-import os
 import sys
 import threading
 import types
 import weakref
 from collections.abc import Callable, Iterator
+from multiprocessing.context import get_spawning_popen
+from multiprocessing.process import BaseProcess
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
-from nbguard.agent import shipped
+from nbguard.agent import cell_globals, shipped
+from nbguard.hooks import registry
+from nbguard.hooks.installer import Installer
 
-_HOOK = "reducer_override"
+CACHED_FUNCTION = type(functools.cache(len))
+_ATTRIBUTE = "reducer_override"
 _starting = threading.local()
 _lock = threading.Lock()
+_hooks = Installer()
 _open = 0
 # For the tasks of spawned pools, by the writing end of each one's queue.
 standing: weakref.WeakKeyDictionary[Any, Shipment] = weakref.WeakKeyDictionary()
@@ -33,6 +39,21 @@ def in_a_notebook() -> bool:
     """A script's own definitions reach its workers, which import it again."""
     main = sys.modules.get("__main__")
     return not (getattr(main, "__file__", None) or getattr(main, "__spec__", None))
+
+
+def is_definition(value: Any) -> bool:
+    return type(value) in (types.FunctionType, CACHED_FUNCTION) or issubclass(type(value), type)
+
+
+def needs_shipping(definition: Any) -> bool:
+    """Whether a worker cannot import it. `<` is in the names of lambdas and of what a function defines."""
+    return definition.__module__ == "__main__" or "<" in getattr(definition, "__qualname__", "")
+
+
+def shipment_of(queue: Any) -> Shipment | None:
+    """Of the pool that has this queue of tasks."""
+    writer = getattr(queue, "__dict__", {}).get("_writer")
+    return next((shipment for end, shipment in list(standing.items()) if end is writer), None)
 
 
 def _fed_by_this_thread() -> Shipment | None:
@@ -47,22 +68,41 @@ def update_hook(opened: int = 0) -> None:
     global _open
     with _lock:
         _open += opened
-        if not (_open or standing) and isinstance(vars(ForkingPickler).get(_HOOK), _Hook):
-            delattr(ForkingPickler, _HOOK)
-        elif (_open or standing) and _HOOK not in vars(
-            ForkingPickler
-        ):  # else another library has plans for it
-            setattr(ForkingPickler, _HOOK, _Hook())
+        if not (_open or standing):
+            _hooks.remove()
+        elif _ATTRIBUTE not in vars(ForkingPickler):  # else it is ours, or another library has plans for it
+            _hooks.install(registry.SEND_DEFINITIONS, ForkingPickler, _ATTRIBUTE, _Override())
 
 
-class _Hook:
+def remove_hook() -> None:
+    with _lock:
+        _hooks.remove()
+
+
+class _Override:
     """To any other thread, the pickler has no such attribute."""
 
     def __get__(self, pickler: object, owner: object = None) -> Callable[[Any], Any]:
         shipment: Shipment | None = getattr(_starting, "shipment", None) or _fed_by_this_thread()
-        if shipment is None:
-            raise AttributeError(_HOOK)
-        return shipment.reducer()
+        if shipment is not None:
+            return shipment.reducer()
+        if standing and get_spawning_popen() is not None:
+            return _IfAPoolsWorker()
+        raise AttributeError(_ATTRIBUTE)
+
+
+class _IfAPoolsWorker:
+    """The reducer for a process that is starting. A pool starts workers from any thread, at any time."""
+
+    def __init__(self) -> None:
+        self._reducer: Reducer | None = None
+
+    def __call__(self, value: Any) -> Any:
+        if self._reducer is None and issubclass(type(value), BaseProcess):
+            arguments = vars(value).get("_args")
+            if arguments and (shipment := shipment_of(arguments[0])):
+                self._reducer = shipment.reducer()
+        return self._reducer(value) if self._reducer else NotImplemented
 
 
 class Shipment:
@@ -72,6 +112,7 @@ class Shipment:
 
     @contextlib.contextmanager
     def open(self) -> Iterator[None]:
+        """For the processes that this thread starts in the block."""
         __tracebackhide__ = True
         update_hook(+1)
         _starting.shipment = self
@@ -82,40 +123,59 @@ class Shipment:
             _starting.shipment = None
             update_hook(-1)
 
-    def reducer(self) -> Callable[[Any], Any]:
-        """For one pickle. The functions in it share one copy of their globals."""
-        cloud: Any = None
+    def reducer(self) -> Reducer:
+        return Reducer(self)
 
-        def reduce(value: Any) -> Any:
-            nonlocal cloud
-            self.in_hand, kind = value, type(value)
-            if kind is types.FunctionType or issubclass(kind, type):
-                if cloud is None and not _needs_shipping(value):
-                    return NotImplemented
-                cloud = cloud or self._pickler()
-                return self._numbered(value, cloud.reducer_override(value))
-            # cloudpickle would turn an open text file into a copy of its contents.
-            if cloud is None or kind is io.TextIOWrapper or kind in vars(ForkingPickler)["_extra_reducers"]:
-                return NotImplemented
-            if kind is types.CodeType:  # cloudpickle may drop the file name, which leads to the user's line
-                return marshal.loads, (marshal.dumps(value),)
-            by_kind = cloud.dispatch_table.get(kind)
-            return by_kind(value) if by_kind else NotImplemented
 
-        return reduce
+class Reducer:
+    """For one pickle. Until it meets a definition that a worker cannot import, it changes nothing."""
 
-    def _pickler(self) -> Any:
+    def __init__(self, shipment: Shipment) -> None:
+        self._shipment = shipment
+        self._cloud: Any = None
+
+    def __call__(self, value: Any) -> Any:
+        self._shipment.in_hand = value
+        if is_definition(value) and (self._cloud or needs_shipping(value)):
+            return self._reduce_definition(value)
+        if self._cloud is None:
+            return NotImplemented
+        return self._reduce_object(value)
+
+    def _new_cloudpickler(self) -> Any:
+        """The functions that it reduces share one copy of their globals."""
         import cloudpickle
 
         return cloudpickle.Pickler(io.BytesIO())
 
-    def _numbered(self, value: Any, recipe: Any) -> Any:
+    def _reduce_definition(self, definition: Any) -> Any:
+        self._cloud = self._cloud or self._new_cloudpickler()
+        if type(definition) is CACHED_FUNCTION:
+            if not needs_shipping(definition):
+                return NotImplemented
+            recipe = shipped.with_cache, (definition.__wrapped__, definition.cache_parameters())
+            return self._numbered(definition, recipe)
+        recipe = self._cloud.reducer_override(definition)
         if recipe is NotImplemented or len(recipe) < 3:  # by reference, or a builtin type
             return recipe
-        self.sent[id(value)] = shipped.originals[id(value)] = value
-        current = vars(sys.modules["__main__"]).get(value.__name__) is value
-        return shipped.arrive, (os.getpid(), id(value), value.__name__ * current, *recipe[:2]), *recipe[2:]
+        return self._by_value(definition, recipe)
 
+    def _by_value(self, definition: Any, recipe: Any) -> Any:
+        return self._numbered(definition, recipe)
 
-def _needs_shipping(definition: Any) -> bool:
-    return definition.__module__ == "__main__" or "<" in definition.__qualname__  # <lambda>, <locals>
+    def _numbered(self, definition: Any, recipe: Any) -> Any:
+        number = id(definition)
+        self._shipment.sent[number] = shipped.originals[number] = definition
+        is_current = cell_globals.main_namespace().get(definition.__name__) is definition
+        name = definition.__name__ if is_current else ""
+        return shipped.arrive, (number, name, *recipe[:2]), *recipe[2:]
+
+    def _reduce_object(self, value: Any) -> Any:
+        kind = type(value)
+        # cloudpickle would turn an open text file into a copy of its contents.
+        if kind is io.TextIOWrapper or kind in vars(ForkingPickler)["_extra_reducers"]:
+            return NotImplemented
+        if kind is types.CodeType:  # cloudpickle may drop the file name, which leads to the user's line
+            return marshal.loads, (marshal.dumps(value),)
+        by_kind = self._cloud.dispatch_table.get(kind)
+        return by_kind(value) if by_kind else NotImplemented

@@ -17,10 +17,11 @@ from typing import Any
 
 from nbguard.agent import worker
 from nbguard.agent.objects import is_a
+from nbguard.hooks import registry
+from nbguard.hooks.installer import Installer, install_for_good
 from nbguard.loader import pool as pools
 from nbguard.loader import recent
 from nbguard.loader.launch import LoaderWithAgents, Wiring, parameters_of
-from nbguard.loader.patches import TAP_PLACES, Patches
 from nbguard.loader.pool import Pool
 from nbguard.loader.repair.override import WorkerOverride
 from nbguard.loader.repair.reach import Reach
@@ -53,22 +54,7 @@ class Tap:
         self._wiring, self._notify = wiring, notify
         self.pulse: Any = pulse or [0] * WORDS  # in the record, so that a crash leaves the exact batch
         self._override = WorkerOverride()
-        self._patches = Patches(
-            TAP_PLACES,
-            {
-                "iter": self._wrap_iter,
-                "next": self._wrap_next,
-                "init": self._wrap_init,
-                "init_workers": functools.partial(self._wrap_init, with_workers=True),
-                "reset": self._wrap_reset,
-                "next_index": self._wrap_next_index,
-                "get_data": self._wrap_get_data,
-                "put_index": self._wrap_put_index,
-                "shutdown": self._wrap_shutdown,
-                "fastai": self._wrap_fastai,
-            },
-            self._give_up,
-        )
+        self._hooks = Installer()
         self._open = self._agents = True
         self.latest = NO_TRACK  # the one whose epoch is in the pulse
 
@@ -77,7 +63,20 @@ class Tap:
         return self._tracks.all
 
     def install(self) -> None:
-        self._patches.install()
+        wrappers = {
+            registry.LOADER_ITER: self._wrap_iter,
+            registry.FASTAI_ITERATORS: self._wrap_fastai,
+            registry.ITERATOR_INIT: self._wrap_init,
+            registry.ITERATOR_INIT_WORKERS: functools.partial(self._wrap_init, with_workers=True),
+            registry.ITERATOR_RESET: self._wrap_reset,
+            registry.ITERATOR_NEXT: self._wrap_next,
+            registry.ITERATOR_NEXT_INDEX: self._wrap_next_index,
+            registry.ITERATOR_GET_DATA: self._wrap_get_data,
+            registry.ITERATOR_PUT_INDEX: self._wrap_put_index,
+            registry.ITERATOR_SHUTDOWN: self._wrap_shutdown,
+        }
+        for hook, make_wrapper in wrappers.items():
+            self._hooks.install(hook, make_wrapper, self._give_up)
 
     @property
     def starts_workers(self) -> bool:
@@ -89,8 +88,8 @@ class Tap:
         self._open, self.latest = False, NO_TRACK
 
     def remove(self) -> None:
-        self.close()  # a wrapper that someone has wrapped in turn stays
-        self._patches.remove()
+        self.close()
+        self._hooks.remove()
 
     def release(self) -> None:
         """Drop every reference to the user's objects."""
@@ -225,7 +224,8 @@ class Tap:
         if missing := worker.PARAMETERS.difference(parameters_of(loop)):
             raise LookupError(f"its worker loop has no {min(missing)}")
         handed = LoaderWithAgents(loader, self._wiring, track.room)
-        track.pool = vars(iterator)[pools.ATTRIBUTE] = handed.pool
+        track.pool = handed.pool
+        install_for_good(registry.ITERATOR_NOTES, iterator, pools.ATTRIBUTE, handed.pool)
         handed.pool.state = vars(iterator)
         return handed
 

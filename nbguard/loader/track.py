@@ -10,6 +10,8 @@ from typing import Any
 
 from nbguard.agent.facts import describe
 from nbguard.agent.objects import attributes
+from nbguard.hooks import registry
+from nbguard.hooks.installer import install_for_good
 from nbguard.loader import contents, recent, trainers
 from nbguard.loader.pool import Pool
 from nbguard.loader.recent import Recent
@@ -138,7 +140,7 @@ class Track:
             self.total = self.batch
         with contextlib.suppress(AttributeError):  # a library's own kind of loader
             self.recent.next_epoch(loader, self.batch)
-            setattr(iterator, recent.ATTRIBUTE, self.recent.asked)
+            install_for_good(registry.ITERATOR_NOTES, iterator, recent.ATTRIBUTE, self.recent.asked)
         self.epoch, self.batch, self.exhausted = self.epoch + 1, 0, False
         now = time.perf_counter()
         self._began, self.last_seen = now - self.active, now

@@ -17,6 +17,8 @@ from types import FrameType
 from typing import Any
 
 from nbguard.agent.facts import frames_from
+from nbguard.hooks import registry
+from nbguard.hooks.installer import install_for_good
 from nbguard.loader import pool as pools
 from nbguard.loader.pool import Pool
 from nbguard.loader.recent import Recent
@@ -135,7 +137,7 @@ def find_pool(track: Track, iterator: Any) -> None:
         return
     state = vars(iterator)
     if pools.ATTRIBUTE not in state:
-        state[pools.ATTRIBUTE] = Pool.from_outside(iterator)
+        install_for_good(registry.ITERATOR_NOTES, iterator, pools.ATTRIBUTE, Pool.from_outside(iterator))
     track.pool = pool = state[pools.ATTRIBUTE]
     pool.state = state
     if missing := [name for name in pools.STATE if name not in state]:

@@ -7,6 +7,7 @@ import os
 import sys
 import threading
 import weakref
+from collections.abc import Callable
 from multiprocessing.connection import wait
 from typing import Any
 
@@ -43,6 +44,8 @@ class WorkerHandle:
         self._slot, self._slots = slot, slots
         self._lock = threading.RLock()
         self._last_words: list[int] = []
+        self._identity: psutil.Process | None = None  # with its time of start, since pids are reused
+        self._is_identified = False
         if slot:
             self._remove = weakref.finalize(self, _remove_slot, slot, os.getpid(), self._last_words)
 
@@ -68,11 +71,43 @@ class WorkerHandle:
                 return
             self.words = list(slot.words)
             self.pid = self.pid or self.words[word.PID]
+            self._identify()
             for note in slot.new_notes():
                 self.notes += note["kind"] != "stacks"  # those were asked for
                 self._take(note)
             if self.died:
                 self.faults += slot.new_faults()
+
+    def _identify(self) -> None:
+        """At the first sight of its pid. By then, that may already be a stranger's."""
+        if self._is_identified or not self.pid or self.gone:
+            return
+        self._is_identified = True
+        with contextlib.suppress(psutil.Error, OSError):
+            process = psutil.Process(self.pid)
+            # On Windows a pid is not reused while a handle is open, and the question is slow.
+            has_a_handle = sys.platform == "win32" and getattr(self.process, "_popen", None) is not None
+            if has_a_handle or _descends_from_us(process):
+                self._identity = process
+
+    def kill(self) -> None:
+        self._signal(psutil.Process.kill)
+
+    def terminate(self) -> None:
+        self._signal(psutil.Process.terminate)
+
+    def _signal(self, send: Callable[[psutil.Process], None]) -> None:
+        """psutil sends nothing once the pid has become another process's."""
+        with self._lock, contextlib.suppress(psutil.Error, OSError):
+            self._identify()
+            if self._identity and not self.gone:
+                send(self._identity)
+
+    def reap(self, seconds: float) -> None:
+        """For one whose `start()` never returned, so that multiprocessing does not know of it."""
+        with contextlib.suppress(psutil.Error, OSError):
+            if self._identity and self._identity.is_running():
+                self._identity.wait(seconds)
 
     def _take(self, note: dict[str, Any]) -> None:
         match note["kind"]:
@@ -151,6 +186,12 @@ class WorkerHandle:
                 self._slots.give_back(slot)
             elif slot:
                 self._remove()
+
+
+def _descends_from_us(process: psutil.Process) -> bool:
+    """A fork server, or on Windows a launcher, may be between."""
+    parent = process.ppid()
+    return parent == os.getpid() or psutil.Process(parent).ppid() == os.getpid()
 
 
 def _exists(pid: int) -> bool:

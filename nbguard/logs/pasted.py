@@ -20,10 +20,17 @@ LARGEST_NOTEBOOK = 100 * 1024 * 1024  # bytes; JSON has to be read whole
 _NOTEBOOK = re.compile(r'\ufeff?\s*\{\s*"(cells|metadata|nbformat\w*)"\s*:')
 
 
+def _whole_characters(data: bytes) -> bytes:
+    """Up to the last ASCII byte that ends a group of four, which ends a character in any encoding."""
+    ends = range(len(data) // 4 * 4, 0, -4)
+    return data[: next((end for end in ends if data[end - 1] < 128), 0)]
+
+
 def _decoded(file: IO[bytes]) -> Iterator[str]:
     data = file.read(PIECE)
+    sample = _whole_characters(data)
     # A log is messier than prose, and one that begins as ASCII may go on as UTF-8.
-    if (text := charset_normalizer.from_bytes(data, threshold=0.5, cp_exclusion=["ascii"]).best()) is None:
+    if (text := charset_normalizer.from_bytes(sample, threshold=0.5, cp_exclusion=["ascii"]).best()) is None:
         raise FormatError(
             "This is no text, but perhaps a picture, a PDF or an archive. Give the text itself."
         )

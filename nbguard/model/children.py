@@ -37,7 +37,8 @@ class Crew:
     helpers: tuple[Helper, ...] = ()  # the dead, and those whose work the cell waits for
     awaited: Frames = ()  # where the cell waits for it, if it does
     awaited_for: float = 0
-    endless: bool = False  # that wait has no time limit
+    endless: bool = False  # nothing but an answer ends that wait
+    has_limit: bool = False  # the wait has a timeout of its own
     only_job: bool = False  # all of the pool's tasks are for that wait
     quiet: bool = False  # no task is under way or on its way
     for_a_message: bool = False  # the wait is on a queue or a pipe, to which any Process may write
@@ -57,6 +58,7 @@ class Script:
     seconds: float = 0  # of this wait
     can_be_answered: bool = False  # from the notebook
     own_terminal: bool = False  # as with `!`, where nothing can reach it once the cell has ended
+    has_limit: bool = False  # the wait has a timeout of its own
 
 
 @dataclass(frozen=True)

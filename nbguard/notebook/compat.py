@@ -8,6 +8,8 @@ from collections.abc import Callable
 from typing import Any
 
 from nbguard.companion.kernel_stderr import KernelStderr
+from nbguard.hooks import registry
+from nbguard.hooks.installer import Installer
 
 
 class CellFiles:
@@ -74,19 +76,15 @@ def intercept_iopub(
     if not hasattr(thread, "_really_send"):  # another kind of kernel, whose outputs are not followed
         return kernel.iopub_socket.send_multipart, lambda work: work(), lambda: None
     assert thread is not None
-    stock, former = thread._really_send, vars(thread).get("_really_send")
+    stock = thread._really_send
 
     def send(frames: list[bytes], *args: Any, **kwargs: Any) -> None:
         overhear(frames)
         stock(frames, *args, **kwargs)
 
-    def restore() -> None:
-        if vars(thread).get("_really_send") is send:
-            del thread._really_send
-            vars(thread).update({"_really_send": former} if former else {})
-
-    thread._really_send = send
-    return stock, thread.schedule, lambda: thread.schedule(restore)
+    hooks = Installer()
+    hooks.install(registry.IOPUB_SEND, thread, "_really_send", send)
+    return stock, thread.schedule, lambda: thread.schedule(hooks.remove)
 
 
 def shell_ident(kernel: Any) -> Any:

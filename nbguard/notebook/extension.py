@@ -8,15 +8,19 @@ from __future__ import annotations
 import functools
 import sys
 import threading
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from IPython.core.error import UsageError
 
+from nbguard.hooks import registry
+from nbguard.hooks.installer import Installer
 from nbguard.notebook import compat, flags, identity, transform
 from nbguard.notebook.config import NbGuard, in_kernel
 from nbguard.notebook.loop_rewriter import LoopRewriter
 from nbguard.record.place import may_hold_news
 from nbguard.run import current as process
+from nbguard.run import interrupts
 from nbguard.run.interrupts import uninterrupted
 
 if TYPE_CHECKING:
@@ -35,13 +39,14 @@ class Extension:
         self.shell, self.config = shell, NbGuard(parent=shell)
         self._auto_flags: dict[str, Any] = {}
         self._told = False
+        self._hooks = Installer()
         self._stderr = compat.stderr_of(shell)  # now, before a later cell can redirect it
         self._cells: dict[int, list[Any]] = {}  # those running, by thread; %%capture and %run nest them
         self._requests: dict[int, str] = {}  # the latest to execute, by thread
         self._owner: tuple[int, int] | None = None  # the thread and depth of the guarded cell
         self._transformer = transform.make_transformer(shell.input_transformer_manager.transform_cell)
         self._rewriter = LoopRewriter(shell, _running_plan)
-        self._events = {
+        self._events: dict[str, Callable[..., None]] = {
             "pre_run_cell": self._before_cell,
             "post_run_cell": self._after_cell,
             "post_execute": self._after_execute,
@@ -61,29 +66,27 @@ class Extension:
         return Session(self.shell, self.config, self._stderr, self._rewriter.plan)
 
     def register(self) -> None:
-        self.shell.configurables.append(self.config)
-        self.shell.input_transformers_cleanup.insert(0, self._transformer)
-        self.shell.ast_transformers.append(self._rewriter)
+        shell, install = self.shell, self._hooks.install
+        install(registry.CONFIGURABLES, shell, "configurables", self.config)
+        cleanup = shell.input_transformer_manager, "cleanup_transforms"
+        install(registry.INPUT_TRANSFORMER, *cleanup, self._transformer, first=True)
+        install(registry.AST_TRANSFORMER, shell, "ast_transformers", self._rewriter)
         for event, callback in self._events.items():
-            self.shell.events.register(event, callback)
+            install(registry.CELL_EVENTS, shell, event, callback)
         for kind, name, function in self._magics:
-            self.shell.magics_manager.magics[kind][name] = function
+            install(registry.MAGICS, shell.magics_manager.magics[kind], name, function)
 
     def unregister(self) -> None:
-        if "session" in vars(self):
-            self.session.close()
-        self.shell.configurables.remove(self.config)
-        self.shell.input_transformers_cleanup.remove(self._transformer)
-        self.shell.ast_transformers.remove(self._rewriter)
-        for event, callback in self._events.items():
-            self.shell.events.unregister(event, callback)
-        for kind, name, _ in self._magics:
-            self.shell.magics_manager.magics[kind].pop(name, None)
+        try:
+            if "session" in vars(self):
+                self.session.close()
+        finally:
+            self._hooks.remove()
 
     def take_over_from(self, former: Extension) -> None:
         self._auto_flags, self._told = former._auto_flags, former._told
         for name in self.config.trait_names(config=True):
-            setattr(self.config, name, getattr(former.config, name))
+            self.config.set_trait(name, getattr(former.config, name))
 
     @property
     def _running(self) -> list[Any]:
@@ -263,19 +266,23 @@ def current() -> Extension | None:
     return _extension
 
 
+@uninterrupted
 def load(shell: Any) -> None:
     global _extension, _unloaded
-    unload(shell)
-    _extension, unloaded, _unloaded = Extension(shell), _unloaded, None
-    if unloaded and unloaded[0] == shell.execution_count:
-        _extension.take_over_from(unloaded[1])
-    _extension.register()
-    _extension.tell_of_last_kernel()
+    with interrupts.delayed():
+        unload(shell)
+        _extension, unloaded, _unloaded = Extension(shell), _unloaded, None
+        if unloaded and unloaded[0] == shell.execution_count:
+            _extension.take_over_from(unloaded[1])
+        _extension.register()
+        _extension.tell_of_last_kernel()
 
 
+@uninterrupted
 def unload(shell: Any) -> None:
     global _extension, _unloaded
-    extension, _extension = _extension, None
-    if extension:
-        _unloaded = shell.execution_count, extension
-        extension.unregister()
+    with interrupts.delayed():
+        extension, _extension = _extension, None
+        if extension:
+            _unloaded = shell.execution_count, extension
+            extension.unregister()

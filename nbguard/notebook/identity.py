@@ -17,11 +17,17 @@ if TYPE_CHECKING:
     from nbguard.record.flight import Cell
 
 RERUN = "nbguardRerun"
+_VS_CODES_FILE = "__vsc_ipynb_file__"
 _DEFINES = re.compile(r"\b(def|lambda|for)\b")
 
 
+def in_vs_code(shell: Any) -> bool:
+    """It sets this variable, which may be after nbguard is loaded."""
+    return _VS_CODES_FILE in shell.user_ns
+
+
 def notebook_of(shell: Any) -> str:
-    return str(os.getenv("JPY_SESSION_NAME") or shell.user_ns.get("__vsc_ipynb_file__") or "")
+    return str(os.getenv("JPY_SESSION_NAME") or shell.user_ns.get(_VS_CODES_FILE) or "")
 
 
 def owner_of(shell: Any, system_root: str = "/") -> Owner:

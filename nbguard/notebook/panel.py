@@ -42,7 +42,7 @@ def _rerun_row(shell: Any, source: str) -> Any:
 def _free_row(shell: Any) -> Any:
     button = widgets.Button(description="Free GPU memory", layout={"width": "auto"})
     label = widgets.Label("Drops the tensors that this error's traceback still holds.")
-    button.on_click(lambda _: setattr(label, "value", free_gpu_memory(shell)))
+    button.on_click(lambda _: label.set_trait("value", free_gpu_memory(shell)))
     return widgets.HBox([button, label], layout={"flex_flow": "row wrap"})
 
 

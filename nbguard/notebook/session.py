@@ -11,10 +11,12 @@ from pathlib import Path
 from typing import Any
 
 from nbguard.agent.facts import describe
+from nbguard.children.shipping import shipper
 from nbguard.companion.kernel_stderr import KernelStderr
 from nbguard.guarding.child_guard import Quiet, follow_forks
 from nbguard.guarding.guard import Guard
 from nbguard.guarding.resources import Resources
+from nbguard.hooks.installer import Installer
 from nbguard.logs.tracebacks import unwrap
 from nbguard.model.code import Error
 from nbguard.model.report import Report
@@ -50,7 +52,8 @@ class Session:
                 functools.partial(identity.owner_of, shell),
                 lambda: identity.notebook_of(shell),
             )
-        follow_forks()
+        self._hooks = Installer()
+        follow_forks(self._hooks)
         self._cells = identity.Cells(shell)
         self._guard: Guard | None = None
         self._surface: Card | Console | None = None
@@ -66,6 +69,7 @@ class Session:
             self._cells.label,
             functools.partial(self._cells.unsaved, cell),
             lambda: bool(self.shell.exit_now),
+            functools.partial(identity.in_vs_code, self.shell),
             plain=plain,
             name=identity.notebook_of(self.shell),
             folder=Path(self.shell.starting_dir),
@@ -114,7 +118,7 @@ class Session:
             guard.start()
             if card:
                 tap = guard.scene.tap
-                card.trains = lambda: bool(tap.tracks)
+                card.trains = lambda: bool(tap.tracks)  # our own object
                 card.open(guard.report)
         guard.configure(options)
         if always and self._surface and guard is self._guard:
@@ -163,5 +167,7 @@ class Session:
         self.record(None)
         self.end(None)
         self.resources.close()
+        shipper.stop()
+        self._hooks.remove()
         if self._iopub:
             self._iopub.close()

@@ -45,6 +45,8 @@ def post_mortem(record: Record, exit_code: int | None = None, unasked: bool = Fa
     silent_for = died_at - record.heartbeat if record.in_a_cell and end.at else 0
     if not (unasked or kills) and death.signal == "SIGTERM" and _GRACE_S <= silent_for < FROZEN_S:
         return None  # it could not hear the request to shut down that came first
+    if not (unasked or kills) and silent_for < FROZEN_S and _is_vs_codes_restart(record, death):
+        return None
     dump = parse_dump(record.faults()) if silent_for >= FROZEN_S and not death.frames else []
     seen = record.last_seen(died_at) if record.in_a_cell else None
     ending = Ending(
@@ -62,6 +64,15 @@ def post_mortem(record: Record, exit_code: int | None = None, unasked: bool = Fa
     return recorded_run.report_on(
         record, replace(evidence, loaders=gone), diagnose(evidence), "died", died_at
     )
+
+
+def _is_vs_codes_restart(record: Record, death: Death) -> bool:
+    """It sends SIGTERM with no request first, as a scheduler does, and may take the exit status at once."""
+    if not record.pulse[layout.IN_VS_CODE]:
+        return False
+    if death.signal or death.exit_code is not None:
+        return death.signal == "SIGTERM"
+    return not (record.running and record.state.report.alarms)
 
 
 def _asked_for(record: Record, end: End, died_at: float) -> bool:

@@ -67,7 +67,7 @@ class FreezeProbe:
             found = next((t for t in pyspy.dump(pid) if t.holds_gil and t.frames), None)
         with contextlib.suppress(OSError, ValueError):
             # faulthandler reads frames with no lock, which is safe only while nothing runs.
-            if found is None and still and number and record.owner.alive:
+            if found is None and still and number and record.owner_lives:
                 if len(record.faults()) < _ENOUGH_DUMPS:
                     threads.signal_through(pid, record.pulse[layout.WATCHDOG_THREAD], number)
                     time.sleep(0.3)

@@ -29,7 +29,7 @@ _REFUSALS = {
 }
 _LOST = ("NVMLError_GpuIsLost", "NVMLError_ResetRequired")
 _WHOLE_GPU = 0xFFFFFFFF  # in place of a MIG instance's id
-_MOST_USERS, _MOST_EVENTS = 16, 64
+_MOST_EVENTS = 64
 
 
 class NoNvml(Exception):
@@ -118,7 +118,7 @@ class Nvml:
             utilisation=None if rates is None else rates.gpu,
             memory_used=None if memory is None else memory.used,
             memory_total=None if memory is None else memory.total,
-            users=tuple(users[:_MOST_USERS]),
+            users=tuple(users),
             temperature=self._first(("nvmlDeviceGetTemperatureV", "nvmlDeviceGetTemperature"), handle, 0),
             power=None if power is None else power / 1000,
             power_limit=None if limit is None else limit / 1000,

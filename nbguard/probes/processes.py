@@ -50,6 +50,7 @@ class ProcessProbe:
         ignores: Callable[[int], bool] = lambda thread: False,
         *,
         gil_held: bool = False,
+        name: str = "",
     ) -> None:
         self.pid = pid
         self._ignores, self._gil_held = ignores, gil_held
@@ -62,7 +63,7 @@ class ProcessProbe:
         self._io = 0
         self._bursts: dict[int, float] = {}
         self._cpu_percent = 0.0
-        self._rss, self._stopped, self._name = 0, False, ""
+        self._rss, self._stopped, self._name = 0, False, name
         self._children: dict[int, ProcessProbe | None] = {}
         self._parents: dict[int, int] = {}
         self._process: psutil.Process | None = None
@@ -166,9 +167,8 @@ class ProcessProbe:
             words = child.cmdline()
             # A forkserver's children keep its command line, but only the server is our own child.
             helper = self._parent_of(child) == self.pid and any(name in " ".join(words) for name in _HELPERS)
-            probe = self._children[child.pid] = None if helper else ProcessProbe(child.pid, now)
-            if probe:
-                probe._name = words[0].replace("\\", "/").rpartition("/")[2] if words else ""
+            name = words[0].replace("\\", "/").rpartition("/")[2] if words else ""
+            self._children[child.pid] = None if helper else ProcessProbe(child.pid, now, name=name)
         probe = self._children[child.pid]
         return [probe.with_threads(now, root)] if probe else []
 

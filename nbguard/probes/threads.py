@@ -40,6 +40,10 @@ def _read(pid: int, thread: int, name: str) -> str:
         return ""
 
 
+def is_runnable(pid: int, thread: int) -> bool:
+    return _read(pid, thread, "stat") in ("R", "D")
+
+
 def native_name(pid: int, thread: int) -> str:
     return _read(pid, thread, "comm")
 

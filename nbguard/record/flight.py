@@ -98,7 +98,8 @@ class FlightRecord:
             folder.mkdir(mode=0o700, exist_ok=True)
         for ring in (self.journal, self.gpu, self.trail):
             ring.restore()
-        os.dup2(faults := self._open_faults(), self.faults, inheritable=False)
+        faults = self._open_faults()
+        os.dup2(faults, self.faults, inheritable=False)  # noqa: TID251  (our own descriptor)
         os.close(faults)
         write_whole(self.folder / layout.OWNER, self._owner)
 

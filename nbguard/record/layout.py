@@ -19,7 +19,7 @@ EXIT = "{pid}.exit"  # in that folder: how the process ended, by its launcher's 
 
 RING_CAPACITY = 1024 * 1024
 TRAIL_CAPACITY = 8 * 1024
-GPU_CAPACITY = 128 * 1024
+GPU_CAPACITY = 256 * 1024
 MOST_STATE = 1024 * 1024
 MOST_SLOTS = 96  # at a time
 
@@ -35,6 +35,7 @@ LEAVING = 9  # a front end has asked the kernel to shut down
 OOM_KILLS = 10  # the system's count when the run began
 RECORDING = 11  # while a cell with no guard runs: when it began
 PLAIN_AT = 12  # the stderr ring's cursor at that time
+IN_VS_CODE = 13  # whose Restart is a plain SIGTERM
 
 # The stderr ring's words.
 BEGUN, ENDED = 0, 1  # how many guards have begun and ended, as the companion has heard
@@ -42,6 +43,7 @@ BEGIN_AT, END_AT = 2, 3  # the ring's cursor at the latest of each
 HEARD_AT = 4  # when the latest text came
 BURST_AT = 5  # the cursor where text last began after a pause
 PASSED_ON = 6  # how often the companion has said that all text so far has been passed on
+COMPANION = 7  # its pid
 
 # The GPU ring's word: when the NVML call in progress began, or 0.
 CALL_BEGAN = 0

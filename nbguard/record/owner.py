@@ -6,6 +6,7 @@ import os
 import socket
 import sys
 from dataclasses import dataclass
+from pathlib import Path
 
 import psutil
 
@@ -14,6 +15,10 @@ def _start_of(process: psutil.Process) -> float:
     # On Linux the time of boot moves whenever the clock is set, so count from it.
     boot = psutil.boot_time() if sys.platform == "linux" else 0.0
     return process.create_time() - boot
+
+
+def _has_open(process: psutil.Process, path: Path) -> bool:
+    return os.path.realpath(path) in (file.path for file in process.open_files())
 
 
 @dataclass(frozen=True)
@@ -38,12 +43,16 @@ class Owner:
         """The machines of a cluster often share one home folder."""
         return self.host == socket.gethostname()
 
-    @property
-    def alive(self) -> bool:
+    def is_alive(self, own_file: Path) -> bool:
+        """`own_file` is one that it keeps open. On macOS a step of the clock moves a process's start."""
         try:
             process = psutil.Process(self.pid)
-            return abs(_start_of(process) - self.started) < 0.05 and process.status() != psutil.STATUS_ZOMBIE
-        except (psutil.Error, ValueError, OverflowError):
+            if process.status() == psutil.STATUS_ZOMBIE:
+                return False
+            if abs(_start_of(process) - self.started) < 0.05:
+                return True
+            return sys.platform != "win32" and _has_open(process, own_file)
+        except (psutil.Error, OSError, ValueError, OverflowError):
             return False
 
     def precedes(self, later: Owner) -> bool:

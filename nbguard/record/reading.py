@@ -109,8 +109,13 @@ class Record:
     def heartbeat(self) -> float:
         return self.pulse[layout.HEARTBEAT] / 1000
 
+    @property
+    def owner_lives(self) -> bool:
+        """On this machine."""
+        return self.owner.is_alive(self.folder / layout.FAULTS)
+
     def alive(self, now: float) -> bool:
-        return self.owner.alive if self.owner.here else abs(now - self.heartbeat) < _AWAY_S
+        return self.owner_lives if self.owner.here else abs(now - self.heartbeat) < _AWAY_S
 
     @functools.cached_property
     def _state(self) -> dict[str, Any]:
@@ -212,8 +217,8 @@ def prune(root: Path, now: float, shared: bool = False) -> None:
         with contextlib.suppress(OSError):
             age = now - folder.stat().st_mtime
             try:
-                owner = Record(folder).owner
-                over = not owner.alive if owner.here else age > KEEP_S
+                record = Record(folder)
+                over = not record.owner_lives if record.owner.here else age > KEEP_S
             except ValueError:  # damaged, half made, or a newer nbguard's
                 over = age > KEEP_S and not shared
             if over:

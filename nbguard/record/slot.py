@@ -1,6 +1,6 @@
 """A worker's page of the record: counters that it updates as it works, and notes in JSON.
 
-The kernel creates the file and afterwards writes two words of it, `STACKS_ASKED` and `RECOVERS`.
+The kernel creates the file, and then writes only `STACKS_ASKED`, and `RECOVERS` or `GUARDED`.
 """
 
 from __future__ import annotations
@@ -27,6 +27,7 @@ STACKS_ASKED = 10
 RECOVERS = 11  # 1: tell the kernel of a batch that cannot be sent, so that it loads that batch itself
 # In a pool's worker, TASK is the job (-1 while it is being unpickled), POSITION the task's place in that
 # job, and SENT counts items. Two runs of words hold text, by byte offset and length.
+GUARDED = RECOVERS  # in a pool's worker: 1 while the kernel runs a guard
 FUNCTION, ITEM = (12 * 8, 32), (16 * 8, 112)
 
 PHASES: tuple[Phase, ...] = ("starting", "init", "idle", "loading", "collating", "done", "interrupted")

@@ -30,6 +30,7 @@ class CellContext:
     # The cells that a stack could point into, but for the files that the argument says are saved.
     cells: Callable[[Callable[[str], bool]], Iterable[Cell]] = field(default=lambda saved: ())
     leaving: Callable[[], bool] = field(default=lambda: False)
+    in_vs_code: Callable[[], bool] = field(default=lambda: False)
     program: str | None = None  # set in a process that another guard's cell has started
     one_block: bool = False  # of a script, which may go on after it
     plain: bool = False  # the cell has no guard, so it is only recorded

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import traceback
 from collections.abc import Callable
 from pathlib import Path
@@ -12,6 +13,8 @@ from nbguard.log import logger
 T = TypeVar("T")
 
 _STRIKES = 3  # in a row, so that one torn reading switches nothing off
+_LIMIT_STRIKES = 10  # the same, where the host has run out of something
+_LIMITS = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOSPC, errno.EDQUOT, errno.EAGAIN)
 
 
 class FaultIsolation:
@@ -20,6 +23,7 @@ class FaultIsolation:
         self.any_off = False
         self._notices: dict[str, str] = {}
         self._strikes: dict[tuple[str, str], int] = {}
+        self._refusals: dict[tuple[str, str], int] = {}
 
     @property
     def notices(self) -> tuple[str, ...]:
@@ -40,19 +44,42 @@ class FaultIsolation:
         try:
             result = call()
         except Exception as error:
-            # Then the host is at a limit, which is for the diagnoses to report.
-            at_a_limit = isinstance(error, MemoryError) or (isinstance(error, OSError) and step != "open")
-            self._strikes[name, step] = strikes = (
-                strikes if at_a_limit else strikes + 1 if self.ticking else _STRIKES
-            )
-            (logger.warning if strikes >= _STRIKES else logger.debug)(
-                "The %s failed in %s", name, step, exc_info=True
-            )
-            if strikes >= _STRIKES:
-                frame, self.any_off = traceback.extract_tb(error.__traceback__)[-1], True
-                where = f"{Path(frame.filename).name}:{frame.lineno}"
-                self.notify(f"nbguard's {name} is off; the run goes on. ({error!r} at {where})")
+            if isinstance(error, MemoryError) or (isinstance(error, OSError) and step != "open"):
+                self._note_refusal(name, step, error)
+            else:
+                self._note_fault(name, step, error)
             return fallback
-        if strikes:
-            del self._strikes[name, step]
+        if strikes or self._refusals:
+            self._strikes.pop((name, step), None)
+            self._refusals.pop((name, step), None)
         return result
+
+    def _note_fault(self, name: str, step: str, error: Exception) -> None:
+        strikes = self._strikes.get((name, step), 0) + 1 if self.ticking else _STRIKES
+        self._strikes[name, step] = strikes
+        if strikes >= _STRIKES:
+            self._report(f"nbguard's {name} is off; the run goes on.", error)
+        else:
+            logger.debug("The %s failed in %s", name, step, exc_info=error)
+
+    def _note_refusal(self, name: str, step: str, error: Exception) -> None:
+        """The system may answer again later, so nothing is switched off. It is told of if it lasts."""
+        count = self._refusals[name, step] = self._refusals.get((name, step), 0) + 1
+        if _is_a_limit(error):  # which is for the diagnoses to report
+            has_lasted = count == _LIMIT_STRIKES
+        else:
+            has_lasted = count == _STRIKES or (count < _STRIKES and not self.ticking)
+        if has_lasted:
+            self._report(f"nbguard's {name} is failing; the run goes on.", error)
+        else:
+            logger.debug("The %s failed in %s", name, step, exc_info=error)
+
+    def _report(self, notice: str, error: Exception) -> None:
+        logger.warning(notice, exc_info=error)
+        self.any_off = True
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        self.notify(f"{notice} ({error!r} at {Path(frame.filename).name}:{frame.lineno})")
+
+
+def _is_a_limit(error: Exception) -> bool:
+    return not isinstance(error, OSError) or error.errno in _LIMITS

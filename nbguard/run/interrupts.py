@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import _thread
+import contextlib
 import os
 import signal
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import CodeType, FrameType
 from typing import Any, TypeVar
+
+from nbguard.hooks import registry
+from nbguard.hooks.installer import Installer
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -33,18 +37,18 @@ class Interrupts:
         self._pid = os.getpid()
         self._former: Any = None
         self._owed = False
+        self._hooks = Installer()
 
     def take(self) -> None:
         former = signal.getsignal(signal.SIGINT)
         ours = isinstance(getattr(former, "__self__", None), Interrupts)
         if callable(former) and not ours and threading.current_thread() is threading.main_thread():
             self._former = former
-            signal.signal(signal.SIGINT, self._handle)
+            self._hooks.install(registry.INTERRUPT, signal.SIGINT, self._handle)
 
     def give_back(self) -> bool:
         """Gives whether an interrupt was put off, and has not been delivered."""
-        if self._former and signal.getsignal(signal.SIGINT) == self._handle:
-            signal.signal(signal.SIGINT, self._former)
+        self._hooks.remove()
         owed, self._owed, self.on_arrival = self._owed, False, lambda: None
         return owed
 
@@ -66,6 +70,18 @@ class Interrupts:
         time.sleep(_RETRY_S)
         if self._owed:
             _interrupt()
+
+
+@contextlib.contextmanager
+def delayed() -> Iterator[None]:
+    """In an `uninterrupted` function: an interrupt that comes during this block arrives soon after it."""
+    meanwhile = Interrupts()
+    try:
+        meanwhile.take()
+        yield
+    finally:
+        if meanwhile.give_back():
+            meanwhile.resend_later()
 
 
 def _interrupt() -> None:

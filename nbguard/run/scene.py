@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import sys
 import threading
 import traceback
@@ -21,6 +22,8 @@ from nbguard.run.cell_context import CellContext, Surface
 from nbguard.run.clock import RunClock
 from nbguard.run.fault_isolation import FaultIsolation
 from nbguard.run.options import Options
+
+_TELLING_FRAMES = 8
 
 
 @dataclass
@@ -59,9 +62,10 @@ class Scene:
         return sys._current_frames().get(self.thread)
 
     def position(self, frame: FrameType | None = None) -> object:
-        """Changes whenever the cell's thread moves to another instruction."""
+        """Changes whenever the cell's thread moves. Many different waits end in one line of `threading`."""
         frame = frame or self.top_frame()
-        return frame and (id(frame.f_code), frame.f_lasti)
+        callers = itertools.islice(traceback.walk_stack(frame), _TELLING_FRAMES) if frame else ()
+        return tuple((id(each.f_code), each.f_lasti) for each, _ in callers)
 
 
 def user_frames(error: BaseException | None) -> list[FrameType]:

@@ -12,8 +12,6 @@ from nbguard.model.report import Report
 from nbguard.record.reading import Record
 from nbguard.views.bundle import bundle
 
-_LAST_REPORT_S = 10.0
-
 
 @dataclass(frozen=True)
 class Account:
@@ -39,13 +37,6 @@ def of_outcome(folder: Path, run: str) -> Account | None:
     with contextlib.suppress(OSError, ValueError):
         if report := Record(folder).outcome(int(run.rpartition(".")[2])):
             return Account(report)
-    return None
-
-
-def of_an_ending(status: KernelStatus | None, run: str) -> Account | None:
-    """A guard that has only just ended may still be writing its last report, so the page must ask again."""
-    if status and status.run == run and status.idle and status.age < _LAST_REPORT_S and status.report:
-        return Account(status.report)
     return None
 
 

@@ -113,11 +113,7 @@ class KernelService:
             status = self._reader.look(folder)
             if status and status.run == run and status.state != "not-guarded":
                 return accounts.of_status(status, folder)
-            return (
-                accounts.of_outcome(folder, run)
-                or accounts.of_an_ending(status, run)
-                or accounts.unknown(shown)
-            )
+            return accounts.of_outcome(folder, run) or accounts.unknown(shown)
 
     def _dismiss(self, folders: Iterable[Path]) -> None:
         """These processes were replaced without dying unasked, so the user restarted them."""

@@ -16,6 +16,7 @@ _NAMED = "|".join(
         r"login\(",
     ]
 )
+_OPTION = rf"(?<![\w-])--?(?:[\w-]{{0,30}}{_SECRET}|(?:\w{{1,30}}[_-])?(?:key|auth))"
 _HOMES = re.compile(
     r"""(?ix)
     (?: [a-z]: | /mnt/[a-z] ) [\\/]+ (?: Users | Documents\ and\ Settings ) [\\/]+
@@ -32,6 +33,9 @@ _CREDENTIALS = (
     (re.compile(rf"(?i)((?:{_NAMED})\s*[rbfu]{{0,2}}(['\"]))(?:(?!\2).)+"), rf"\1{_HIDDEN}"),
     # Unquoted, it could be code such as `token = batch[0]`; a credential has no spaces round its sign.
     (re.compile(rf"(?i)({_SECRET}(?:=|: ))(?![\w.]+[(\[])[\w.~+/%=-]{{6,}}"), rf"\1{_HIDDEN}"),
+    # A command's option, in a shell's line or in a list of arguments.
+    (re.compile(rf"(?i)({_OPTION}(?:\s+|['\"],\s*)(['\"]))(?:(?!\2).)+"), rf"\1{_HIDDEN}"),
+    (re.compile(rf"(?i)({_OPTION}(?:[ \t]+|=))(?!-|\[removed)[^\s'\"]+"), rf"\1{_HIDDEN}"),
     (re.compile(r"\b(?:hf_|gh[pousr]_|github_pat_|glpat-|sk-|xox[abps]-|AIza)[\w-]{16,}"), _HIDDEN),
     (re.compile(r"\b(?:AKIA|ASIA)[A-Z0-9]{16}\b|\beyJ[\w-]{8,}\.[\w-]+\.[\w-]*|\b[0-9a-f]{40,}\b"), _HIDDEN),
 )
@@ -53,7 +57,7 @@ def redact(text: str, environ: Mapping[str, str] = os.environ) -> str:
     for home in (environ.get("HOME", ""), environ.get("USERPROFILE", "")):
         if len(home) > 3:
             spellings = "[\\\\/]+".join(map(re.escape, re.split(r"[\\/]+", home.rstrip("\\/"))))
-            text = re.sub(rf"(?<![\w.]){spellings}(?![\w.-])", "~", text, flags=re.IGNORECASE)
+            text = re.sub(rf"(?<![\w.]){spellings}(?![\w-]|\.[\w-])", "~", text, flags=re.IGNORECASE)
     text = _HOMES.sub("~", text)
     for pattern, replacement in _CREDENTIALS:
         text = pattern.sub(replacement, text)

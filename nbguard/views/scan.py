@@ -39,11 +39,17 @@ def leaving_out(result: ScanResult, data: str) -> str:
     bad = sorted(
         {index for each in result.groups if not _is_the_rule(each, result) for index, _ in each.samples}
     )
-    listed = "\n".join(
-        textwrap.wrap(f"bad_samples = {{{', '.join(map(str, bad))}}}", 100, subsequent_indent="    ")
-    )
-    kept = f"[i for i in range(len({data})) if i not in bad_samples]"
-    return f"import torch\n{listed}\nsound_samples = torch.utils.data.Subset({data}, {kept})" if bad else ""
+    if not bad:
+        return ""
+    listed = f"bad_samples = {{{', '.join(map(str, bad))}}}"
+    kept = f"[i for i in range({result.total}) if i not in bad_samples]"
+    lines = [
+        "import torch",
+        *textwrap.wrap(listed, 100, subsequent_indent="    "),
+        f"if len({data}) == {result.total}:  # else they are left out already, and these numbers mean others",
+        f"    sound_samples = torch.utils.data.Subset({data}, {kept})",
+    ]
+    return "\n".join(lines)
 
 
 def render(result: ScanResult, data: str) -> str:

@@ -241,7 +241,7 @@ def test_the_users_redirect_of_stderr_stands(start_kernel, capture):
 def test_a_suspended_companion_blocks_no_write(start_kernel):
     kernel = start_kernel(prelude="import os")
     kernel.quiet("%%guarded_train\npass")
-    (companion,) = psutil.Process(kernel.pid).children()
+    companion = kernel.companion
 
     companion.suspend()
 

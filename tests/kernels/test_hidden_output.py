@@ -64,7 +64,7 @@ def test_a_flood_with_the_gil_held_does_not_block(kernel):
 def test_the_kernel_takes_over_from_a_dead_companion(start_kernel):
     kernel = start_kernel()
     kernel.quiet("%%guarded_train\npass")
-    (companion,) = psutil.Process(kernel.pid).children()
+    companion = kernel.companion
     companion.kill()
 
     assert "still heard" in kernel.quiet("%%guarded_train\nos.write(2, b'still heard\\n');").stderr
@@ -73,7 +73,7 @@ def test_the_kernel_takes_over_from_a_dead_companion(start_kernel):
 def test_the_companion_ends_with_the_kernel(start_kernel):
     kernel = start_kernel()
     kernel.quiet("%%guarded_train\npass")
-    (companion,) = psutil.Process(kernel.pid).children()
+    companion = kernel.companion
     psutil.Process(kernel.pid).kill()
 
     eventually(lambda: not companion.is_running() or companion.status() == psutil.STATUS_ZOMBIE)

@@ -97,7 +97,7 @@ def die_unwitnessed(kernel):
     kernel.start(f"%%guarded_train\n{PAUSE_AND_EXIT}")
     process = psutil.Process(kernel.pid)
     eventually(lambda: process.status() == psutil.STATUS_STOPPED)
-    (companion,) = process.children()
+    companion = kernel.companion
     companion.suspend(), process.resume()
     eventually(lambda: process.status() == psutil.STATUS_ZOMBIE)
     return companion

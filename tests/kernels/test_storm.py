@@ -7,7 +7,6 @@ import random
 import shutil
 import time
 
-import psutil
 import pytest
 
 from tests.kernel import Cell, eventually
@@ -199,7 +198,7 @@ def lead_to_a_full_disk(path):
 @pytest.mark.parametrize("blow", ["deleted", "full", "companion"])
 def test_a_blow_in_mid_run(storm, blow):
     storm.quiet("%%guarded_train\npass")
-    (companion,) = psutil.Process(storm.pid).children()
+    companion = storm.companion
     cell = storm.start("%%guarded_train\n[train(pause=0.1) for _ in range(3)][-1]")
     cell.wait(lambda cell: cell.cards and cell.report["loaders"])
     if blow == "companion":

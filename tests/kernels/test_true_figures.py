@@ -118,11 +118,11 @@ def test_a_dead_companion_is_mentioned_and_replaced(start_kernel):
     cell = kernel.start(f"%%guarded_train\n{UNTIL_TOLD}\nos.write(2, b'heard');").wait(
         lambda cell: cell.cards
     )
-    (companion,) = psutil.Process(kernel.pid).children()
+    companion = kernel.companion
 
     companion.kill()
 
     cell.wait(lambda cell: "has been started again" in cell.text)
-    (successor,) = psutil.Process(kernel.pid).children()
+    successor = kernel.companion
     (kernel.folder / "go").touch()
     assert (successor != companion, cell.wait().stderr.strip()) == (True, "heard")

@@ -1,13 +1,16 @@
 import re
 from pathlib import Path
 
-from tools import findings_page
+import pytest
+
+from tools import findings_page, hooks_page
 
 ROOT = Path(__file__).parents[2]
 
 
-def test_the_findings_page_is_up_to_date():
-    assert findings_page.PAGE.read_text("utf-8") == findings_page.render(), "run: python dev.py docs"
+@pytest.mark.parametrize("page", [findings_page, hooks_page])
+def test_a_generated_page_is_up_to_date(page):
+    assert page.PAGE.read_text("utf-8") == page.render(), "run: python dev.py docs"
 
 
 def test_links_lead_somewhere():

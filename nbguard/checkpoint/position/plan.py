@@ -16,6 +16,8 @@ from nbguard.agent.objects import attributes, functions_of, is_a, names_in
 from nbguard.checkpoint.bytecode import codes_in, instructions_of, is_rewritten
 from nbguard.checkpoint.position.rewrite import BACKWARD, LoopRewriter, called_in
 from nbguard.checkpoint.position.sites import last_name, within
+from nbguard.hooks import registry
+from nbguard.hooks.installer import Installer
 from nbguard.probes.sources import origin_of
 
 _MOST_ITEMS = 16  # of a container that is searched for functions
@@ -38,7 +40,7 @@ class Plan:
         self._handed: list[tuple[str, set[str]]] = []  # a call's function, and the names that it is given
         self._functions: dict[types.FunctionType, None] = {}
         self._seen: set[int] = set()
-        self._swapped: list[tuple[types.FunctionType, types.CodeType]] = []
+        self._hooks = Installer()
         self._search_module(namespace)
 
     def _link(self, name: str, names: set[str]) -> None:
@@ -170,8 +172,7 @@ class Plan:
             new = compiled(code.co_filename).get((code.co_name, code.co_firstlineno))
             # A file may have been edited since it was imported.
             if new and is_rewritten(new[1]) and instructions_of(new[0]) == instructions_of(code):
-                self._swapped.append((function, code))
-                function.__code__ = new[1]
+                self._hooks.install(registry.FUNCTION_CODE, function, new[1])
 
     def _compile(self, file: str) -> dict[tuple[str, int], tuple[types.CodeType, types.CodeType]]:
         """Each function's code as it is written, and as it is rewritten."""
@@ -184,9 +185,7 @@ class Plan:
         return {key: (code, rewritten[key]) for key, code in plain.items() if key in rewritten}
 
     def undo(self) -> None:
-        while self._swapped:
-            function, code = self._swapped.pop()
-            function.__code__ = code
+        self._hooks.remove()
 
 
 def _compiled(tree: ast.Module, file: str) -> dict[tuple[str, int], types.CodeType]:

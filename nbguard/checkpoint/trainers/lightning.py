@@ -13,6 +13,8 @@ import torch
 
 from nbguard.checkpoint.identity.inputs import Today
 from nbguard.checkpoint.trainers.driver import TrainerDriver, place_in_words
+from nbguard.hooks import registry
+from nbguard.hooks.installer import installed
 
 _SETTINGS = (
     "max_epochs",
@@ -69,8 +71,7 @@ class Driver(TrainerDriver):
         if self.saved:
             self.arguments.arguments[self.own_argument] = str(self.saved)
         callback = self._callback(sys.modules[stock.__module__].Callback)
-        self.trainer.callbacks.append(callback)
-        try:
+        with installed(registry.TRAINER_CALLBACK, self.trainer, "callbacks", callback):
             result = stock(*self.arguments.args, **self.arguments.kwargs)
             metrics = self.trainer.callback_metrics
             if self.was_over:
@@ -84,8 +85,6 @@ class Driver(TrainerDriver):
                 place = place_in_words(self.context.step, self.trainer.current_epoch, None)
                 self.save(place, is_exact=True, is_end=True, result=saved)
             return result
-        finally:
-            self.trainer.callbacks = [each for each in self.trainer.callbacks if each is not callback]
 
     def _callback(self, base: Any) -> Any:
         driver = self

@@ -9,23 +9,16 @@ import os
 import threading
 from typing import TYPE_CHECKING, Any
 
-from nbguard.loader.patches import Patches, Places
-from nbguard.log import logger
+from nbguard.hooks import registry
+from nbguard.hooks.installer import Installer
 
 if TYPE_CHECKING:
     from nbguard.checkpoint.keeper import Keeper
-
-_PLACES: Places = {
-    "lightning.pytorch.trainer.trainer": (("Trainer", "fit", "lightning"),),
-    "pytorch_lightning.trainer.trainer": (("Trainer", "fit", "lightning"),),
-    "transformers.trainer": (("Trainer", "train", "transformers"),),
-}
 
 
 def _wrap(keeper: Keeper, library: str, stock: Any) -> Any:
     home = os.getpid(), threading.get_ident()
 
-    @functools.wraps(stock)
     def train(trainer: Any, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
         is_free = keeper.context.is_open and not keeper.loops.path and not keeper.is_in_a_trainer
@@ -38,6 +31,6 @@ def _wrap(keeper: Keeper, library: str, stock: Any) -> Any:
     return train
 
 
-def for_cell(keeper: Keeper) -> Patches:
-    wrappers = {name: functools.partial(_wrap, keeper, name) for name in ("lightning", "transformers")}
-    return Patches(_PLACES, wrappers, lambda error: logger.debug("A trainer is not wrapped: %r", error))
+def install(keeper: Keeper, hooks: Installer) -> None:
+    hooks.install(registry.LIGHTNING_FIT, functools.partial(_wrap, keeper, "lightning"))
+    hooks.install(registry.TRANSFORMERS_TRAIN, functools.partial(_wrap, keeper, "transformers"))

@@ -7,10 +7,11 @@ import math
 import sys
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 from nbguard.checkpoint.storage import disk
 from nbguard.checkpoint.trainers.driver import TrainerDriver, place_in_words
+from nbguard.hooks import registry
+from nbguard.hooks.installer import installed
 
 # They say where output goes, or how data is loaded, and some hold the time of day or a token.
 _NO_INPUTS = (
@@ -70,11 +71,11 @@ class Driver(TrainerDriver):
     def write(self, path: Path) -> None:
         trainer = self.trainer
         outer = path.with_suffix(f".outer{disk.DRAFT}")
+        folder_and_count = {"_get_output_dir": lambda trial: str(outer), "current_flos": trainer.current_flos}
         with (
-            mock.patch.object(trainer, "_get_output_dir", return_value=str(outer)),
-            mock.patch.object(trainer.args, "push_to_hub", False),
-            mock.patch.object(trainer, "current_flos", trainer.current_flos),
-            mock.patch.object(trainer.state, "total_flos", trainer.state.total_flos),
+            installed(registry.TRAINER_SETTINGS, trainer, folder_and_count),
+            installed(registry.TRAINER_SETTINGS, trainer.args, {"push_to_hub": False}),
+            installed(registry.TRAINER_SETTINGS, trainer.state, {"total_flos": trainer.state.total_flos}),
         ):
             trainer._save_checkpoint(trainer.model_wrapped, None)
         (made,) = outer.iterdir()
@@ -90,13 +91,12 @@ class Driver(TrainerDriver):
         if self.saved:
             self.arguments.arguments[self.own_argument] = str(self.saved)
         callback = self._callback(library.TrainerCallback)
-        self.trainer.add_callback(callback)
-        try:
+        with (
+            installed(registry.TRAINER_CALLBACK, self.trainer.callback_handler, "callbacks", callback),
             # Else an early stopper would begin its count again.
-            with mock.patch.object(self.trainer.args, _RESTORES_CALLBACKS, True, create=True):
-                result = stock(*self.arguments.args, **self.arguments.kwargs)
-        finally:
-            self.trainer.remove_callback(callback)
+            installed(registry.TRAINER_SETTINGS, self.trainer.args, {_RESTORES_CALLBACKS: True}),
+        ):
+            result = stock(*self.arguments.args, **self.arguments.kwargs)
         place = place_in_words(self.context.step, math.ceil(self.trainer.state.epoch or 0), None)
         self.save(place, is_exact=True, is_end=True, result=json.dumps(result, default=float))
         return result

@@ -29,7 +29,8 @@ def _is_hopeless(crew: Crew, helper: Helper, evidence: Evidence) -> bool:
         return settled and waits.is_blocked(alone)
     if helper.phase in ("starting", "init"):
         return crew.failed_starts >= min(_MOST_FAILED_STARTS, max(_FAILED_STARTS, 3 * crew.size))
-    return helper.awaited or (helper.phase == "loading" and crew.only_job) or crew.quiet
+    had_its_task = helper.phase == "loading" and crew.only_job and not helper.earlier
+    return helper.awaited or had_its_task or crew.quiet
 
 
 def losses(crew: Crew, evidence: Evidence) -> Iterator[tuple[Helper, bool]]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+
 from nbguard.diagnoses.core.error_patterns import Phrases, says
 from nbguard.model.code import own_frame
 from nbguard.model.process import Death
@@ -20,8 +22,12 @@ _FAULTS = {
 
 FIND_THE_SENDER = Fix(
     "Find out who ended it: a job scheduler's limit, a monitoring program, or kill in a terminal. "
-    "On a cluster, read the job's log; on Linux, the system's",
-    "!journalctl -n 50 --no-pager",
+    "On a cluster or in a container, read the job's log. On your own machine, read the system's log",
+)
+
+
+CHECK_THE_MEMORY = Fix(
+    "Check whether memory ran out: run it again in a guarded cell, which records the memory and its limit"
 )
 
 
@@ -41,13 +47,13 @@ Cause = tuple[str, tuple[Fix, ...]]  # the likely one, and what to do
 _NO_SCREEN: Cause = (
     "Qt tried to open a window, and there is no screen here. cv2.imshow does that, and so does "
     "matplotlib's Qt backend.",
-    (
-        Fix("Show the image in the notebook instead, with plt.imshow in place of cv2.imshow"),
-        Fix(
-            "Or tell Qt to do without a screen, before it is imported",
-            'import os\nos.environ["QT_QPA_PLATFORM"] = "offscreen"',
-        ),
-    ),
+    (Fix("Show the image in the notebook instead, with plt.imshow in place of cv2.imshow"),),
+)
+# Qt lists the plugins that it has, and OpenCV's copy of it lacks this one.
+_HAS_OFFSCREEN = re.compile(r"Available platform plugins are:[^\n]*\boffscreen\b")
+_OFFSCREEN = Fix(
+    "Or tell Qt to do without a screen, before it is imported",
+    'import os\nos.environ["QT_QPA_PLATFORM"] = "offscreen"',
 )
 _METAL: Cause = (
     "An assertion failed in Metal, which runs torch's mps device. It takes fewer shapes and types than the "
@@ -114,7 +120,11 @@ def _by_signal(name: str, library: str, place: str) -> Cause:
 
 def likely_cause(death: Death, last_words: tuple[str, ...] = ()) -> Cause:
     """Of a fault: by its last words where those are well known, and else by its signal."""
-    known = next((cause for phrases, cause in _BY_WORDS if says("\n".join(last_words), phrases)), None)
+    text = "\n".join(last_words)
+    known = next((cause for phrases, cause in _BY_WORDS if says(text, phrases)), None)
+    if known is _NO_SCREEN and _HAS_OFFSCREEN.search(text) and not re.search(r"cv2[/\\]qt", text):
+        why, fixes = _NO_SCREEN
+        return why, (*fixes, _OFFSCREEN)
     own = own_frame(death.frames)
     library = "the library that is called on that line" if own else "the libraries that were in use"
     return known or _by_signal(death.signal, library, own.place if own else "that step")

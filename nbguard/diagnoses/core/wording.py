@@ -94,7 +94,12 @@ def without_sample(loader: Loader, sample: int) -> str:
     if not loader.data:
         return ""
     kept = f"[i for i in range(len({loader.data})) if i != {sample}]"
-    return f"import torch\n\nwithout_{sample} = torch.utils.data.Subset({loader.data}, {kept})"
+    name = f"without_{sample}"
+    return (
+        "import torch\n\n"
+        f'if {loader.data} is not globals().get("{name}"):  # else it is left out already\n'
+        f"    {name} = torch.utils.data.Subset({loader.data}, {kept})"
+    )
 
 
 def edit(frame: Frame, new: str) -> str:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import sys
 import weakref
 from collections.abc import Iterator
 from typing import Any
 
 from nbguard.agent.objects import is_a
+from nbguard.hooks import registry
+from nbguard.hooks.installer import install_for_good, installed
 from nbguard.loader import pool as pools
 from nbguard.loader.launch import LoaderWithAgents, Wiring
 from nbguard.loader.repair import rebuilding, teardown
@@ -46,7 +47,7 @@ class Repairs:
                     stack.enter_context(pool.shipment.open())
                 if self._recovers and _replaceable(track, iterator):
                     handed.multiprocessing_context.recovers = True
-                    stack.enter_context(_workers_hidden_from_torch())
+                    stack.enter_context(installed(registry.WORKER_PIDS, _hiding_the_workers))
             yield
 
     def enlist(self, track: Track, iterator: Any, handed: Any = None) -> None:
@@ -54,7 +55,8 @@ class Repairs:
             return
         state = vars(iterator)
         if isinstance(handed, LoaderWithAgents):
-            state[rebuilding.ATTRIBUTE] = rebuilding.Recipe.of(handed.multiprocessing_context, state)
+            recipe = rebuilding.Recipe.of(handed.multiprocessing_context, state)
+            install_for_good(registry.ITERATOR_NOTES, iterator, rebuilding.ATTRIBUTE, recipe)
         if iterator in self.replacers:
             self.replacers[iterator].next_epoch()
         elif _replaceable(track, iterator) and rebuilding.ATTRIBUTE in state and not state.get("_shutdown"):
@@ -95,13 +97,6 @@ def _replaceable(track: Track, iterator: Any) -> bool:
     return not track.iterable and is_a(iterator, "torch", "_MultiProcessingDataLoaderIter")
 
 
-@contextlib.contextmanager
-def _workers_hidden_from_torch() -> Iterator[None]:
+def _hiding_the_workers(stock: Any) -> Any:
     """From the first moment: see `rebuilding.show_torch_the_workers`."""
-    handling: Any = sys.modules["torch.utils.data._utils.signal_handling"]
-    stock = handling._set_worker_pids
-    handling._set_worker_pids = lambda key, pids: stock(key, ())
-    try:
-        yield
-    finally:
-        handling._set_worker_pids = stock
+    return lambda key, pids: stock(key, ())

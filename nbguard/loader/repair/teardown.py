@@ -9,11 +9,12 @@ from __future__ import annotations
 import contextlib
 import glob
 import os
-import signal
 import sys
 import time
 from collections.abc import Callable, Iterable
 from typing import Any
+
+import psutil
 
 from nbguard.loader.pool import ATTRIBUTE, Pool
 from nbguard.loader.repair import rebuilding
@@ -92,7 +93,7 @@ def end_unreachable(iterator: Any, pool: Pool) -> None:
         cut_off = queue._close is not None and not queue._close.still_active()
         if cut_off and not state.get("_shutdown") and member.phase == "idle" and member.process:
             _hide_deaths(iterator)
-            member.process.terminate()
+            member.terminate()
 
 
 def _hide_deaths(iterator: Any) -> None:
@@ -139,7 +140,7 @@ def _await_pid(member: WorkerHandle) -> None:
 def kill(members: list[WorkerHandle]) -> None:
     for member in members:
         member.dismiss()
-        _kill(member)
+        member.kill()
 
 
 def bury(members: list[WorkerHandle]) -> None:
@@ -152,29 +153,19 @@ def bury(members: list[WorkerHandle]) -> None:
 def _remove_leftovers(pid: int) -> None:
     """torch makes a shared-memory file and unlinks it at once. A worker can be killed in between."""
     sharing = sys.modules["torch.multiprocessing"].get_sharing_strategy()
-    if pid and sys.platform == "linux" and sharing == "file_descriptor":
+    if pid and sys.platform == "linux" and sharing == "file_descriptor" and not psutil.pid_exists(pid):
         for path in glob.glob(f"/dev/shm/torch_{pid}_*"):
             with contextlib.suppress(OSError):
                 os.unlink(path)
 
 
-def _kill(member: WorkerHandle) -> None:
-    if member.gone or (process := member.process) is None:
-        return
-    with contextlib.suppress(OSError):
-        if process._popen is not None:
-            process.kill()
-        elif member.pid:  # start() never returned, so only the agent has told us who it is
-            os.kill(member.pid, getattr(signal, "SIGKILL", signal.SIGTERM))
-
-
 def _reap(member: WorkerHandle) -> None:
     if member.process is not None and member.process._popen is not None:
         member.process.join(_JOIN_S)
-    elif member.process is not None and member.pid and sys.platform != "win32":
-        _kill(member)  # its pid may have become known only since the first try
-        with contextlib.suppress(ChildProcessError):
-            os.waitpid(member.pid, 0)
+    elif member.process is not None:
+        member.refresh()
+        member.kill()  # its pid may have become known only since the first try
+        member.reap(_JOIN_S)
 
 
 def _refuse() -> None:

@@ -1,0 +1,147 @@
+"""Changes to the whole process: its environment, signals, descriptors, exit and garbage collector."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import gc
+import os
+import signal
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from nbguard.hooks.hook import Change, Hook, When
+
+SITE_FOLDER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "site")
+
+
+def _set_variable(name: str, value: str | None) -> None:
+    if value is None:
+        os.environ.pop(name, None)
+    else:
+        os.environ[name] = value
+
+
+class Variable(Hook[[str]]):
+    def __init__(self, name: str, when: When, purpose: str) -> None:
+        super().__init__(f"the environment variable `{name}`", when, purpose)
+        self.name = name
+
+    def change(self, ours: str) -> Change:
+        before = os.environ.get(self.name)
+
+        def undo() -> None:
+            if os.environ.get(self.name) == ours:
+                _set_variable(self.name, before)
+
+        return Change(lambda: _set_variable(self.name, ours), undo)
+
+
+class SearchPath(Variable):
+    """Put a folder first in a variable that lists folders. What the cell adds to that list stays."""
+
+    def change(self, ours: str) -> Change:
+        before = os.environ.get(self.name)
+        during = os.pathsep.join(filter(None, [ours, before]))
+
+        def undo() -> None:
+            now = os.environ.get(self.name)
+            if now == during:
+                _set_variable(self.name, before)
+            elif now and now != before:
+                folders = [folder for folder in now.split(os.pathsep) if folder != ours]
+                _set_variable(self.name, os.pathsep.join(folders))
+
+        return Change(lambda: _set_variable(self.name, during), undo)
+
+
+class SignalHandler(Hook[[int, Any]]):
+    """Only the main thread can install or remove one."""
+
+    def change(self, number: int, ours: Any) -> Change:
+        before = signal.getsignal(number)
+
+        def undo() -> None:
+            if signal.getsignal(number) == ours:
+                signal.signal(number, before)
+
+        return Change(lambda: signal.signal(number, ours), undo)
+
+
+def identity(descriptor: int) -> tuple[int, int, int] | None:
+    """What a descriptor leads to. Windows numbers neither pipes nor consoles, so the kind of file counts."""
+    try:
+        status = os.fstat(descriptor)
+    except OSError:
+        return None
+    return status.st_mode, status.st_dev, status.st_ino
+
+
+class Redirect(Hook[[int, int]]):
+    """Make a descriptor lead where another does."""
+
+    def change(self, descriptor: int, ours: int) -> Change:
+        saved: list[int] = []
+
+        def apply() -> None:
+            saved.append(os.dup(descriptor))
+            os.dup2(ours, descriptor)
+
+        def undo() -> None:
+            while saved:
+                if identity(descriptor) == identity(ours):
+                    os.dup2(saved[-1], descriptor)
+                os.close(saved.pop())
+
+        return Change(apply, undo)
+
+
+class RedirectForGood(Hook[[int, int]]):
+    """As `Redirect`, but no copy keeps the former file open."""
+
+    def change(self, descriptor: int, ours: int) -> Change:
+        return Change(lambda: os.dup2(ours, descriptor))
+
+
+class ConsoleStream(Hook[[int]]):
+    """On Windows, a stream that was opened on a console fails once its descriptor is a pipe."""
+
+    def change(self, console: int) -> Change:
+        buffer = getattr(sys.__stderr__, "buffer", None)
+        raw: Any = getattr(buffer, "raw", buffer)  # under PYTHONUNBUFFERED there is nothing between
+
+        def point_at(descriptor: int) -> None:
+            if type(raw) is getattr(sys.modules["_io"], "_WindowsConsoleIO", None):
+                with contextlib.suppress(OSError, ValueError):
+                    raw.__init__(descriptor, "w", closefd=False)
+
+        return Change(lambda: point_at(console), lambda: point_at(2))
+
+
+class AtExit(Hook[[Callable[[], object]]]):
+    def change(self, callback: Callable[[], object]) -> Change:
+        return Change(lambda: atexit.register(callback), lambda: atexit.unregister(callback))
+
+
+class AtChildExit(Hook[[Callable[[], object]]]):
+    """A process that multiprocessing has forked does not run `atexit`'s functions."""
+
+    def change(self, callback: Callable[[], object]) -> Change:
+        import multiprocessing.util
+
+        return Change(lambda: multiprocessing.util.Finalize(None, callback, exitpriority=100))
+
+
+class AuditHook(Hook[[Callable[[str, tuple[Any, ...]], None]]]):
+    """Python cannot remove one."""
+
+    def change(self, callback: Callable[[str, tuple[Any, ...]], None]) -> Change:
+        return Change(lambda: sys.addaudithook(callback))
+
+
+class NoCollection(Hook[[]]):
+    def change(self) -> Change:
+        if gc.isenabled():
+            return Change(gc.disable, gc.enable)
+        return Change(gc.disable)
