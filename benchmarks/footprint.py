@@ -17,9 +17,7 @@ def ours():
     "Nanoseconds on a core: of our threads, the one that sends the card for them, and the companion."
     threads = [t for t in threading.enumerate() if t.name.startswith(("nbguard", "IOPub"))]
     paths = [f"/proc/self/task/{thread.native_id}" for thread in threads]
-    for child in psutil.Process().children():
-        if "nbguard.companion" in str(child.cmdline()):
-            paths += [f"/proc/{child.pid}/task/{thread.id}" for thread in child.threads()]
+    paths += [f"/proc/{companion}/task/{thread.id}" for thread in psutil.Process(companion).threads()]
     return sum(int(open(path + "/schedstat").read().split()[0]) for path in paths)
 def share(steps, pause=0.005):
     "Per cent of a core, for 8 seconds from the third on."
@@ -65,7 +63,7 @@ def loading(folder: Path) -> None:
                 GUARD + "for _ in torch.utils.data.DataLoader(range(9), num_workers=1): time.sleep(0.2)"
             )
             memory.append((process.memory_info().rss - before) / 2**20)
-            companion.append(process.children()[0].memory_info().rss / 2**20)
+            companion.append(kernel.companion.memory_info().rss / 2**20)
     show("%load_ext nbguard", times, "ms")
     show("kernel's memory, after a guarded cell", memory, "MiB more")
     show("companion's memory", companion, "MiB")
@@ -76,6 +74,7 @@ def run(folder: Path) -> None:
     with contextlib.closing(Kernel(folder)) as kernel:
         kernel.ok(SETUP + METERS)
         kernel.ok(GUARD + "cnn(2)")
+        kernel.ok(f"companion = {kernel.companion.pid}")
         for method, turns in (("fork", 5), ("spawn", 3)):
             found = pairs(kernel, f"workers_memory({method!r})", turns)
             show(f"a worker's own memory, {method}", [b[0] - a[0] for a, b in found], "MiB more")

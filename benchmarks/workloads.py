@@ -79,7 +79,9 @@ def cpu_time(kernel: Kernel, source: str, *helpers: int) -> float:
     """Seconds for the whole cell: of the kernel, its workers, its companion, and those other processes."""
 
     def so_far() -> float:
-        roots = map(psutil.Process, (kernel.pid, *helpers))
+        roots = [psutil.Process(pid) for pid in (kernel.pid, *helpers)]
+        if companion := kernel.companion:
+            roots.append(companion)
         return sum(sum(each.cpu_times()[:4]) for root in roots for each in (root, *root.children(True)))
 
     before = so_far()

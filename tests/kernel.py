@@ -249,6 +249,11 @@ class Kernel:
         assert cell.status == "ok", f"{cell.error}\n{cell.stderr}"
         return cell
 
+    def apply(self, fix):
+        """Run a card's fix twice, as people do. The second time must do no harm."""
+        self.ok(fix["code"] or "pass")
+        return self.ok(fix["code"] or "pass")
+
     def quiet(self, source):
         """Run a healthy cell: no alarm at any moment, and no word of a fault in nbguard."""
         cell = self.ok(source)

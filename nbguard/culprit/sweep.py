@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import multiprocessing
 import os
 import re
 import time
@@ -54,7 +53,7 @@ class _Lane:
 class Sweep:
     def __init__(self, source: Source, workers: int, context: Any, hang_s: float | None) -> None:
         self._source, self._workers, self._hang_s = source, workers, hang_s
-        self._context, self._total = context or multiprocessing.get_context(), len(source.dataset)
+        self._context, self._total = context, len(source.dataset)
         self._lanes: list[_Lane] = []
         self._past = self._lost = 0  # samples of lanes that have ended; how many of those ended one
         self._began, self._trouble = time.monotonic(), ""
@@ -66,13 +65,18 @@ class Sweep:
     def done(self) -> int:
         return self._past + sum(lane.done for lane in self._lanes)
 
-    def run(self, on_progress: Callable[[], None]) -> None:
+    @property
+    def errors(self) -> list[str]:
+        """The first line of each kind that has been raised so far."""
+        return [self._trouble, *(cause for (kind, _), (cause, _) in self._groups.items() if kind == "raises")]
+
+    def run(self, on_progress: Callable[[], None], is_enough: Callable[[], bool]) -> None:
         try:
             for first in range(min(self._workers, self._total)):
                 self._lanes.append(
                     _Lane(self._source, self._context, range(first, self._total, self._workers))
                 )
-            while self._lanes and not self._trouble:
+            while self._lanes and not self._trouble and not is_enough():
                 wait([lane.pipe for lane in self._lanes], 0.2)
                 for lane in list(self._lanes):
                     self._tend(lane)

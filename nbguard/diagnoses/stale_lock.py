@@ -27,7 +27,7 @@ def _delete(lock: LockWait) -> Fix:
     )
     return Fix(
         f"{first} the lock file: run `{command}` in a terminal, or stop the cell and run this. Then {then}",
-        f"import os\nos.remove({lock.path!r})",
+        f"import pathlib\npathlib.Path({lock.path!r}).unlink(missing_ok=True)",
     )
 
 

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import ast
 import math
-import os
+import multiprocessing
 import re
+import sys
 import time
 from collections.abc import Sized
 from typing import Any
@@ -14,14 +15,17 @@ from IPython.core.error import UsageError
 from IPython.display import DisplayHandle
 
 from nbguard.agent.objects import is_a
+from nbguard.culprit import sweep_plan
 from nbguard.culprit.sweep import Sweep
+from nbguard.diagnoses.core.cuda_context import AFTER_FORK
+from nbguard.diagnoses.core.error_patterns import says
 from nbguard.loader.recent import Source
 from nbguard.run.options import MOST_WORKERS
 from nbguard.views import scan as view
 
 USAGE = "Usage: %nbguard scan NAME [--workers N] [--timeout SECONDS]"
 _FLAG = re.compile(r"(?:^|\s)--(workers|timeout)[ =]+(\S+)")
-_MOST_BY_DEFAULT, _SHOW_EVERY_S = 8, 0.5
+_SHOW_EVERY_S = 0.5
 
 
 def _parse(line: str) -> tuple[str, int, float | None]:
@@ -53,36 +57,63 @@ def scan(shell: Any, line: str) -> None:
         raise UsageError(
             f"{data} is a {type(dataset).__name__}. A scan needs a dataset that is read by index."
         )
-    workers = workers or getattr(loader, "num_workers", 0) or min(_MOST_BY_DEFAULT, os.cpu_count() or 1)
     source = Source(dataset, None, True, None, 0) if loader is None else Source.of(loader, loader.num_workers)
-    sweep = Sweep(source, workers, getattr(loader, "multiprocessing_context", None), timeout)
-    bar = _Bar(sweep, len(dataset))
+    context = getattr(loader, "multiprocessing_context", None) or _default_context()
+    gpu_part = sweep_plan.gpu_part(dataset, data)
+    if gpu_part and sys.platform == "win32":
+        raise UsageError(
+            f"{gpu_part} is on the GPU, and Windows cannot pass that to another process. "
+            "Scan a dataset that keeps its tensors on the CPU."
+        )
+
+    bar = _Bar(len(dataset))
+    if not gpu_part:
+        count = workers or sweep_plan.default_workers(source.num_workers, context.get_start_method())
+        sweep = Sweep(source, count, context, timeout)
+        if _run(sweep, bar, data, forks=context.get_start_method() == "fork"):
+            return
+    # CUDA does not work in a forked process, and each process that uses it takes GPU memory.
+    print(f"{data} uses the GPU, so the scan starts new processes and does not fork.")
+    _run(Sweep(source, workers or 1, multiprocessing.get_context("spawn"), timeout), bar, data, forks=False)
+
+
+def _default_context() -> Any:
+    """`get_context()` would settle the start method, and a later `set_start_method` would fail."""
+    method = multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
+    return multiprocessing.get_context(method)
+
+
+def _run(sweep: Sweep, bar: _Bar, data: str, forks: bool) -> bool:
+    """Gives False, and prints nothing, if the samples need CUDA and its workers were forked."""
+
+    def needs_cuda() -> bool:
+        return forks and any(says(error, AFTER_FORK) for error in sweep.errors)
+
     try:
-        sweep.run(bar.show)
+        sweep.run(lambda: bar.show(sweep.done), is_enough=needs_cuda)
     finally:
-        bar.show(now=True)
-        print(view.render(sweep.result(), data))
+        if not needs_cuda():
+            bar.show(sweep.done, now=True)
+            print(view.render(sweep.result(), data))
+    return not needs_cuda()
 
 
 class _Bar:
-    def __init__(self, sweep: Sweep, total: int) -> None:
-        self._sweep, self._total, self._handle, self._shown_at = (
-            sweep,
-            total,
-            DisplayHandle(),
-            time.monotonic(),
-        )
-        self._handle.display(self._bundle(), raw=True)
+    def __init__(self, total: int) -> None:
+        self._total = total
+        self._handle = DisplayHandle()
+        self._shown_at = time.monotonic()
+        self._handle.display(self._bundle(0), raw=True)
 
-    def _bundle(self) -> dict[str, str]:
-        done, total = self._sweep.done, self._total
+    def _bundle(self, done: int) -> dict[str, str]:
+        total = self._total
         words = f"{done:,} of {total:,} samples"
         return {
             "text/plain": words,
             "text/html": f'<progress value="{done}" max="{total}"></progress> {words}',
         }
 
-    def show(self, now: bool = False) -> None:
+    def show(self, done: int, now: bool = False) -> None:
         if now or time.monotonic() - self._shown_at >= _SHOW_EVERY_S:
             self._shown_at = time.monotonic()
-            self._handle.update(self._bundle(), raw=True)
+            self._handle.update(self._bundle(done), raw=True)

@@ -64,7 +64,7 @@ def test_an_extension_behind_a_stale_lock(kernel):
     cell = kernel.run(source)
 
     assert (cell.report["state"], cell.alarms) == ("stopped", {"stale-lock"})
-    kernel.ok(cell.finding["fixes"][0]["code"])
+    kernel.apply(cell.finding["fixes"][0])
     assert "restart the kernel" in cell.finding["fixes"][0]["summary"]
     kernel.restart(), kernel.ok(tools), kernel.quiet(source)
 

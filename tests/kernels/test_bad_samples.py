@@ -49,7 +49,7 @@ def test_a_broken_file(kernel, data, index, workers):
     assert cell.finding["title"].endswith("clip_037.npy")
     assert cell.error.splitlines()[-1] == plain.error.splitlines()[-1]
     assert ("item 37 of its Clips" in cell.text) == ("Subset" in data)
-    kernel.ok(cell.finding["fixes"][-1]["code"])
+    kernel.apply(cell.finding["fixes"][-1])
     kernel.ok(f"list(DataLoader(without_{index}, 8));")
 
 
@@ -127,8 +127,34 @@ def test_a_scan_finds_each_kind_and_leaves_them_out(kernel, method):
         k: (n, n) for k, n in kinds.items()
     }
     assert "tried all 60 samples" in said
-    kernel.ok(said.partition("sound_samples:\n")[2])
-    assert kernel.ok("sum(len(y) for _, y in DataLoader(sound_samples, 8))").result == "55"
+    for _ in range(2):  # the second time, its numbers would mean other samples
+        kernel.ok(said.partition("sound_samples:\n")[2])
+        kernel.ok("loaders['train'] = DataLoader(sound_samples, 8)")
+        assert kernel.ok("sum(len(y) for _, y in loaders['train'])").result == "55"
+
+
+@pytest.mark.linux
+@pytest.mark.slow
+@pytest.mark.parametrize("holds", ["torch.ones(1).as_subclass(OnGpu)", "None"])
+def test_a_scan_does_not_fork_for_a_dataset_that_uses_the_gpu(kernel, holds):
+    kernel.ok(f"""
+        class OnGpu(torch.Tensor):
+            is_cuda = True
+        class Resident(Rows):
+            def __getitem__(self, i):
+                if "ipykernel" not in sys.modules:
+                    return i
+                if self.mean is not None:
+                    os.abort()
+                raise RuntimeError("Cannot re-initialize CUDA in forked subprocess")
+        resident = Resident()
+        resident.mean = {holds}
+    """)
+
+    said = kernel.ok("%nbguard scan resident").stdout
+
+    assert "does not fork" in said
+    assert "None of those raises" in said
 
 
 @pytest.mark.linux

@@ -1,5 +1,7 @@
 """Commands that a cell runs: one that dies, asks a question, or is blocked."""
 
+import re
+
 import pytest
 
 pytestmark = pytest.mark.linux
@@ -79,8 +81,8 @@ def test_endings_that_are_no_finding(kernel):
 @pytest.mark.parametrize(
     ("asking", "prompt", "advice"),
     [
-        ("input('Replace weights.bin? [y/n] ')", "Replace weights.bin? [y/n]", "echo y |"),
-        ("import readline; input('Go on? ')", "Go on?", "echo y |"),
+        ("input('Replace weights.bin? [y/n] ')", "Replace weights.bin? [y/n]", "yes |"),
+        ("import readline; input('Go on? ')", "Go on?", "yes |"),
         ("import getpass; getpass.getpass('Token: ')", "Token:", "from a terminal"),
     ],
 )
@@ -95,6 +97,16 @@ def test_a_command_at_a_prompt(kernel, asking, prompt, advice):
     assert advice in cell.text
     left = "[p for p in __import__('psutil').Process().children(True) if p.status() != 'zombie' and 'ask.py' in p.cmdline()]"
     assert kernel.ok(left).result == "[]"
+
+
+def test_the_piped_answer_is_given_to_every_question(kernel):
+    kernel.write("ask.py", "print([input('Replace it? [y/n] ') for _ in range(3)])")
+    stopped = kernel.run("%%guarded_train --timeout 1.5\n!{sys.executable} ask.py")
+    (pipe,) = re.findall(r"`(.* \|)`", stopped.finding["fixes"][-1]["summary"])
+
+    cured = kernel.quiet(f"%%guarded_train --timeout 1.5\n!{pipe} {{sys.executable}} ask.py")
+
+    assert "['y', 'y', 'y']" in cured.stdout
 
 
 def test_commands_that_only_look_as_if_they_ask(kernel):

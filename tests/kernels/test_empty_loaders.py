@@ -15,7 +15,7 @@ def test_drop_last_under_an_endless_cycle(kernel):
 
     assert (cell.alarms, cell.report["state"]) == ({"empty-loader"}, "stopped")
     assert cell.finding["title"].endswith("20 samples cannot fill one of 32")
-    kernel.ok(cell.finding["fixes"][0]["code"])
+    kernel.apply(cell.finding["fixes"][0])
     assert kernel.ok("len(next(forever(loaders['train'])))").result == "20"
 
 

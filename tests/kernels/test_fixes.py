@@ -36,12 +36,30 @@ def fresh(kernel):
 
 
 @pytest.mark.parametrize("failure", FAILURES)
-def test_every_fix_runs_as_pasted(fresh, failure):
+def test_every_fix_runs_as_pasted_and_twice(fresh, failure):
     cell = fresh.run(f"%%guarded_train --timeout 1.5\n{FAILURES[failure]}")
 
     assert cell.finding["severity"] == "error"
     for fix in cell.finding["fixes"]:
-        fresh.ok(fix["code"] or "pass")
+        fresh.apply(fix)
+
+
+def test_leaving_a_sample_out_cures_the_crash_and_never_drops_another(fresh):
+    fresh.ok("loader = DataLoader(Rows(os.abort), num_workers=1)")
+    loop = "%%guarded_train\nset(range(64)) - {int(row) for row in loader}"
+    fix = fresh.run(loop).finding["fixes"][0]
+
+    for _ in range(2):
+        fresh.apply(fix)
+        fresh.ok("loader = DataLoader(without_21, num_workers=1)")
+        assert fresh.quiet(loop).result == "{21}"
+
+
+def test_loading_without_workers_cures_a_lost_batch(fresh):
+    cell = fresh.run(f"%%guarded_train\nlen({LOSES})")
+    fix = next(fix for fix in cell.finding["fixes"] if fix["action"] == "workers-zero")
+
+    assert [fresh.quiet(fix["cell"]).result for _ in range(2)] == ["16", "16"]
 
 
 @pytest.mark.parametrize(
@@ -67,7 +85,7 @@ def test_the_remade_loader_keeps_its_settings_and_works(fresh):
     )
     loop = "%%guarded_train\n[len(norm(batch)) for batch in loaders[0]]"
 
-    fresh.ok(fresh.run(loop).finding["fixes"][0]["code"])
+    fresh.apply(fresh.run(loop).finding["fixes"][0])
 
     assert fresh.quiet(loop).result == "[8, 8, 8, 8]"
     assert (
@@ -84,7 +102,7 @@ def test_the_file_of_a_cells_class_can_be_imported(fresh):
     )
 
     for fix in cell.finding["fixes"]:
-        fresh.ok(fix["code"])
+        fresh.apply(fix)
 
     assert (
         fresh.ok("moved = Noise; del Noise; moved.__module__, len(moved()[0])").result == "('my_dataset', 4)"

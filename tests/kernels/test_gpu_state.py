@@ -64,6 +64,14 @@ def test_readings_and_how_they_degrade(kernel, nvml):
     assert (report["gpu_note"], alarms) == ("This kernel is not using a GPU.", set())
 
 
+def test_our_process_is_found_among_many_larger_ones(kernel, nvml):
+    nvml.script(ours=GIB, others=2 * GIB, other_count=60)
+
+    report, _, _ = watch(kernel, lambda cell: cell.report["gpus"])
+
+    assert [gpu["memory_ours"] for gpu in report["gpus"]] == [GIB]
+
+
 @pytest.mark.parametrize(
     ("script", "code", "words"),
     [

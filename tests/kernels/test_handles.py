@@ -36,7 +36,7 @@ def read_through(kernel):
             list(loader);
         """)
         if cell.findings:
-            kernel.ok(cell.finding["fixes"][0]["code"])
+            kernel.apply(cell.finding["fixes"][0])
             assert not kernel.quiet("%%guarded_train\nlist(loader);").findings
         kernel.ok("store.source.close()")
         return cell
@@ -99,7 +99,7 @@ def test_the_fix_opens_every_file_of_many_again(kernel, files):
         list(loader);
     """)
 
-    kernel.ok(cell.finding["fixes"][0]["code"])
+    kernel.apply(cell.finding["fixes"][0])
 
     assert (
         kernel.quiet("%%guarded_train\ntorch.cat(list(loader)).tolist() == list(range(80))").result == "True"

@@ -35,7 +35,7 @@ def test_a_file_that_was_left_behind(kernel):
     assert (cell.alarms, cell.report["state"], path.exists()) == ({"stale-lock"}, "stopped", True)
     assert cell.finding["evidence"][1] == "It is held by nobody"
     assert str(path) in cell.finding["evidence"][0]
-    kernel.ok(cell.finding["fixes"][0]["code"])
+    kernel.apply(cell.finding["fixes"][0])
     assert not path.exists()
 
 

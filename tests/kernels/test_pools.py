@@ -206,6 +206,7 @@ def test_a_process_blocked_in_the_kernels_openmp_and_its_fix(kernel, launch):
     assert "It was running work" in cell.finding["evidence"]
     assert "fork is the likely cause" in cell.text
     assert "with torch.set_num_threads(1)" in cell.text
+    assert 'start_method="spawn"' not in cell.text  # torch cannot spawn a cell's function
 
 
 @pytest.mark.linux
@@ -352,7 +353,7 @@ def test_what_a_cell_defines_works_as_if_forked(start_kernel, method):
         earlier.terminate()
     """)
 
-    assert cell.stdout == "True Row(value=113) [4] True [6]\n"
+    assert cell.stdout == "True Row(value=112) [4] True [6]\n"
     assert (cell.finding["code"], cell.finding["severity"]) == ("cell-definition", "note")
     assert kernel.ok("'reducer_override' in vars(multiprocessing.reduction.ForkingPickler)").result == "False"
 

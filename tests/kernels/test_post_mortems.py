@@ -89,7 +89,7 @@ def test_a_kill_leaves_the_last_line_and_the_memory(kernel, magic):
 def test_the_record_of_every_cell_can_be_turned_off(start_kernel):
     kernel = start_kernel("--NbGuard.record_every_cell=False", prelude="pass")
 
-    assert (kernel.records, psutil.Process(kernel.pid).children()) == ([], [])
+    assert (kernel.records, kernel.companion) == ([], None)
 
 
 def die_unwitnessed(kernel):

@@ -22,7 +22,7 @@ def test_a_class_from_a_cell(kernel, payload):
     assert "class Photos" in cell.finding["title"]
     assert "cannot help in a cell" in cell.text
     kernel.ok(cell.finding["fixes"][0]["cell"])
-    kernel.ok(cell.finding["fixes"][1]["code"])
+    kernel.apply(cell.finding["fixes"][1])
     assert kernel.quiet(f"%%guarded_train\nlen(list(DataLoader(Photos(), {SPAWN})))").result == "4"
     kernel.ok("del sys.modules['my_dataset']")
 

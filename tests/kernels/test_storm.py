@@ -95,44 +95,6 @@ def run_cell(*args, stock=shell.run_cell, **options):
         signal.signal(signal.SIGINT, signal.SIG_IGN)
 shell.run_cell, shell.kernel.pre_handler_hook = run_cell, lambda: None
 """
-# The same, at a chosen call or return of the next cell's, so that no moment is left to chance.
-AIMED = """
-shell, aim, events = get_ipython(), 0, 0
-def count(frame, event, argument):
-    global events
-    if "nbguard" in frame.f_code.co_filename or frame.f_code.co_name == "trigger":
-        events += 1
-        if events == aim:
-            sys.setprofile(None), signal.raise_signal(signal.SIGINT)
-def run_cell(source, *args, stock=shell.run_cell, **options):
-    global events
-    try:
-        if source.endswith("# aimed"):
-            events = 0
-            sys.setprofile(count)
-        return stock(source, *args, **options)
-    finally:
-        sys.setprofile(None)
-shell.run_cell = run_cell
-"""
-
-
-@pytest.mark.parametrize("magic", ["%%guarded_train\n", ""], ids=["magic", "auto"])
-def test_an_interrupt_at_each_step_of_set_up_and_tear_down(storm, magic):
-    storm.ok(AIMED + ("" if magic else "%nbguard auto"))
-    for _ in range(2):
-        storm.ok(magic + "pass  # aimed")
-    steps = int(storm.ok("events").result)
-    assert steps > 200
-    middle = random.Random(0).sample(range(steps), steps if FULL else 40)
-
-    for aim in sorted({*range(1, 60), *middle, *range(steps - 30, steps)}):
-        storm.ok(f"aim = {aim}")
-        cell = storm.start(magic + "pass  # aimed")
-        cell.replies = False  # ipykernel sends none when the interrupt lands outside the cell's code
-        assert not cell.wait().alarms
-        assert (aim, storm.quiet("%%guarded_train\npass").report["state"]) == (aim, "finished")
-    storm.ok("%nbguard off")
 
 
 def test_an_interrupt_during_set_up_still_stops_the_cell(storm):

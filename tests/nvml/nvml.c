@@ -23,6 +23,18 @@ static long long get(const char *wanted, long long value) {
   return value;
 }
 
+/* The companion is given the kernel's pid, as the first of its arguments that is a number. */
+static long long kernel(void) {
+  char *word = NULL;
+  size_t size;
+  long long pid = 0;
+  FILE *file = fopen("/proc/self/cmdline", "r");
+  while (!pid && getdelim(&word, &size, 0, file) > 0) pid = atoll(word);
+  free(word);
+  fclose(file);
+  return pid;
+}
+
 static int health(void) {
   while (get("hang", 0)) usleep(50000);
   return get("lost", 0) ? LOST : OK;
@@ -64,11 +76,13 @@ int nvmlDeviceGetTotalEccErrors(Device d, int kind, int span, u64 *n) { *n = get
 
 int nvmlDeviceGetComputeRunningProcesses_v3(Device d, unsigned *count, Process *processes) {
   if (health()) return health();
-  *count = d != 2 && d != 102 ? 0 : get("others", 0) ? 2 : 1;
+  unsigned others = get("others", 0) ? get("other_count", 1) : 0;
+  *count = d != 2 && d != 102 ? 0 : 1 + others;
   if (!processes) return *count ? NEEDS_SPACE : OK;
-  /* By default the companion's parent, which is the kernel. WDDM gives all ones for the memory. */
-  processes[0] = (Process){get("pid", getppid()), get("unsupported", 0) ? ~0ULL : get("ours", 4 * GIB)};
-  processes[1] = (Process){4000001, get("others", 0)};
+  if (!*count) return OK;
+  for (unsigned i = 0; i < others; i++) processes[i] = (Process){4000001 + i, get("others", 0) + i};
+  /* WDDM gives all ones for the memory. */
+  processes[others] = (Process){get("pid", kernel()), get("unsupported", 0) ? ~0ULL : get("ours", 4 * GIB)};
   return OK;
 }
 

@@ -44,3 +44,29 @@ def test_only_the_counter_proves_a_lack_of_memory(kills, code):
 
     assert finding.code == code
     assert "train.py" in str(finding)
+
+
+@pytest.mark.parametrize(
+    ("found_in", "plugins", "is_offered"),
+    [
+        ('"/site-packages/cv2/qt/plugins"', "xcb", False),
+        ('"/site-packages/cv2/qt/plugins"', "xcb, minimal, offscreen", False),
+        ('""', "minimal, offscreen, xcb", True),
+    ],
+)
+def test_offscreen_is_offered_only_to_a_qt_that_has_it(found_in, plugins, is_offered):
+    words = (
+        "qt.qpa.xcb: could not connect to display",
+        f'qt.qpa.plugin: Could not load the Qt platform plugin "xcb" in {found_in}',
+        f"Available platform plugins are: {plugins}.",
+    )
+
+    (finding,) = diagnose(Evidence(ending=Ending(Death(None, "SIGABRT"), words)))
+
+    assert any("offscreen" in fix.code for fix in finding.fixes) == is_offered
+
+
+def test_a_kill_gets_no_command_that_only_some_systems_have():
+    (finding,) = diagnose(Evidence(ending=Ending(Death(None, "SIGKILL"), ())))
+
+    assert not any(fix.code.startswith("!") for fix in finding.fixes)

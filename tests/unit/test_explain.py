@@ -132,6 +132,13 @@ def test_a_log_with_rubbish_in_it(code, before):
     assert codes(before + LOGS[code].encode()) == [code]
 
 
+@pytest.mark.parametrize("shift", range(3))
+def test_a_long_log_in_chinese_whose_first_piece_ends_in_mid_character(shift):
+    log = "x" * shift + "正在加载训练数据，请稍候。模型已经保存到输出目录\n" * 20_000  # noqa: RUF001
+
+    assert codes(log + LOGS["batch-lost"]) == ["batch-lost"]
+
+
 @pytest.mark.parametrize("words", ["MPS backend out of memory", "CUDA driver error: out of memory"])
 def test_other_gpus_memory(words):
     assert codes(f"RuntimeError: {words}\n") == ["gpu-out-of-memory"]

@@ -65,6 +65,11 @@ def finding(log):
             "RuntimeError: CUDA error: invalid argument",
             "cuda-in-worker",
         ),
+        (
+            "RuntimeError: cuda runtime error (801) : operation not supported at "
+            r"..\torch\csrc\generic\StorageSharing.cpp:247",
+            "cuda-in-worker",
+        ),
     ],
 )
 def test_a_short_paste(log, code):

@@ -135,10 +135,21 @@ def test_a_newer_report_is_refused():
         Report.from_json({"schema": 2})
 
 
-def test_a_reused_pid_is_not_the_owner():
+def test_a_reused_pid_is_not_the_owner(tmp_path):
     owner = Owner.this_process()
+    earlier = replace(owner, started=owner.started - 1)
 
-    assert (owner.alive, replace(owner, started=owner.started - 1).alive) == (True, False)
+    assert owner.is_alive(tmp_path / "journal")
+    assert not earlier.is_alive(tmp_path / "journal")
+
+
+@pytest.mark.linux
+def test_the_owner_lives_after_a_step_of_the_clock(tmp_path):
+    owner = Owner.this_process()
+    before_the_step = replace(owner, started=owner.started - 3600)
+
+    with open(tmp_path / "journal", "w"):
+        assert before_the_step.is_alive(tmp_path / "journal")
 
 
 def test_pruning_keeps_the_living_and_the_recent(tmp_path):

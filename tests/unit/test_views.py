@@ -60,6 +60,9 @@ def test_a_healthy_run_is_one_line():
         ("https://me:pw@example.org/x", "https://[removed]@example.org/x"),
         ("login('hf_" + "a" * 30 + "')", "login('[removed]')"),
         ("api_key = 'sesame'", "api_key = '[removed]'"),
+        ("!hf login --token abc123 --quiet", "!hf login --token [removed] --quiet"),
+        ("['tool', '--api-key', 'a b']", "['tool', '--api-key', '[removed]']"),
+        ("train.py --max-tokens 512 --tokenizer bert", "train.py --max-tokens 512 --tokenizer bert"),
         ("token = batch[0]", "token = batch[0]"),
         ('wandb.login(key="a1b2c3")', 'wandb.login(key="[removed]")'),
         ("login('a1b2c3')", "login('[removed]')"),
@@ -69,3 +72,9 @@ def test_a_healthy_run_is_one_line():
 )
 def test_redaction(private, public):
     assert redact(private, {}) == public
+
+
+def test_a_home_folder_before_a_full_stop():
+    text = "No room in /data/ana. But /data/ana.old has some."
+
+    assert redact(text, {"HOME": "/data/ana"}) == "No room in ~. But /data/ana.old has some."

@@ -1,0 +1,47 @@
+"""Generated programs with pools and processes print the same plainly, with nbguard loaded, and guarded.
+
+NBGUARD_POOL_PROGRAMS=500 gives the long form.
+"""
+
+import os
+
+import pytest
+
+from tests.kernel import Kernel
+from tests.kernels.generated import pool_programs
+
+pytestmark = [pytest.mark.linux, pytest.mark.slow]
+SEEDS = range(int(os.getenv("NBGUARD_POOL_PROGRAMS", "24")))
+
+
+@pytest.fixture(scope="module")
+def kernels(tmp_path_factory):
+    """One without nbguard, and one with it."""
+    started = []
+    try:
+        for load in (False, True):
+            started.append(Kernel(tmp_path_factory.mktemp("pools"), prelude="pass", load=load))
+        yield started
+    finally:
+        for kernel in started:
+            kernel.close()
+
+
+def printed(kernel, program, method, magic="pass"):
+    kernel.ok(f"{program.definitions}\ncontext = multiprocessing.get_context({method!r})")
+    cells = [kernel.ok(f"{magic}\n{source}") for source in program.cells]
+    assert not any(cell.alarms for cell in cells), [cell.text for cell in cells]
+    return [cell.stdout for cell in cells]
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_the_results_are_those_of_plain_fork(kernels, seed):
+    plain, loaded = kernels
+    program = pool_programs.make(seed)
+
+    expected = printed(plain, program, "fork")
+
+    assert expected[-1]
+    # With no guard, a spawned worker cannot load what a cell defines.
+    assert printed(loaded, program, "fork") == expected
+    assert printed(loaded, program, program.method, "%%guarded_train") == expected
