@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import types
 
 _LOKY = ("loky.process_executor", "joblib.externals.loky.process_executor")
 _EXECUTORS = ("concurrent.futures.process", *_LOKY)
@@ -22,6 +23,8 @@ class Known:
             value: object = sys.modules.get(module)
             for name in self._names:
                 value = getattr(value, name, None)
+            if type(value) is types.MethodType:  # a class method is bound anew each time
+                value = value.__func__
             if value is not None:
                 found.append(value)
         return found
@@ -33,6 +36,7 @@ class Known:
         return any(self.is_(cls) for cls in type(value).__mro__)
 
 
+STANDARD_PROCESS = Known(("multiprocessing.process",), "BaseProcess")
 POOL_WORKER = Known(_POOLS, "worker")
 TORCH_POOL_WORKER = Known(("torch.multiprocessing.pool",), "clean_worker")
 POOL_MAP = Known(_POOLS, "mapstar")

@@ -28,9 +28,16 @@ from nbguard.record import slot as word
 from nbguard.record.slot import Slot
 
 _LOCKS = type(threading.Lock()), type(threading.RLock())
+_SIGKILL = 9  # Windows has no name for it
+_SIGTERM = 15
 _SWEEP_EVERY_S = 0.02
 _BRIEF_S, _BRIEF_TRIALS = 1.0, 4  # a guard of its own costs a child some 15 ms, which only such trials notice
 _MOST_VARIABLES = 1000  # at each end of the namespace, so that a start costs the same however many there are
+
+
+def _package_of(process: Any) -> str:
+    """`multiprocess` is a copy of the standard library's package, with classes of its own."""
+    return "multiprocessing" if libraries.STANDARD_PROCESS.is_class_of(process) else "multiprocess"
 
 
 def _start_method(process: Any, package: str) -> str:
@@ -81,7 +88,8 @@ class Starter:
 
     def install(self) -> None:
         self._hooks.install(registry.PROCESS_START, self._wrap_start)
-        self._hooks.install(registry.PROCESS_END, _wrap_end)
+        self._hooks.install(registry.PROCESS_TERMINATE, functools.partial(_wrap_end, number=_SIGTERM))
+        self._hooks.install(registry.PROCESS_KILL, functools.partial(_wrap_end, number=_SIGKILL))
         self._tell_workers(self._is_guarded)
 
     def remove(self) -> None:
@@ -98,10 +106,9 @@ class Starter:
                 handle.set_guarded(is_guarded)
 
     def _wrap_start(self, stock: Any) -> Any:
-        package = stock.__module__.partition(".")[0]
-
         def start(process: Any) -> None:
             __tracebackhide__ = True
+            package = _package_of(process)
             with contextlib.ExitStack() as undo:
                 caller = sys._getframe(1).f_code.co_filename
                 if os.getpid() == self._pid and _runs_the_users_work(process, package, caller):
@@ -187,12 +194,12 @@ def _give_an_agent(process: Any, method: str, slot: Slot, pooled: bool, hooks: I
         hooks.install(registry.PROCESS_AGENT, process, "_name", name)
 
 
-def _wrap_end(stock: Any) -> Any:
+def _wrap_end(stock: Any, number: int) -> Any:
     def end(process: Any) -> None:
         __tracebackhide__ = True
         with optional("Noting that a process is ended on purpose"):
             handle = helpers.living[process._popen.pid]
-            handle.sent = 9 if stock.__name__ == "kill" else 15
+            handle.sent = number
             handle.dismiss()
         stock(process)
 

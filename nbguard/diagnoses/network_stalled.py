@@ -22,6 +22,9 @@ def _watch(evidence: Evidence) -> Iterator[Finding]:
     if (wait := evidence.socket) is None:
         return
     length = duration(wait.seconds)
+    fixes = [_REACH if wait.connecting else _AGAIN]
+    if not wait.has_limit:
+        fixes.append(_A_LIMIT)
     finding = Finding(
         "network-stalled",
         "warning",
@@ -32,10 +35,11 @@ def _watch(evidence: Evidence) -> Iterator[Finding]:
             *wording.whereabouts(wait.frames),
             *([f"{size(wait.received)} had come over this connection"] if wait.received else []),
         ),
-        (_REACH if wait.connecting else _AGAIN, _A_LIMIT),
+        tuple(fixes),
         "A connection whose other end has gone quiet raises no error, and can stay open for hours.",
     )
-    if judged := stuck.judged(finding, wait.seconds, waits.BUSY_S, evidence):
+    judged = None if wait.has_limit else stuck.judged(finding, wait.seconds, waits.BUSY_S, evidence)
+    if judged:
         yield judged
     elif wait.seconds >= (evidence.glimpse or waits.BLOCKED_S):
         yield replace(finding, severity="note")
@@ -46,7 +50,8 @@ NETWORK_STALLED = Diagnosis(
     rank=293,
     section="Commands, locks and the network",
     manual="""The cell, or a command that it runs, waits on a TCP connection where no byte moves: a note
-    after 10 s, and a warning after 60 s. The finding has the peer, your line and, on Linux, the bytes so
+    after 10 s, and a warning after 60 s unless the call has a timeout of its own.
+    The finding has the peer, your line and, on Linux, the bytes so
     far. A server on this machine that is at work does not count. Downloads in native code, such as
     `hf_xet`'s, are not seen.""",
     watch=_watch,

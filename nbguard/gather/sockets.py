@@ -37,7 +37,7 @@ def _in_a_library(frame: FrameType) -> Connection | None:
     variables = frame.f_locals  # of one short call
     values = [*variables.values(), *attributes(variables.get("self")).values()]
     link = next((value for value in values if issubclass(type(value), socket.socket)), None)
-    if link is None or link.gettimeout():  # that wait ends by itself
+    if link is None:
         return None
     return sockets.of_socket(link, variables.get("sa"))
 
@@ -121,4 +121,6 @@ class SocketObserver(Observer):
             family = [evidence.kernel] if own else [probe.observe(now), *probe.children(now, probe.pid)]
             seconds = min(seconds, *(process.still_for for process in family))
         frames = self.scene.sources.frames(frames)
-        return SocketWait(connection.peer, seconds, frames, connection.received, connection.connecting)
+        return SocketWait(
+            connection.peer, seconds, frames, connection.received, connection.connecting, connection.has_limit
+        )

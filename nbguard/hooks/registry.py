@@ -85,11 +85,8 @@ THREAD_ERRORS = Wrap(["threading:excepthook"], When.ANY_CELL, "notes the error t
 PROCESS_START = Wrap(
     _of_a_process("start"), When.ANY_CELL, "gives an agent to each pool worker and `Process`"
 )
-PROCESS_END = Wrap(
-    [*_of_a_process("terminate"), *_of_a_process("kill")],
-    When.ANY_CELL,
-    "notes that a process was ended on purpose",
-)
+PROCESS_TERMINATE = Wrap(_of_a_process("terminate"), When.ANY_CELL, "notes that it was ended on purpose")
+PROCESS_KILL = Wrap(_of_a_process("kill"), When.ANY_CELL, "notes that it was killed on purpose")
 PROCESS_AGENT = Attribute(
     "`run` or `_name` of a `Process`, while it starts", When.ANY_CELL, "starts the agent in the child"
 )

@@ -46,3 +46,4 @@ class SocketWait:
     frames: Frames = ()
     received: int | None = None
     connecting: bool = False
+    has_limit: bool = False  # it ends by itself

@@ -22,6 +22,7 @@ class Connection(NamedTuple):
     sent: int | None = None
     received: int | None = None
     connecting: bool = False
+    has_limit: bool = False  # a timeout of its own
 
     @property
     def peer(self) -> str:
@@ -43,7 +44,7 @@ def of_socket(link: socket.socket, wanted: Any = None) -> Connection | None:
         connecting = type(wanted) is tuple and state in (0, _SYN_SENT)
         remote, name = wanted if connecting else link.getpeername(), getattr(link, "server_hostname", "")
         local = ("", 0) if connecting else link.getsockname()[:2]
-        return Connection(local, remote[:2], name or "", sent, received, connecting)
+        return Connection(local, remote[:2], name or "", sent, received, connecting, bool(link.gettimeout()))
     return None
 
 

@@ -24,6 +24,7 @@ def fit():
         optimizer.zero_grad(); net(x).sum().backward(); optimizer.step()
 def double(number):
     return 2 * number
+fit()  # torch keeps a handler of SIGCHLD from its first workers on
 """
 EVERYTHING = """
 fit()
@@ -64,25 +65,31 @@ def kernel(start_kernel):
     return kernel
 
 
-def targets(kernel, with_loaded=False):
-    """Read by a front end's own request, which is neither guarded nor recorded."""
-    cell = Cell(kernel, f"print(hook_targets.read({with_loaded}))", store_history=False).wait()
+def between_cells(kernel, expression):
+    """Its value in a silent request, which is neither guarded nor recorded."""
+    cell = Cell(kernel, f"print({expression})", silent=True).wait()
     assert cell.status == "ok", cell.error
     return ast.literal_eval(cell.stdout)
 
 
+def targets(kernel, with_loaded=False):
+    return between_cells(kernel, f"hook_targets.read({with_loaded})")
+
+
 def test_after_a_cell_an_error_an_interrupt_and_unloading(kernel):
     never_loaded = targets(kernel, with_loaded=True)
-    between_cells = targets(kernel)
+    before = targets(kernel)
     kernel.ok("%load_ext nbguard")
     endings = {"pass": "", "1 / 0": "ZeroDivisionError", "signal.raise_signal(2)": "KeyboardInterrupt"}
 
-    for flags, (ending, error) in zip(["--workers 0", "--recover", "--checkpoint"], endings.items(), strict=True):
+    for flags, (ending, error) in zip(
+        ["--workers 0", "--recover", "--checkpoint"], endings.items(), strict=True
+    ):
         cell = kernel.run(f"%%guarded_train {flags}{EVERYTHING}{ending}")
         assert cell.error.partition(":")[0] == error
-        assert targets(kernel) == between_cells
+        assert targets(kernel) == before
         kernel.run(f"fit()\n{ending}")
-        assert targets(kernel) == between_cells
+        assert targets(kernel) == before
 
     kernel.ok("%unload_ext nbguard")
     assert targets(kernel, with_loaded=True) == never_loaded
@@ -123,10 +130,10 @@ def test_a_wrapper_that_the_user_adds_on_top_survives_and_works(kernel):
     replaced = "[name for (owner, name), wrapper in mine.items() if vars(owner)[name] is not wrapper]"
 
     kernel.quiet(f"%%guarded_train{EVERYTHING}")
-    assert kernel.ok(replaced).result == "[]"
+    assert between_cells(kernel, replaced) == []
     kernel.ok("%unload_ext nbguard")
     kernel.ok("fit(), os.system('true'), subprocess.run('true')")
-    assert kernel.ok(replaced).result == "[]"
+    assert between_cells(kernel, replaced) == []
 
 
 def test_a_wrapped_function_pickles_during_the_cell_and_after_it(kernel):
@@ -155,7 +162,7 @@ def test_a_wrapped_function_pickles_during_the_cell_and_after_it(kernel):
 @pytest.mark.timeout(3000 if FULL else 240)
 @pytest.mark.parametrize("magic", ["%%guarded_train\n", ""], ids=["magic", "auto"])
 def test_an_interrupt_at_each_step_of_set_up_and_tear_down(kernel, magic):
-    between_cells = targets(kernel)
+    before = targets(kernel)
     kernel.ok("%load_ext nbguard")
     kernel.ok(AIMED + ("" if magic else "%nbguard auto"))
     for _ in range(2):
@@ -169,5 +176,5 @@ def test_an_interrupt_at_each_step_of_set_up_and_tear_down(kernel, magic):
         cell = kernel.start(magic + "pass  # aimed")
         cell.replies = False  # ipykernel sends none when the interrupt lands outside the cell's code
         assert not cell.wait().alarms
-        assert (aim, targets(kernel)) == (aim, between_cells)
+        assert (aim, targets(kernel)) == (aim, before)
         assert (aim, kernel.quiet("%%guarded_train\npass").report["state"]) == (aim, "finished")

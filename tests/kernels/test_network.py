@@ -41,7 +41,7 @@ def server(kernel):
 @pytest.mark.parametrize(
     "line",
     [
-        "requests.get(url, timeout=600)",
+        "requests.get(url)",
         "ThreadPoolExecutor().submit(lambda: urllib.request.urlopen(url).read()).result()",
         "socket.create_connection(('127.0.0.1', port)).recv(1)",
         "!{sys.executable} fetch.py {url}",
@@ -64,3 +64,12 @@ def test_a_server_that_is_slow(kernel, manner):
     )
 
     assert (cell.result, cell.findings) == ("2000", [])
+
+
+def test_a_download_with_a_timeout_of_its_own_gets_only_a_note(kernel, impatient):
+    cell = kernel.run("%%guarded_train --timeout 1\nrequests.get(serve('stalls'), timeout=8)")
+
+    assert (cell.error.partition(":")[0], cell.alarms) == ("ConnectionError", set())
+    assert any(
+        finding["code"] == "network-stalled" for report in cell.reports for finding in report["findings"]
+    )

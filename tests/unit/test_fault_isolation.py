@@ -1,6 +1,13 @@
 import errno
 
+import pytest
+
 from nbguard.run.fault_isolation import FaultIsolation
+
+
+@pytest.fixture
+def _no_diagnosis_fails():
+    """In place of the usual check, since these faults are meant to be logged."""
 
 
 def run_with(errors):

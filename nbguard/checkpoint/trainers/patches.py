@@ -15,8 +15,12 @@ from nbguard.hooks.installer import Installer
 if TYPE_CHECKING:
     from nbguard.checkpoint.keeper import Keeper
 
+_PACKAGES = ("lightning", "pytorch_lightning", "transformers")
+
 
 def _wrap(keeper: Keeper, library: str, stock: Any) -> Any:
+    if str(stock.__module__).partition(".")[0] not in _PACKAGES:
+        return stock  # somebody's wrapper hides its arguments, so its loop is treated as any library's
     home = os.getpid(), threading.get_ident()
 
     def train(trainer: Any, *args: Any, **kwargs: Any) -> Any:

@@ -16,6 +16,9 @@ class Row:
     value: int
     def scaled(self, n):
         return self.value * scale + n
+results = []
+def keep(*values):
+    results.append(repr(values))
 def load(extra):
     global offset
     offset = extra
@@ -56,11 +59,12 @@ IMPORTS = "import concurrent.futures, dataclasses, functools, multiprocessing, o
 PURE = ["reads", "calls_another", "returns_an_instance", "follows_an_alias", "cached", "method", "partial"]
 STATEFUL = ["counts", "reads_the_count"]  # their results depend on which worker takes a task
 CHANGES = ["scale += 100", "alias.append(9)", "table = {}", "calls = 50", "seen.append(-1)"]
+# With no size for its chunks, `map` divides by the number of workers, which is 0 while one is replaced.
 POOL_CALLS = [
-    "pool.map({function}, range(4))",
+    "pool.map({function}, range(4), 1)",
     "pool.map({function}, range(5), 2)",
     "list(pool.imap({function}, range(3)))",
-    "pool.starmap({function}, [(1,), (3,)])",
+    "pool.starmap({function}, [(1,), (3,)], 1)",
     "[job.get() for job in [pool.apply_async({function}, (n,)) for n in range(3)]]",
 ]
 EXECUTOR_CALLS = [
@@ -70,9 +74,9 @@ EXECUTOR_CALLS = [
 ]
 AN_ERROR = """
 try:
-    list(pool.map(may_raise, range(4)))
+    list(pool.map(may_raise, range(4), chunksize=1))
 except ValueError as error:
-    print(repr(error))
+    keep(repr(error))
 """
 INTERRUPT_A_WAIT = """
 name = f"go-{{time.time_ns()}}"
@@ -82,7 +86,7 @@ try:
     {result}
 except KeyboardInterrupt:
     open(name, "w").close()
-print({result})
+keep({result})
 """
 INTERRUPT_THE_WORKER = """
 worker = pool.apply(os.getpid)
@@ -96,16 +100,16 @@ A_PROCESS = """
 answers = context.Queue()
 child = context.Process(target=answer, args=({function}, 2, answers))
 child.start()
-print(answers.get(), child.join(), child.exitcode)
+keep(answers.get(), child.join(), child.exitcode)
 """
-THE_KERNELS_GLOBALS = "print(scale, table, seen, calls, offset, alias)"
+THE_KERNELS_GLOBALS = "keep(scale, table, seen, calls, offset, alias)"
 
 
 @dataclass(frozen=True)
 class Program:
     method: str
     definitions: str
-    cells: list[str]  # they use `context`, and print their results
+    cells: list[str]  # they use `context`, and fill `results`
 
 
 def make(seed):
@@ -119,7 +123,7 @@ def make(seed):
 
 
 def tasks(dice, functions, calls):
-    return [f"print({dice.choice(calls).format(function=function)})" for function in functions]
+    return [f"keep({dice.choice(calls).format(function=function)})" for function in functions]
 
 
 def choose_functions(dice, workers):

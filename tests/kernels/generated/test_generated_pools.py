@@ -1,4 +1,4 @@
-"""Generated programs with pools and processes print the same plainly, with nbguard loaded, and guarded.
+"""Generated programs with pools and processes give the same results plainly, with nbguard loaded, and guarded.
 
 NBGUARD_POOL_PROGRAMS=500 gives the long form.
 """
@@ -27,11 +27,12 @@ def kernels(tmp_path_factory):
             kernel.close()
 
 
-def printed(kernel, program, method, magic="pass"):
+def results_of(kernel, program, method, magic="pass"):
     kernel.ok(f"{program.definitions}\ncontext = multiprocessing.get_context({method!r})")
     cells = [kernel.ok(f"{magic}\n{source}") for source in program.cells]
     assert not any(cell.alarms for cell in cells), [cell.text for cell in cells]
-    return [cell.stdout for cell in cells]
+    # Not printed by the cells, since a forked worker may print ipykernel's unsent text once more.
+    return kernel.ok("print(*results, sep='\\n')").stdout.splitlines()
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -39,9 +40,9 @@ def test_the_results_are_those_of_plain_fork(kernels, seed):
     plain, loaded = kernels
     program = pool_programs.make(seed)
 
-    expected = printed(plain, program, "fork")
+    expected = results_of(plain, program, "fork")
 
-    assert expected[-1]
+    assert len(expected) > 3
     # With no guard, a spawned worker cannot load what a cell defines.
-    assert printed(loaded, program, "fork") == expected
-    assert printed(loaded, program, program.method, "%%guarded_train") == expected
+    assert results_of(loaded, program, "fork") == expected
+    assert results_of(loaded, program, program.method, "%%guarded_train") == expected
