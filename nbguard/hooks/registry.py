@@ -120,9 +120,14 @@ ITERATOR_RESET = Wrap(
     When.GUARDED,
     "notes the next epoch of persistent workers, and replaces those that an interrupt has ended",
 )
-ITERATOR_NEXT = Wrap([f"{_LOADERS}:_BaseDataLoaderIter.__next__"], When.GUARDED, "counts and times batches")
+ITERATOR_NEXT = Wrap(
+    [f"{_LOADERS}:_BaseDataLoaderIter.__next__"], When.GUARDED, "counts and times batches", is_bare=True
+)
 ITERATOR_NEXT_INDEX = Wrap(
-    [f"{_LOADERS}:_BaseDataLoaderIter._next_index"], When.GUARDED, "notes the samples of each batch"
+    [f"{_LOADERS}:_BaseDataLoaderIter._next_index"],
+    When.GUARDED,
+    "notes the samples of each batch",
+    is_bare=True,
 )
 ITERATOR_GET_DATA = Wrap([f"{_WITH_WORKERS}._get_data"], When.GUARDED, "replaces workers, for `--recover`")
 ITERATOR_PUT_INDEX = Wrap(

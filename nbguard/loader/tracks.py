@@ -54,6 +54,8 @@ class Tracks:
             _, oldest = recent.popitem(last=False)
             if oldest.busy:
                 self._busy[oldest.key] = oldest
+            else:  # nobody reads them now, and thousands of kept lists would set off the garbage collector
+                oldest.recent.asked.clear()
 
     def begin_epoch(self, loader: Any, iterator: Any) -> Track:
         track, key = self.by_iterator.get(iterator), id(loader)

@@ -197,6 +197,22 @@ def test_a_batch_and_an_epoch_run_the_same_code_however_many_loaders_live(kernel
     assert cell.result == "True"
 
 
+def test_batches_of_many_live_iterators_leave_nothing_for_the_garbage_collector(kernel):
+    cell = kernel.quiet("""
+        %%guarded_train
+        import gc
+        tasks = [iter(DataLoader(range(9))) for _ in range(2000)]
+        def lists_after_a_round():
+            for task in tasks:
+                next(task)
+            return sum(type(each) is list for each in gc.get_objects())
+        first = lists_after_a_round()
+        lists_after_a_round() - first < 500
+    """)
+
+    assert cell.result == "True"
+
+
 def test_a_script_may_import_torch_inside_its_own_guard(kernel):
     kernel.write(
         "late.py",

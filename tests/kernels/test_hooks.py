@@ -150,11 +150,15 @@ def test_a_wrapped_function_pickles_during_the_cell_and_after_it(kernel):
         from os import system
         kept = current()
         during = pickle.dumps(kept)
+        public = [place for place in kept if ':_BaseDataLoaderIter' not in place]
     """)
     kernel.ok("%unload_ext nbguard")
 
     assert kernel.ok("system is os.system").result == "True"
-    assert kernel.ok("pickle.loads(during) == pickle.loads(pickle.dumps(kept)) == stock").result == "True"
+    assert kernel.ok("pickle.loads(during) == stock").result == "True"
+    assert (
+        kernel.ok("all(pickle.loads(pickle.dumps(kept[at])) == stock[at] for at in public)").result == "True"
+    )
     assert kernel.ok("kept['os:system']('exit 3') >> 8").result == "3"
 
 
