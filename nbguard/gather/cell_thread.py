@@ -25,6 +25,8 @@ from nbguard.probes.sources import origin_of
 from nbguard.run.scene import Scene
 
 _READ_AFTER_S, _READ_EVERY_S = 0.7, 0.7
+# A thread that has been woken looks blocked until it gets a core. This is long enough for one more reading.
+_WAKING_S = 1.0
 _MOST_ERRORS = 8
 
 
@@ -50,6 +52,7 @@ class CellObserver(Observer):
         self._children: tuple[Process, ...] = ()
         self._process = Process(os.getpid())
         self._read_at, self._engaged_at = -_READ_EVERY_S, 0.0
+        self._releaser_seen_at = -_WAKING_S
         self._marker: object = None
         self._rests = False  # it was last seen in a wait that never counts as a block, and is still there
         self._errors: list[Error] = []
@@ -89,7 +92,7 @@ class CellObserver(Observer):
             in_full = moment.cell_matters or bool(self.scene.stacks_wanted_by)
             process = self._read(now, workers | moment.idle, in_full)
             working = tuple(thread for thread in process.threads if thread.native_id not in moment.idle)
-            self._process = replace(process, threads=working)
+            self._process = self._with_waking(replace(process, threads=working), now)
             self._engaged_at = self._engaged_at if waits.only_awaits_children(self._process) else now
         return replace(
             evidence,
@@ -98,6 +101,12 @@ class CellObserver(Observer):
             interrupted_ago=0.0 if interrupted else at and time.monotonic() - at,
             awaits_children_for=now - self._engaged_at if evidence.ranks else 0,
         )
+
+    def _with_waking(self, process: Process, now: float) -> Process:
+        is_waiting = process.subject is not None and waits.kind_of(process.subject) in waits.BLOCKING
+        if is_waiting and not waits.is_blocked(process):
+            self._releaser_seen_at = now
+        return replace(process, may_be_waking=now - self._releaser_seen_at < _WAKING_S)
 
     def _read(self, now: float, workers: Collection[int], in_full: bool) -> Process:
         # The watchdog reads /proc all the time, so the kernel's I/O counters say nothing.

@@ -18,6 +18,7 @@ class Process:
     threads: tuple[Thread, ...] = ()  # gathered only during a long wait
     children: tuple[Process, ...] = ()
     expects_signal: bool = False  # an alarm is pending, or may be, or it has a handler for a wake-up call
+    may_be_waking: bool = False  # a moment ago, something was running that could end its wait
 
     @property
     def subject(self) -> Thread | None:

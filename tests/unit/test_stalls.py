@@ -53,6 +53,7 @@ def test_outside_a_loader_only_a_block_is_ever_an_alarm(wait):
         (process("lock", 10, "lock"), 0, True),
         (process("lock", 10), 4, False),
         (process("lock", 99, "sleep"), 0, False),
+        (process("lock", 99, may_be_waking=True), 0, False),
         (process("pipe", 99, children=(process("compute", 0),)), 0, False),
     ],
 )

@@ -153,7 +153,7 @@ def is_blocked(process: Process, neighbours: Iterable[Process] = ()) -> bool:
     subject = process.subject
     if process.stopped:
         return True
-    if subject is None or not _is_held(subject):
+    if subject is None or not _is_held(subject) or process.may_be_waking:
         return False
     return next(releasers(process, neighbours), None) is None
 
