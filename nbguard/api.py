@@ -117,7 +117,8 @@ class guard:
     @uninterrupted
     def _enter_script(self, namespace: dict[str, Any]) -> None:
         with interrupts.delayed():
-            context, resources = CellContext(namespace, one_block=True), Resources()
+            context = CellContext(namespace, one_block=True)
+            resources = Resources()
             if parent := child_guard.running_parent():  # so that its card shows this process too
                 context, resources = child_guard.under(parent, namespace, one_block=True)
             script = Path(namespace.get("__file__") or "script").absolute()

@@ -37,7 +37,8 @@ class Refusal(Exception):
 
 
 def _other_kernels(known: set[int]) -> list[int]:
-    me, found = psutil.Process().username(), []
+    me = psutil.Process().username()
+    found = []
     for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error, OSError):
             launched = "ipykernel_launcher" in process.cmdline() and process.username() == me
@@ -61,7 +62,8 @@ def status(options: argparse.Namespace) -> Answer:
 
 
 def report(options: argparse.Namespace) -> Answer:
-    which, folders = options.which, reading.folders(default_root())
+    which = options.which
+    folders = reading.folders(default_root())
     if which.isdecimal():
         folders = [folder for folder in folders if folder.name.startswith(f"{which}-")]
     elif which:

@@ -37,7 +37,8 @@ class KeepCheckpoints(Action):
 
     def begin(self) -> None:
         """A refusal to resume is raised from here, into the cell."""
-        options, context = self.scene.options, self.scene.context
+        options = self.scene.options
+        context = self.scene.context
         is_a_whole_child = context.program is not None and not context.one_block
         if not options.keeps_checkpoints or is_a_whole_child:
             return
@@ -67,7 +68,8 @@ class KeepCheckpoints(Action):
         from nbguard.checkpoint.status import Status
         from nbguard.checkpoint.storage import disk, store
 
-        options, context = self.scene.options, self.scene.context
+        options = self.scene.options
+        context = self.scene.context
         root = context.folder / store.DEFAULT_FOLDER
         folder_flag = ""
         if options.checkpoint_dir:
@@ -108,7 +110,8 @@ class KeepCheckpoints(Action):
 
     def _postpones(self) -> bool:
         """An interrupt waits a little for the end of the step, and then for as long as the copy takes."""
-        keeper, now = self._keeper, time.monotonic()
+        keeper = self._keeper
+        now = time.monotonic()
         if keeper is None:
             return False
         context = keeper.context

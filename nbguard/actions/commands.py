@@ -24,7 +24,8 @@ class Commands(Action):
     name = "mailbox"
 
     def __init__(self, scene: Scene, commands: dict[str, Handler]) -> None:
-        self.scene, self._handlers = scene, commands
+        self.scene = scene
+        self._handlers = commands
         self._mailbox: Mailbox | None = None
         self._awaiting_stacks: dict[Command, float] = {}
 

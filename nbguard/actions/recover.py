@@ -24,7 +24,9 @@ class Recover(Action):
     name = "recovery"
 
     def __init__(self, scene: Scene, commands: dict[str, Handler]) -> None:
-        self.scene, self._tap, commands["recover"] = scene, scene.tap, self._on_request
+        self.scene = scene
+        self._tap = scene.tap
+        commands["recover"] = self._on_request
         self._enabled = False
         self._alarmed: set[int | None] = set()  # loaders
         self._done: collections.deque[Recovery] = collections.deque(maxlen=_KEPT)
@@ -34,8 +36,10 @@ class Recover(Action):
         self._delivered: dict[int | None, int] = {}  # by loader
 
     def configure(self) -> None:
-        options, repairs = self.scene.options, self._tap.repairs
-        self._tap.workers, repairs.allowed = options.workers, not options.observe
+        options = self.scene.options
+        repairs = self._tap.repairs
+        self._tap.workers = options.workers
+        repairs.allowed = not options.observe
         self._enabled = options.recover and not options.observe
         repairs.set_recovering(self._enabled)
 
@@ -60,7 +64,8 @@ class Recover(Action):
         self._delivered.update((loader.key, loader.delivered) for loader in evidence.loaders)
         tracks = {track.key: track for track in self._tap.tracks}
         for loader in (loader for loader in evidence.loaders if loader.key in tracks):
-            track, replacer = tracks[loader.key], self._tap.repairs.by_track.get(loader.key)
+            track = tracks[loader.key]
+            replacer = self._tap.repairs.by_track.get(loader.key)
             self._note_unsent(track, loader, evidence, None if final else replacer)
             own = [f for f in findings if f.loader == loader.key and policy.concerns(f, loader)]
             if loader.key in self._refused:
@@ -137,7 +142,8 @@ class RetireWorkers(Action):
     name = "clean-up of workers"
 
     def conclude(self, report: Report, error: BaseException | None) -> Report:
-        interrupted, allowed = isinstance(error, KeyboardInterrupt), not self.scene.options.observe
+        interrupted = isinstance(error, KeyboardInterrupt)
+        allowed = not self.scene.options.observe
         if report.state == "stopped" or (error and report.alarms and (allowed or interrupted)):
             teardown.retire_failed(self.scene.tap.tracks, report.alarms)
         if interrupted and (allowed or report.alarms):

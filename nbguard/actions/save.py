@@ -54,7 +54,8 @@ def note_stranded(namespace: dict[str, Any], frames: Sequence[FrameType], hold: 
     outdated = {name for frame in frames for name in _about_to_assign(frame)} if local else set()
     named = stateful(nested(each for each in names if not each.local and each.name not in outdated))
     layers = {id(layer) for node in (local | named).values() for layer in layers_of(node.value)[1:]}
-    taken, found = {node.path for node in named.values()}, dict[str, Any]()
+    taken = {node.path for node in named.values()}
+    found: dict[str, Any] = {}
     for node in (node for key, node in local.items() if key not in named and key not in layers):
         free = (node.path + f" ({count})" * (count > 1) for count in itertools.count(1))
         found[next(name for name in free if name not in found and name not in taken)] = node.value

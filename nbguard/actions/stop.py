@@ -17,14 +17,16 @@ from nbguard.model.report import Finding, Report, State
 from nbguard.model.units import duration
 from nbguard.run.scene import Scene
 
-_FIRE_EVERY_S, _FIRES_BEFORE_SAYING_SO = 1.0, 7  # torch's own wait ends every 5 s
+_FIRE_EVERY_S = 1.0
+_FIRES_BEFORE_SAYING_SO = 7  # torch's own wait ends every 5 s
 _UNWINDING_S = 3.0  # after a stop; a cell that runs on for longer has caught it
 _BACKSTOP_S = 2.0  # past --timeout, for a diagnosis to speak first
 
 
 def _beyond_reach(evidence: Evidence, finding: Finding) -> list[int]:
     """A `!command` would be left running, and an executor's stuck workers would hold up its shutdown."""
-    script, stuck = evidence.script, finding.code == "worker-stuck" and finding.loader is None
+    script = evidence.script
+    stuck = finding.code == "worker-stuck" and finding.loader is None
     pids = [process.pid for process in script.processes] if script and script.own_terminal else []
     crews = [crew for crew in evidence.crews if stuck and crew.awaited and crew.kind == "executor"]
     return pids + [
@@ -39,9 +41,12 @@ class Stop(Action):
     name = "stop"
 
     def __init__(self, scene: Scene, commands: dict[str, Handler]) -> None:
-        self.scene, self._stopper, commands["stop"] = scene, Stopper(), self._on_request
+        self.scene = scene
+        self._stopper = Stopper()
+        commands["stop"] = self._on_request
         self._asked = False
-        self._fired_at, self._fires = -_FIRE_EVERY_S, 0
+        self._fired_at = -_FIRE_EVERY_S
+        self._fires = 0
         self._position: object = None
         self._since = 0.0  # at that position
         self._reason: Finding | None = None
@@ -69,7 +74,8 @@ class Stop(Action):
 
     def before_assessing(self) -> None:
         if (position := self._where()) != self._position:
-            self._position, self._since = position, self.scene.clock.now
+            self._position = position
+            self._since = self.scene.clock.now
 
     def consider(self, findings: Findings, evidence: Evidence, state: State) -> Findings:
         self._reason = next((finding for finding in findings if finding.stop), None)
@@ -78,7 +84,8 @@ class Stop(Action):
     def amend(self, findings: Findings, state: State) -> Findings:
         if self._pinned is None:
             return findings
-        (pinned, at), scene = self._pinned, self.scene
+        pinned, at = self._pinned
+        scene = self.scene
         others = [finding for finding in findings if finding.code != pinned.code]
         still = scene.tap.delivered == scene.stopped_at and scene.clock.now - at < _UNWINDING_S
         if state == "stopped" or (state == "running" and still):
@@ -91,7 +98,8 @@ class Stop(Action):
         return tuple(sorted([note, *others], key=order))
 
     def act(self, report: Report, evidence: Evidence) -> None:
-        options, fire = self.scene.options, functools.partial(self._fire, evidence)
+        options = self.scene.options
+        fire = functools.partial(self._fire, evidence)
         waited = self.scene.clock.now - self._since if isinstance(self._position, list) else 0
         limit = None if options.observe or options.recover else options.timeout
         if self._asked:
@@ -107,10 +115,12 @@ class Stop(Action):
 
     def _fire(self, evidence: Evidence, words: str, finding: Finding | None, position: object) -> None:
         """With no `position`, it happens wherever the cell is."""
-        now, scene = time.monotonic(), self.scene
+        now = time.monotonic()
+        scene = self.scene
         if now - self._fired_at < _FIRE_EVERY_S:
             return
-        self._fired_at, self._fires = now, self._fires + 1
+        self._fired_at = now
+        self._fires = self._fires + 1
         end = functools.partial(
             scene.faults.run, self.name, "children", lambda: self._end_children(evidence, finding)
         )
@@ -120,7 +130,9 @@ class Stop(Action):
             scene.faults.notify("nbguard cannot stop this cell inside a native call. Restart the kernel.")
 
         def deliver() -> str:
-            scene.stopped_at, self._fires, self._asked = scene.tap.delivered, 0, False
+            scene.stopped_at = scene.tap.delivered
+            self._fires = 0
+            self._asked = False
             self._pinned = (finding, scene.clock.now) if finding else None
             end()
             return f"{words} {finding.title} [{finding.code}]".strip() if finding else words

@@ -83,7 +83,8 @@ class Stopper:
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
         __tracebackhide__ = True
-        pending, self._pending = self._pending, None
+        pending = self._pending
+        self._pending = None
         if not pending or os.getpid() != self._pid or must_wait(frame):  # the watchdog will fire again
             return
         if (message := pending(frame)) is not None:

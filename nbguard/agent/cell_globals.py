@@ -30,7 +30,8 @@ def _given() -> dict[str, Any]:
 
 
 def _bind(values: dict[str, Any]) -> None:
-    given, main = _given(), main_namespace()
+    given = _given()
+    main = main_namespace()
     for name, value in values.items():
         if main.get(name, _ABSENT) is given.get(name, _ABSENT):
             install_for_good(registry.WORKER_GLOBALS, sys.modules["__main__"], name, value)

@@ -53,12 +53,15 @@ def examine(error: BaseException) -> dict[str, Any] | None:
     )
     if fetch is None:
         return None
-    inside, variables = frames[frames.index(fetch) :], locals_of(fetch)
-    asked, fetcher = variables["possibly_batched_index"], variables["self"]
+    inside = frames[frames.index(fetch) :]
+    variables = locals_of(fetch)
+    asked = variables["possibly_batched_index"]
+    fetcher = variables["self"]
     batch: list[int] = []
     with contextlib.suppress(TypeError):  # an iterable's, or keys that are no numbers
         batch = [operator.index(each) for each in (asked if fetcher.auto_collation else [asked])][:_MOST]
-    data, line = variables.get("data"), linecache.getline(fetch.f_code.co_filename, fetch.f_lineno)
+    data = variables.get("data")
+    line = linecache.getline(fetch.f_code.co_filename, fetch.f_lineno)
     if "collate_fn" in line:
         odd, varies = (
             shapes.odd_ones(list(map(shapes.forms, data))) if type(data) is list and data else ({}, "")

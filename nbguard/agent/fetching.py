@@ -17,7 +17,8 @@ from nbguard.record.slot import Slot
 
 
 def watch_tasks(slot: Slot, index_queue: Any) -> None:
-    words, get = slot.words, index_queue.get
+    words = slot.words
+    get = index_queue.get
 
     def get_task(*args: Any, **kwargs: Any) -> Any:
         words[word.PHASE] = word.IDLE
@@ -41,7 +42,8 @@ class _Noting:
     """What torch's fetcher sees in place of the dataset. It notes each sample's place in the batch."""
 
     def __init__(self, dataset: Any, words: memoryview) -> None:
-        self._dataset, self._words = dataset, words
+        self._dataset = dataset
+        self._words = words
 
     def __getitem__(self, index: Any) -> Any:
         return self._dataset[index]
@@ -53,13 +55,15 @@ class _Noting:
             if not getattr(dataset.dataset, "__getitems__", None):
                 return _subset().__getitems__(dataset, self._noted(indices))
             dataset, indices = dataset.dataset, [dataset.indices[index] for index in indices]
-        words, position = self._words, word.POSITION
+        words = self._words
+        position = word.POSITION
         samples = [dataset[index] for words[position], index in enumerate(indices, 1)]  # `_noted`, but faster
         self._loaded()
         return samples
 
     def _noted(self, indices: Any) -> Iterator[Any]:
-        words, position = self._words, word.POSITION
+        words = self._words
+        position = word.POSITION
         for words[position], index in enumerate(indices, 1):
             yield index
         self._loaded()

@@ -23,7 +23,8 @@ def locals_of(frame: FrameType) -> dict[str, Any]:
         return dict(frame.f_locals)
     if "locals" in code.co_names:  # that copy is the function's own dictionary, and reading would change it
         return {}
-    copy, unshared = frame.f_locals, dict[str, Any]()
+    copy = frame.f_locals
+    unshared: dict[str, Any] = {}
     found = dict(copy)
     if sys.getrefcount(copy) == sys.getrefcount(unshared) + 1:  # only the frame has it too
         for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
@@ -39,11 +40,13 @@ class FrameTimer:
     """
 
     def __init__(self) -> None:
-        self._id, self._since = 0, 0.0
+        self._id = 0
+        self._since = 0.0
 
     def age(self, frame: FrameType, now: float) -> float:
         if frame.f_trace_lines or id(frame) != self._id:
-            self._id, self._since = id(frame), now
+            self._id = id(frame)
+            self._since = now
             if frame.f_trace is None:
                 install_for_good(registry.FRAME_TIMER, frame, "f_trace_lines", False)
         return now - self._since

@@ -48,7 +48,8 @@ class _Suspect:
         if self.descriptor is None:
             return True
         try:
-            before, self.offset = self.offset, os.lseek(self.descriptor, 0, os.SEEK_CUR)
+            before = self.offset
+            self.offset = os.lseek(self.descriptor, 0, os.SEEK_CUR)
         except OSError:
             return False
         return before != self.offset
@@ -79,14 +80,16 @@ class HandleWatch:
         return [suspect.handle for suspect in used if self._inherited.in_place(suspect.node)]
 
     def _examine(self, node: Node) -> Iterator[_Suspect]:
-        kind, value = handle_kind(node.value), node.value
+        kind = handle_kind(node.value)
+        value = node.value
         siblings = attributes(node.parent.value) if node.parent else {}
         if any(is_a(item, "multiprocessing", "SemLock") for item in siblings.values()):
             return  # the workers presumably take turns
         descriptor = None
         if kind in ("file", "zip", "tar"):
             file = next(n.value for n in walk([("", value)], limit=50) if issubclass(type(n.value), _FILES))
-            descriptor, target = file.fileno(), str(file.name)
+            descriptor = file.fileno()
+            target = str(file.name)
             appends = "a" in str(getattr(file, "mode", ""))
             if appends or not file.readable() or not stat.S_ISREG(os.fstat(descriptor).st_mode):
                 return

@@ -7,7 +7,8 @@ import itertools
 import types
 from typing import Any
 
-_LONGEST, _MOST_PARTS = 100, 3
+_LONGEST = 100
+_MOST_PARTS = 3
 
 
 def name_of(function: Any) -> str:

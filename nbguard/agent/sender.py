@@ -32,7 +32,9 @@ class SenderWatch:
     loads = staticmethod(ForkingPickler.loads)
 
     def __init__(self, slot: Slot, queue: Any) -> None:
-        self._slot, self._words, self._queue = slot, slot.words, queue
+        self._slot = slot
+        self._words = slot.words
+        self._queue = queue
         self._pickler = vars(multiprocessing.queues)["_ForkingPickler"]
         self._send_bytes = queue._send_bytes
         self._counts = False  # the message in hand is a batch
@@ -82,7 +84,8 @@ class SenderWatch:
     def _note_loss(self, error: BaseException, batch: Any) -> None:
         with contextlib.suppress(Exception):
             facts = describe(error, depth=0)
-            task, self._words[word.SENDING] = self._words[word.SENDING] - 1, 0
+            task = self._words[word.SENDING] - 1
+            self._words[word.SENDING] = 0
             # Nobody waits for a leaving worker's batch, and its own tidying up can make the sending fail.
             if task >= 0 and self._words[word.PHASE] != word.DONE and not is_exiting():
                 part = _part_named(batch, facts.message) or _cuda_part(batch)

@@ -11,7 +11,8 @@ from typing import Any
 
 from nbguard.agent.objects import attributes, derives
 
-_WIDTH, _DEPTH = 32, 4
+_WIDTH = 32
+_DEPTH = 4
 MISSING = "missing"
 Form = str | tuple[Any, ...]  # a tensor's is its shape and its dtype, which are slow to put in words
 

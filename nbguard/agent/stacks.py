@@ -25,7 +25,8 @@ from nbguard.record import slot as word
 from nbguard.record.slot import Slot
 
 _POLL_S = 0.2
-_MOST_THREADS, _MOST_FRAMES = 12, 24  # so that an answer fits the slot
+_MOST_THREADS = 12
+_MOST_FRAMES = 24  # so that an answer fits the slot
 
 
 class StackService:
@@ -51,7 +52,8 @@ class StackService:
 
     def _answer(self) -> None:
         self._unstarted.release()
-        words, answered = self._slot.words, 0
+        words = self._slot.words
+        answered = 0
         words[word.AGENT_THREAD] = threading.get_native_id()
         with contextlib.suppress(OSError), open("/proc/thread-self/comm", "wb", buffering=0) as name:
             name.write(b"nbguard-agent")  # so that a reader from outside knows it for a service

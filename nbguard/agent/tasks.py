@@ -21,20 +21,28 @@ from nbguard.record.slot import Slot
 
 # Naming an item takes a microsecond. Past an allowance, items that are quicker than _WORTH_S are named
 # only by the block that they are in, and those quicker than _TRIVIAL_S by their chunk.
-_ALLOWANCE, _WORTH_S, _TRIVIAL_S, _BLOCK = 512, 200e-6, 4e-6, 256
+_ALLOWANCE = 512
+_WORTH_S = 200e-6
+_TRIVIAL_S = 4e-6
+_BLOCK = 256
 _write_function, _write_item = (struct.Struct(f"{at[1]}s").pack_into for at in (word.FUNCTION, word.ITEM))
 
 
 class TaskWatch:
     def __init__(self, agent: worker.Agent, tasks: Any, results: Any) -> None:
-        self._words, self._function = agent.slot.words, ""
+        self._words = agent.slot.words
+        self._function = ""
         self._paid_until = time.perf_counter() - _ALLOWANCE * _WORTH_S
         self._chunk = "", 0, 0.0  # the one before: its function, its length, and when it began
-        words, get, put, receive = self._words, tasks.get, results.put, tasks._reader.recv_bytes
+        words = self._words
+        get = tasks.get
+        put = results.put
+        receive = tasks._reader.recv_bytes
 
         def received(*args: Any) -> Any:
             data = receive(*args)
-            words[word.TASK], words[word.PHASE] = -1, word.LOADING
+            words[word.TASK] = -1
+            words[word.PHASE] = word.LOADING
             return data
 
         def get_task(*args: Any, **kwargs: Any) -> Any:
@@ -66,7 +74,8 @@ class TaskWatch:
 
     def _pool_task(self, task: tuple[Any, ...]) -> Any:
         job, place, function, arguments, options = task
-        self._words[word.TASK], self._words[word.POSITION] = job, place
+        self._words[word.TASK] = job
+        self._words[word.POSITION] = place
         is_a_map = libraries.POOL_MAP.is_(function)
         if is_a_map or libraries.POOL_STARMAP.is_(function):
             ((mapped, chunk),) = arguments
@@ -110,7 +119,8 @@ class TaskWatch:
     def _named(self, items: Sequence[Any], describe: Callable[[Any], str]) -> Any:
         """The same items, each noted as it is taken if the kernel runs a guard."""
         now = time.perf_counter()
-        (function, count, began), self._chunk = self._chunk, (self._function, len(items), now)
+        function, count, began = self._chunk
+        self._chunk = self._function, len(items), now
         if len(items) == 1:
             self._note(describe(items[0]))
             return items
@@ -121,7 +131,8 @@ class TaskWatch:
         return itertools.chain.from_iterable(self._blocks(items, describe))
 
     def _blocks(self, items: Sequence[Any], describe: Callable[[Any], str]) -> Iterator[Iterable[Any]]:
-        rest, before = iter(items), 0.0
+        rest = iter(items)
+        before = 0.0
         for start in range(0, len(items), _BLOCK):
             now = time.perf_counter()
             if self._paid_until < now:

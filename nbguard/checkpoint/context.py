@@ -73,7 +73,8 @@ class Context:
     @contextlib.contextmanager
     def undisturbed(self) -> Iterator[None]:
         """With no interrupt, and no garbage collection, which would double the time of a walk."""
-        was_working, self.is_working = self.is_working, True
+        was_working = self.is_working
+        self.is_working = True
         try:
             with installed(registry.NO_COLLECTION):
                 yield
@@ -106,7 +107,8 @@ class Context:
         self._end_check()
 
     def _end_check(self) -> None:
-        check, self.check = self.check, None
+        check = self.check
+        self.check = None
         if check:
             self.status.note("check", check.in_words())
             if check.mismatch:

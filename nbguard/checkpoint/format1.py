@@ -82,7 +82,8 @@ def _sizes(value: Any) -> dict[str, list[int]]:
 def _difference(path: str, own: Any, kept: dict[str, Any]) -> str:
     if type(own).__name__ != kept["class"]:
         return f"{path} is a {type(own).__name__}, and was a {kept['class']}"
-    now, then = _sizes(own), kept["sizes"]
+    now = _sizes(own)
+    then = kept["sizes"]
     for name in {**now, **then}:
         if now.get(name) != then.get(name):
             return f"{name} of {path} is {now.get(name, 'absent')}, and was {then.get(name, 'absent')}"[:300]

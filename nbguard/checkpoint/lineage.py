@@ -79,7 +79,8 @@ class Lineage:
         return runs
 
     def match(self, today: Today, occurrence: int) -> Match | None:
-        cell, status = self._cell, self._context.status
+        cell = self._cell
+        status = self._context.status
         if not (cell.resume or self._forced):
             self._mention_unfinished_run()
             return None
@@ -199,7 +200,8 @@ class Lineage:
 
     def _branch(self) -> None:
         """The saved run stays as it is. A new one gets the stages that the two have in common."""
-        source, self._run = self._run, None
+        source = self._run
+        self._run = None
         if source and self._passed:
             run = self.run_to_write()
             run.create()
@@ -242,7 +244,8 @@ class Lineage:
             class_cache.forget()
 
     def _close(self, finished: bool) -> None:
-        cell, run = self._cell, self._run
+        cell = self._cell
+        run = self._run
         if self._forced and self._context.status.read().resumed_at is None and finished:
             self._context.status.note(
                 "start", f"No loop of this cell is in the run {self._forced.name}, so nothing was resumed."

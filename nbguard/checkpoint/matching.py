@@ -55,7 +55,8 @@ class Matcher:
 
     def _compare(self, run: Run, stage: StageEntry, entry: CopyEntry) -> Match:
         start, start_reader = copies.read_start(run.path(entry.start))
-        copy, readers = Copy(Facts(), Graph(), gone=start.inputs.weights), [start_reader]
+        copy = Copy(Facts(), Graph(), gone=start.inputs.weights)
+        readers = [start_reader]
         if entry.file:
             copy, copy_reader = copies.read_copy(run.path(entry.file))
             readers.append(copy_reader)

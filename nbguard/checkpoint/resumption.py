@@ -106,7 +106,8 @@ class FromCopy(Resumption):
 
     def _carry_over(self, pairs: dict[int, int]) -> None:
         """In the kernel that was interrupted, the run's start is known only from its file."""
-        saved, inputs = self._match.start.inputs, self.today.inputs
+        saved = self._match.start.inputs
+        inputs = self.today.inputs
         for number in self._match.rewind.stale & pairs.keys():
             if saved.graph.nodes[number].kind is inputs.graph.nodes[pairs[number]].kind:
                 inputs.graph.nodes[pairs[number]].digest = saved.graph.nodes[number].digest
@@ -196,7 +197,8 @@ class FromCopy(Resumption):
                 group["lr"] *= factor
 
     def _tell(self) -> None:
-        match, context = self._match, self._context
+        match = self._match
+        context = self._context
         facts = self._copy.facts
         is_over = self.way_back[0].exit is not None
         self.way_back = []

@@ -198,7 +198,8 @@ class Saver:
         """The weights of each model that has changed, as `model/0.weight`."""
         named: dict[str, Any] = {}
         for path, model in weights.models_in(scopes).items():
-            changed, frozen = {}, {}
+            changed = {}
+            frozen = {}
             for name, weight in weights.weights_of(model, f"{path}/").items():
                 node = walk.graph.nodes.get(walk.numbers.get(id(weight), -1))
                 if node and node.kind is Kind.TENSOR and files.can_be_named(weight):

@@ -42,7 +42,8 @@ class Awaited:
 
 def beneath(thread: int) -> list[FrameType]:
     """From the innermost frame up to the user's own."""
-    top, frames = sys._current_frames().get(thread), []
+    top = sys._current_frames().get(thread)
+    frames = []
     for frame, _ in traceback.walk_stack(top) if top else ():
         if origin_of(frame.f_code.co_filename) == "user":
             break
@@ -85,7 +86,8 @@ def awaited_by(thread: int) -> Awaited:
             case "IPython.utils._process_posix", "system":
                 found.command = frame.f_locals.get("child")
             case "google.colab._system_commands", "_monitor_process":
-                found.command, found.has_keyboard = frame.f_locals.get("p"), True
+                found.command = frame.f_locals.get("p")
+                found.has_keyboard = True
             case "IPython.utils._process_common", "process_handler":
                 found.command = frame.f_locals.get("p")
     return found

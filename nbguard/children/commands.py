@@ -26,7 +26,8 @@ _TIMES_OUT = re.compile(r"(?:^|[\s;|&/])timeout\s")
 _SHELLS_WORD = re.compile(
     r"\b(Killed|Terminated|Segmentation fault|Aborted|Bus error|Illegal instruction|Floating)"
 )
-_MOST, _LONGEST = 256, 160
+_MOST = 256
+_LONGEST = 160
 
 
 def text_of(child: Any) -> str:
@@ -64,7 +65,9 @@ class Command:
 
 class Commands:
     def __init__(self, signalled: dict[int, int], oom_kills: Callable[[], int | None]) -> None:
-        self._signalled, self._oom_kills, self._pid = signalled, oom_kills, os.getpid()
+        self._signalled = signalled
+        self._oom_kills = oom_kills
+        self._pid = os.getpid()
         self._running: dict[int, Command] = {}
         self.failed: list[Command] = []  # by a signal, or with one of Windows' statuses
         self._hooks = Installer()
@@ -97,7 +100,8 @@ class Commands:
         if _KILLS.search(text):
             self._signalled[0] = signal.SIGTERM
         for frame, line in traceback.walk_stack(sys._getframe(2)):
-            code, package = frame.f_code, str(frame.f_globals.get("__name__")).partition(".")[0]
+            code = frame.f_code
+            package = str(frame.f_globals.get("__name__")).partition(".")[0]
             if origin_of(code.co_filename) == "user":
                 site = Frame(code.co_filename, line or 0, code.co_name)
                 return Command(text, site, self._oom_kills(), may_be_killed=bool(_TIMES_OUT.search(text)))
@@ -118,12 +122,14 @@ class Commands:
     def _end(self, command: Command, code: int, output: str = "") -> None:
         if (command.pid and not self._running.pop(command.pid, None)) or 0 <= code <= 128:
             return
-        now, before = self._oom_kills(), command.oom_kills_before
+        now = self._oom_kills()
+        before = command.oom_kills_before
         command.oom_kills = None if now is None or before is None else now - before
         by_a_shell = _SHELLS_WORD.search(output[-400:]) or (code == 128 + 9 and command.oom_kills)
         code = 128 - code if 128 < code < 160 and by_a_shell else code
         if (code < 0 or code >= 0xC0000000) and len(self.failed) < _MOST:
-            command.exit_code, command.output = code, output
+            command.exit_code = code
+            command.output = output
             self.failed.append(command)
 
     def _wrap_start(self, stock: Any) -> Any:
@@ -134,7 +140,8 @@ class Commands:
                 if os.getpid() == self._pid and len(self._running) < _MOST:
                     self._signalled.pop(child.pid, None)
                     if command := self._begin(text_of(child)):
-                        command.pid, command.child = child.pid, weakref.ref(child)
+                        command.pid = child.pid
+                        command.child = weakref.ref(child)
                         self._running[child.pid] = command
 
         return start

@@ -27,7 +27,8 @@ _PROCESSES = (
 
 def awaited_processes(thread: int) -> set[int]:
     """Those that a launcher holds, below the user's innermost line. Its frames are about to be left."""
-    top, pids = sys._current_frames().get(thread), set()
+    top = sys._current_frames().get(thread)
+    pids = set()
     for frame, _ in traceback.walk_stack(top) if top else ():
         if origin_of(frame.f_code.co_filename) == "user":
             break

@@ -19,7 +19,9 @@ from nbguard.model.children import CrewKind
 from nbguard.record import slot as word
 from nbguard.record.slot import Slot
 
-MOST_EQUIPPED, MOST_KNOWN, MOST_DEAD = 48, 256, 64
+MOST_EQUIPPED = 48
+MOST_KNOWN = 256
+MOST_DEAD = 64
 
 
 def kind_of(process: Any) -> CrewKind:
@@ -37,7 +39,9 @@ class HelperHandle(WorkerHandle):
     def __init__(self, process: Any, kind: CrewKind, queue: Any, slot: Slot | None = None) -> None:
         """The process has been started. `queue` is its pool's, for tasks."""
         super().__init__(0, process._popen, slot)
-        self.name, self.kind, self.pid = str(process.name), kind, process._popen.pid
+        self.name = str(process.name)
+        self.kind = kind
+        self.pid = process._popen.pid
         self.method: str = process._popen.method
         self.package = (
             "joblib" if "loky" in self.method else type(process._popen).__module__.partition(".")[0]
@@ -78,12 +82,14 @@ class HelperHandle(WorkerHandle):
         if sys.platform == "win32":
             popen.poll()
         if popen.returncode is not None:
-            self.gone, self.exit_code = True, popen.returncode
+            self.gone = True
+            self.exit_code = popen.returncode
         elif sys.platform == "linux" and self.method != "forkserver":
             with contextlib.suppress(ChildProcessError):  # its owner is about to fill in `returncode`
                 if status := os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
                     exited = status.si_code == os.CLD_EXITED
-                    self.gone, self.exit_code = True, status.si_status if exited else -status.si_status
+                    self.gone = True
+                    self.exit_code = status.si_status if exited else -status.si_status
         elif sys.platform != "win32" and not _runs(self.pid):
             self.ended_at = self.ended_at or time.monotonic()
             self.gone = time.monotonic() - self.ended_at > 0.3  # for its owner to learn the exit code
@@ -117,7 +123,9 @@ def sweep() -> None:
 def forget() -> None:
     """A forked child has none of them. To free them would copy their pages."""
     global living, dead, _inherited
-    _inherited, living, dead = (living, dead), {}, collections.deque(maxlen=MOST_DEAD)
+    _inherited = living, dead
+    living = {}
+    dead = collections.deque(maxlen=MOST_DEAD)
 
 
 _inherited: object = None

@@ -51,7 +51,8 @@ def _target(thread: threading.Thread) -> Any:
 
 def _is_at_rest(handler: threading.Thread) -> bool:
     """It is in nothing but its own loop and a pipe: neither in the iterable of tasks, nor in a callback."""
-    top, target = sys._current_frames().get(handler.ident or 0), _target(handler)
+    top = sys._current_frames().get(handler.ident or 0)
+    target = _target(handler)
     if top is None or target is None:
         return True
     for frame, _ in traceback.walk_stack(top):

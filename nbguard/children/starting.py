@@ -31,7 +31,8 @@ _LOCKS = type(threading.Lock()), type(threading.RLock())
 _SIGKILL = 9  # Windows has no name for it
 _SIGTERM = 15
 _SWEEP_EVERY_S = 0.02
-_BRIEF_S, _BRIEF_TRIALS = 1.0, 4  # a guard of its own costs a child some 15 ms, which only such trials notice
+_BRIEF_S = 1.0
+_BRIEF_TRIALS = 4  # a guard of its own costs a child some 15 ms, which only such trials notice
 _MOST_VARIABLES = 1000  # at each end of the namespace, so that a start costs the same however many there are
 
 
@@ -96,7 +97,8 @@ class Starter:
         self._hooks.remove()
         self._tell_workers(False)
         self._trials.clear()
-        spare, self._spare = self._spare, None
+        spare = self._spare
+        self._spare = None
         if spare:
             spare.remove()
 
@@ -137,7 +139,8 @@ class Starter:
     def _equip(self, process: Any, package: str, undo: contextlib.ExitStack) -> None:
         if process._popen is not None or "run" in vars(process):
             return
-        kind, method = helpers.kind_of(process), _start_method(process, package)
+        kind = helpers.kind_of(process)
+        method = _start_method(process, package)
         if brief := kind == "process" and method == "fork" and self._trials_are_brief():
             undo.callback(traps.set_next_grace, 0)
             traps.set_next_grace(_BRIEF_S)
@@ -153,7 +156,8 @@ class Starter:
                 undo.enter_context(self._shipper.shipping_to_a_process())
         if len(helpers.living) >= helpers.MOST_KNOWN:
             return
-        slot, self._spare = self._spare, None
+        slot = self._spare
+        self._spare = None
         slot = slot or (self._new_slot() if len(helpers.living) < helpers.MOST_EQUIPPED else None)
         function = process._args[0] if _is_launched(process) else vars(process).get("_target")
         target = "" if pooled else name_of(function or type(process))
@@ -166,7 +170,8 @@ class Starter:
                 return slot.remove() if slot else None
             with optional("Enrolling a process"):
                 handle = HelperHandle(process, kind, queue, slot)
-                handle.target, handle.held_locks = target, held
+                handle.target = target
+                handle.held_locks = held
                 helpers.living[handle.pid] = handle
                 handle.channels.update(channels)
                 if not pooled:

@@ -20,9 +20,11 @@ from nbguard.record import layout
 from nbguard.record.files import read_json, write_whole
 from nbguard.record.ring import RingFile
 
-_LOOK_EVERY_S, _STILL_LOOKS = 2.0, 3
+_LOOK_EVERY_S = 2.0
+_STILL_LOOKS = 3
 _IDLE_S = POLLING_SHARE * _LOOK_EVERY_S + 0.005  # of CPU, which is counted in steps of 10 ms
-_PIDFD_GET_INFO, _INFO_EXIT = 0xC040FF0B, 8
+_PIDFD_GET_INFO = 0xC040FF0B
+_INFO_EXIT = 8
 _PIDFD_OPEN = 434  # the system call's number, on x86, Arm, POWER and RISC-V alike
 
 
@@ -94,10 +96,12 @@ def _watch_for_freezes(kernel: int, ending: int | None, pulse: memoryview) -> No
     before: dict[int, float] = {}
     while _outlives_a_pause(kernel, ending):
         in_a_cell = pulse[layout.RUNNING] or pulse[layout.RECORDING]
-        silent, beat = pulse[layout.HEARTBEAT] == beat and in_a_cell, pulse[layout.HEARTBEAT]
+        silent = pulse[layout.HEARTBEAT] == beat and in_a_cell
+        beat = pulse[layout.HEARTBEAT]
         cpu = _cpu_by_thread(kernel) if silent else {}
         idle = all(used - before.get(thread, used) < _IDLE_S for thread, used in cpu.items())
-        still, before = still + 1 if silent and idle and proc.stat(kernel).state == "S" else 0, cpu
+        still = still + 1 if silent and idle and proc.stat(kernel).state == "S" else 0
+        before = cpu
         if still == _STILL_LOOKS and (number := pulse[layout.STACK_SIGNAL]):
             signal_through(kernel, pulse[layout.WATCHDOG_THREAD], number)
 

@@ -28,7 +28,8 @@ def _encoded(gpu: Gpu) -> dict[str, Any]:
 class GpuPoller:
     def __init__(self, notes: Notes, guard: Callable[[], tuple[int, bool]]) -> None:
         """`guard` gives the number of the latest guard, and whether it still runs."""
-        self._notes, self._guard = notes, guard
+        self._notes = notes
+        self._guard = guard
         self.begun = threading.Event()
         self._run = 0
         self._ecc: dict[int, int] = {}
@@ -63,11 +64,16 @@ class GpuPoller:
                 self.begun.set()
             at = time.time()
             with self._calling():
-                gpus, xids = list(nvml.read()), nvml.xids()
+                gpus = list(nvml.read())
+                xids = nvml.xids()
             if run != self._run:
-                self._run, self._ecc, self._xids, self._throttled_since = run, {}, [], {}
+                self._run = run
+                self._ecc = {}
+                self._xids = []
+                self._throttled_since = {}
                 xids = xids if time.monotonic() - last < _IDLE_S else []
-            self._xids, last = list(dict.fromkeys(self._xids + xids))[:32], time.monotonic()
+            self._xids = list(dict.fromkeys(self._xids + xids))[:32]
+            last = time.monotonic()
             self._notes.note("gpus", at=at, gpus=[_encoded(self._in_run(gpu, last)) for gpu in gpus])
             time.sleep(EVERY_S)
 

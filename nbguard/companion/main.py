@@ -62,7 +62,10 @@ def sink(descriptor: int) -> Sink:
 class Pump:
     def __init__(self, source: int, ring: RingFile, terminal: Sink, former: Sink) -> None:
         self.on_begin: Callable[[], None] = lambda: None
-        self._source, self._ring, self._terminal, self._former = source, ring, terminal, former
+        self._source = source
+        self._ring = ring
+        self._terminal = terminal
+        self._former = former
         self._queue: queue.SimpleQueue[tuple[Sink, bytes] | None] = queue.SimpleQueue()
         self._taken = self._forwarded = 0
         self._forwarder = threading.Thread(target=self._forward, name="nbguard-forward", daemon=True)
@@ -70,7 +73,8 @@ class Pump:
     def run(self) -> bool:
         """Until QUIT, which gives True, or until the last writer has gone."""
         self._forwarder.start()
-        held, leaving = b"", False
+        held = b""
+        leaving = False
         while not leaving and (data := os.read(self._source, 65536)):
             data, held = _split_unfinished(held + data)
             for piece in _COMMANDS.split(data):
@@ -145,9 +149,11 @@ def main(ring_path: str, kernel: str) -> None:
         import msvcrt
 
         msvcrt.setmode(0, os.O_BINARY)
-    folder, ring = os.path.dirname(ring_path), RingFile(ring_path)
+    folder = os.path.dirname(ring_path)
+    ring = RingFile(ring_path)
     _detach(ring)
-    pump, words = Pump(0, ring, terminal=sink(2), former=sink(1)), ring.words
+    pump = Pump(0, ring, terminal=sink(2), former=sink(1))
+    words = ring.words
     with contextlib.suppress(OSError):
         gpus = GpuPoller(
             Notes(os.path.join(folder, GPU)), lambda: (words[BEGUN], words[BEGUN] > words[ENDED])

@@ -22,7 +22,9 @@ _END_S = 2.0  # the longest that a cell waits for the companion
 _LAUNCH_S = 10.0
 _LOOK_EVERY_S = 0.5  # whether the companion runs
 _FLUSH_S = 0.05  # the same for a cell with no guard, whose text arrives later if not by then
-_PAUSE_S, _LASTING_S, _TRIES = 0.2, 10.0, 4  # before a companion is replaced; and when to give that up
+_PAUSE_S = 0.2
+_LASTING_S = 10.0
+_TRIES = 4  # before a companion is replaced; and when to give that up
 _MOST_READ = 128 * 1024  # bytes a tick; of a flood, only the newest are looked at
 
 
@@ -31,21 +33,25 @@ class StderrRelay:
 
     def __init__(self, ring: RingFile, stderr: KernelStderr | None) -> None:
         """With no `stderr`, it is in plain sight already, and is left alone."""
-        self._ring, self._stderr = ring, stderr
+        self._ring = ring
+        self._stderr = stderr
         # The kernel keeps the reading end too, so no writer gets SIGPIPE if the companion dies.
         self._source, self.pipe = os.pipe()
         # A copy of the user's own redirect would keep that file or pipe open after they have closed it.
         terminal = stderr.terminal if stderr else 2
         self._terminal = os.dup(terminal) if self.captures or not stderr or terminal != 2 else _nowhere()
         self._former = os.dup(2 if self.captures else self._terminal)
-        self._leads_back, self._flushes = self.captures, 0
+        self._leads_back = self.captures
+        self._flushes = 0
         self._diversion = Installer()
-        self._guards, self._open = 0, False
+        self._guards = 0
+        self._open = False
         self._cursor: int | None = None
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self.skipped = 0  # bytes of this guard's that came too fast to read
         self.replaced = self._failures = 0  # companions that died; and early deaths in a row
-        self._closed, self._restoring = threading.Event(), False
+        self._closed = threading.Event()
+        self._restoring = False
         self.companion: psutil.Process | None = None
         self.has_companion = True
         self._launched = threading.Event()
@@ -74,7 +80,8 @@ class StderrRelay:
             began = time.monotonic()
             self._keep_running(self.companion)
             self._failures = (self._failures + 1) * (time.monotonic() - began < _LASTING_S)
-            asked, self._restoring = self._restoring, False
+            asked = self._restoring
+            self._restoring = False
             # On Windows, the pause lets a kernel that is shutting down see that it has no child left.
             if self._closed.wait(_PAUSE_S) or self._failures >= _TRIES:
                 break
@@ -83,7 +90,8 @@ class StderrRelay:
             self._launch()
             self.replaced += bool(self.companion) and not asked
         self.has_companion = False
-        terminal, former = main.sink(self._terminal), main.sink(self._former)
+        terminal = main.sink(self._terminal)
+        former = main.sink(self._former)
         with contextlib.suppress(OSError):
             main.Pump(self._source, self._ring, terminal, former).run()
         for descriptor in (self._source, self._terminal, self._former):
@@ -98,7 +106,8 @@ class StderrRelay:
     def begin(self) -> None:
         self._open = True
         self._guards = self._ring.words[layout.BEGUN] + 1
-        self._cursor, self.skipped = None, 0
+        self._cursor = None
+        self.skipped = 0
         os.write(self.pipe, main.BEGIN)
         self._divert()
         if self._guards == 1:  # a cell can die sooner than a companion can start, and then has no witness

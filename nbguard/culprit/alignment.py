@@ -16,7 +16,8 @@ from nbguard.culprit.bounds import outside
 
 WHOLE, PIECE, LOOSE = range(3)  # how closely they agree, the best first
 _MOST_WINDOWS = 600
-_TELLING, _TELLING_DISTINCT = 12, 3  # values; fewer can agree by chance
+_TELLING = 12
+_TELLING_DISTINCT = 3  # values; fewer can agree by chance
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,9 @@ class Match:
 
 class Aligner:
     def __init__(self, argument: Argument, parts: dict[str, Any]) -> None:
-        self._bound, self._parts, self._tensor = argument.bound, parts, argument.tensor
+        self._bound = argument.bound
+        self._parts = parts
+        self._tensor = argument.tensor
         self._given = self._comparable(argument.tensor)
         self._bad = outside(argument.bound, self._given)
         self._counts = self._given == self._given  # all but what the loss ignores
@@ -43,7 +46,8 @@ class Aligner:
         return values.trunc().nan_to_num(-(2.0**63))
 
     def match(self, path: str) -> Match | None:
-        part, best = self._parts[path], None
+        part = self._parts[path]
+        best = None
         values = self._comparable(part)
         faulty = outside(self._bound, values)
         if not faulty.any():
@@ -65,7 +69,8 @@ class Aligner:
     def _views(self, part: Any, values: Any) -> Iterator[tuple[int, Any]]:
         import torch
 
-        size, places = len(self._given), torch.arange(part.numel()).view(part.shape or (1,))
+        size = len(self._given)
+        places = torch.arange(part.numel()).view(part.shape or (1,))
         grids = [places, places.transpose(0, 1)] if places.dim() > 1 else [places]
         if size == part.numel():
             yield from ((WHOLE, grid.flatten()) for grid in grids)
@@ -87,8 +92,10 @@ class Aligner:
                     yield PIECE, view
 
     def _compare(self, closeness: int, view: Any, values: Any, faulty: Any) -> Match | None:
-        taken, counts = values[view], self._counts & (view >= 0)
-        same, bad = taken == self._given, self._bad & counts
+        taken = values[view]
+        counts = self._counts & (view >= 0)
+        same = taken == self._given
+        bad = self._bad & counts
         if not bad.any():
             return None
         if same[counts].all():
@@ -119,7 +126,8 @@ class Aligner:
             if other == path or part.numel() != len(self._given) or part.is_floating_point():
                 continue
             values = self._comparable(part)[self._counts]
-            steps, kinds = (given - values).unique().tolist(), len(values.unique())
+            steps = (given - values).unique().tolist()
+            kinds = len(values.unique())
             shifted = len(steps) == 1 and steps[0] and (len(values) > 1 or abs(steps[0]) == 1)
             pairs = len(set(zip(values.tolist(), given.tolist(), strict=True)))
             if shifted or (any(steps) and 1 < kinds == pairs < len(values)):

@@ -25,7 +25,8 @@ from nbguard.hooks import registry
 from nbguard.hooks.installer import install_for_good
 from nbguard.loader.recent import Source
 
-FORK_DEADLINE_S, SPAWN_DEADLINE_S = 10.0, 40.0
+FORK_DEADLINE_S = 10.0
+SPAWN_DEADLINE_S = 40.0
 _MOST_SENT = 2 * 2**30  # bytes of a pickled dataset
 _LAUNCH = (
     "import pickle, sys; sys.path[:] = pickle.load(sys.stdin.buffer); import nbguard.culprit.child as "
@@ -42,7 +43,8 @@ def run(
     """Its results, and why there are no more, if it did not finish. `enough_s` counts from the first."""
     forks = sys.platform == "linux"
     seconds = FORK_DEADLINE_S if forks else SPAWN_DEADLINE_S
-    deadline, results = time.monotonic() + seconds, list[Any]()
+    deadline = time.monotonic() + seconds
+    results: list[Any] = []
     inbox = queue.Queue[object]()  # a SimpleQueue waits for ever if a signal's handler outlasts its timeout
     try:
         with _forked(job, source) if forks else _spawned(job, source, cancelled) as pipe:

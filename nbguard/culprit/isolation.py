@@ -28,7 +28,8 @@ def unshare_descriptors(but: int) -> None:
 
     for descriptor in set(map(int, os.listdir("/proc/self/fd"))) - {but}:
         with contextlib.suppress(OSError):
-            mode, path = os.fstat(descriptor).st_mode, f"/proc/self/fd/{descriptor}"
+            mode = os.fstat(descriptor).st_mode
+            path = f"/proc/self/fd/{descriptor}"
             own = os.open(os.devnull, os.O_PATH)  # it can be neither read nor written
             try:
                 if fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE == os.O_WRONLY and stat.S_ISREG(
@@ -61,7 +62,8 @@ def unshare_memory() -> None:
         return
     libc = ctypes.CDLL(None)
     for span, _, writable, device in list(shared_maps(os.getpid())):
-        start, size = ctypes.c_void_p(span.start), ctypes.c_size_t(len(span))
+        start = ctypes.c_void_p(span.start)
+        size = ctypes.c_size_t(len(span))
         if writable and (device or len(span) > _MOST_COPIED):
             libc.mprotect(start, size, mmap.PROT_READ)
         elif writable:

@@ -62,7 +62,8 @@ def named_layers(candidates: list[Variable]) -> list[Layer]:
 
 
 def _family(path: str, root: Any) -> Iterator[tuple[str, Any]]:
-    pending, seen = [(path, root)], set()
+    pending = [(path, root)]
+    seen = set()
     while pending:
         path, module = pending.pop()
         if module is not None and id(module) not in seen:
@@ -90,7 +91,8 @@ def in_use(layers: list[Layer], candidates: list[Variable], frames: list[FrameTy
 
 def heads(layers: list[Layer]) -> list[Layer]:
     """Layers whose width no later layer takes in, and each model's last: one of them scores the classes."""
-    scorers, found = [layer for layer in layers if layer.width], []
+    scorers = [layer for layer in layers if layer.width]
+    found = []
     for at, layer in enumerate(scorers):
         later = [
             other.setting("in_features", "in_channels")

@@ -44,13 +44,15 @@ def _blame(
 ) -> Blame:
     import torch
 
-    bound, places = argument.bound, torch.tensor(found.places[:_MOST_PLACES])
+    bound = argument.bound
+    places = torch.tensor(found.places[:_MOST_PLACES])
     failed = set(map(as_text, part.flatten()[places].unique().tolist()))
     alone = [samples.fetch(source, [index]) for index in indices]
     held = [bad_values(bound, each[path].squeeze()) if path in each else {} for each in alone]
     holders = [row for row, values in enumerate(held) if failed & values.keys()]
     spots = torch.arange(part.numel()).view(part.shape).eq(places[0]).nonzero()[0].tolist()
-    value, position = as_text(part.flatten()[places[0]].item()), tuple(spots)
+    value = as_text(part.flatten()[places[0]].item())
+    position = tuple(spots)
     axis, rows = _rows(part, [each.get(path) for each in alone], places)
     first = (rows or holders or [0])[0]
     repeatable = samples.repeats(source, indices[first], alone[first], {path})
@@ -58,7 +60,8 @@ def _blame(
     if rows and (unseen or set(rows) <= set(holders)):
         position = tuple(at for dim, at in enumerate(spots) if dim != axis and part.shape[dim] > 1)
     elif holders:  # collate_fn has sorted or joined them
-        rows, value = holders, next(each for each in held[holders[0]] if each in failed)
+        rows = holders
+        value = next(each for each in held[holders[0]] if each in failed)
         position = held[rows[0]][value]
     else:
         rows = []

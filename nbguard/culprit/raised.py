@@ -17,7 +17,8 @@ from nbguard.loader.recent import Source
 from nbguard.loader.track import Track
 from nbguard.model.samples import BadSample
 
-_OTHERS, _ENOUGH_S = 24, 3.0
+_OTHERS = 24
+_ENOUGH_S = 3.0
 
 
 def _note_of(error: BaseException) -> tuple[dict[str, Any], str] | None:
@@ -90,7 +91,8 @@ def _loading(source: Source, found: BadSample, kind: str) -> Iterator[BadSample]
 
 
 def _collating(source: Source, found: BadSample, kind: str) -> Iterator[BadSample]:
-    reader, batch = records.Reader(source.dataset), found.batch
+    reader = records.Reader(source.dataset)
+    batch = found.batch
 
     def collates(indices: list[int]) -> bool:
         samples = list(map(reader.load, indices))

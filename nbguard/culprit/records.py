@@ -22,10 +22,12 @@ def beneath(dataset: Any, index: int) -> tuple[Any, int]:
             is_a(dataset, "torch", "Subset")
             and (inner := index_below([state.get("indices")], index)) is not None
         ):
-            dataset, index = state["dataset"], inner
+            dataset = state["dataset"]
+            index = inner
         elif is_a(dataset, "torch", "ConcatDataset"):
             at = bisect.bisect_right(ends := state["cumulative_sizes"], index)
-            dataset, index = state["datasets"][at], index - (ends[at - 1] if at else 0)
+            dataset = state["datasets"][at]
+            index = index - (ends[at - 1] if at else 0)
         else:
             return dataset, index
 
@@ -72,7 +74,8 @@ class Reader:
     """Loads samples in the disposable child, and knows which file each one opened."""
 
     def __init__(self, dataset: Any) -> None:
-        self._dataset, self._opened = dataset, list[str]()
+        self._dataset = dataset
+        self._opened: list[str] = []
         self.files: dict[int, str] = {}
         on_each_open(self._opened.append)
 

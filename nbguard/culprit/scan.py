@@ -10,7 +10,8 @@ from nbguard.culprit import samples
 from nbguard.culprit.bounds import Bound, as_text, outside
 from nbguard.loader.recent import Source
 
-_MOST_VALUES, _MOST_RECHECKS = 16, 64
+_MOST_VALUES = 16
+_MOST_RECHECKS = 64
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,10 @@ from nbguard.loader.variables import Variable
 from nbguard.model.culprit import Culprit, Kind
 
 _READERS = ("h5py", "lmdb", "sqlite3", "zarr", "zipfile", "tarfile")
-_MOST_SAMPLES, _SURVEY, _SURVEY_S, _FEWEST_SURVEYED = 64, 1024, 1.5, 16
+_MOST_SAMPLES = 64
+_SURVEY = 1024
+_SURVEY_S = 1.5
+_FEWEST_SURVEYED = 16
 
 
 @dataclass(frozen=True)
@@ -81,7 +84,8 @@ def _about(culprit: Culprit, bound: Bound, value: str) -> Culprit:
 
 
 def _search(track: Track, search: _Search, nothing: Culprit) -> Culprit:
-    loader, nothing = track.loader(), replace(nothing, loader=track.key)
+    loader = track.loader()
+    nothing = replace(nothing, loader=track.key)
     source = track.recent.source or (Source.of(loader, track.num_workers) if loader is not None else None)
     delivered = track.recent.delivered(track.batch)[::-1]  # the newest first
     if track.iterable:

@@ -20,16 +20,22 @@ from nbguard.model.exits import signal_name
 from nbguard.model.samples import ScanGroup, ScanResult
 
 HANG_S = 10.0
-_TIMES_USUAL, _START_S = 50, 120.0
-_MOST_LISTED, _MOST_CAUSES, _HOPELESS = 1000, 32, 16
+_TIMES_USUAL = 50
+_START_S = 120.0
+_MOST_LISTED = 1000
+_MOST_CAUSES = 32
+_HOPELESS = 16
 
 
 class _Lane:
     """A worker's share: every so-manieth sample."""
 
     def __init__(self, source: Source, context: Any, indices: range) -> None:
-        self.indices, self.index, self.since = indices, STARTING, time.monotonic()
-        self.place, self.file = context.RawArray("q", [STARTING]), context.RawArray("c", 1024)
+        self.indices = indices
+        self.index = STARTING
+        self.since = time.monotonic()
+        self.place = context.RawArray("q", [STARTING])
+        self.file = context.RawArray("c", 1024)
         self.pipe, theirs = context.Pipe(duplex=False)
         forked = context.get_start_method() == "fork"
         arguments = source, indices, self.place, self.file, theirs, forked
@@ -52,11 +58,15 @@ class _Lane:
 
 class Sweep:
     def __init__(self, source: Source, workers: int, context: Any, hang_s: float | None) -> None:
-        self._source, self._workers, self._hang_s = source, workers, hang_s
-        self._context, self._total = context, len(source.dataset)
+        self._source = source
+        self._workers = workers
+        self._hang_s = hang_s
+        self._context = context
+        self._total = len(source.dataset)
         self._lanes: list[_Lane] = []
         self._past = self._lost = 0  # samples of lanes that have ended; how many of those ended one
-        self._began, self._trouble = time.monotonic(), ""
+        self._began = time.monotonic()
+        self._trouble = ""
         self._groups: dict[tuple[Any, str], tuple[str, list[tuple[int, str]]]] = {}
         self._counts: collections.Counter[tuple[Any, Any]] = collections.Counter()
         self._forms: dict[str, dict[Any, list[tuple[int, str]]]] = collections.defaultdict(dict)
@@ -86,7 +96,8 @@ class Sweep:
                 lane.end()
 
     def _tend(self, lane: _Lane) -> None:
-        alive, now = lane.process.is_alive(), time.monotonic()
+        alive = lane.process.is_alive()
+        now = time.monotonic()
         try:
             while lane.pipe.poll() and (not alive or time.monotonic() - now < 0.2):
                 self._take(*lane.pipe.recv())
@@ -94,7 +105,8 @@ class Sweep:
             lane.process.join()
             alive = False
         if (index := lane.place[0]) != lane.index:
-            lane.index, lane.since = index, now
+            lane.index = index
+            lane.since = now
         usual = (now - self._began) * self._workers / max(self.done, 1) * (self.done >= 8)
         limit = (
             _START_S
@@ -136,7 +148,8 @@ class Sweep:
             # Messages that differ only in a name or a number are one cause.
             key = kind, re.sub(r"'[^']*'|\d+", "", cause.replace(file, "")) if kind == "raises" else cause
             if key not in self._groups and len(self._groups) >= _MOST_CAUSES:
-                key, cause = (kind, ""), "other causes"
+                key = kind, ""
+                cause = "other causes"
             self._counts[key] += 1
             if len(named := self._groups.setdefault(key, (cause, []))[1]) < _MOST_LISTED:
                 named.append((index, file))
@@ -146,7 +159,8 @@ class Sweep:
             ScanGroup(key[0], cause, self._counts[key], tuple(sorted(named)))
             for key, (cause, named) in self._groups.items()
         ]
-        varying, odd = list[str](), set[int]()
+        varying: list[str] = []
+        odd: set[int] = set()
         loaded = sum(self._counts["sample", form] for form in self._forms["sample"])
         for path, forms in self._forms.items():
             usual = max(forms, key=lambda form: self._counts[path, form], default="")

@@ -17,9 +17,11 @@ from nbguard.hooks import registry
 from nbguard.hooks.installer import install_for_good
 from nbguard.loader.recent import Source
 
-STARTING, FINISHED = -1, -2  # in place of an index
+STARTING = -1
+FINISHED = -2  # in place of an index
 MOST_NAMED = 200  # samples for one form of one part
-_MOST_FORMS, _TELL_EVERY_S = 64, 0.25  # past so many forms, a part has no usual one
+_MOST_FORMS = 64
+_TELL_EVERY_S = 0.25  # past so many forms, a part has no usual one
 
 
 def work(source: Source, indices: Iterable[int], place: Any, file: Any, pipe: Any, forked: bool) -> None:
@@ -43,15 +45,19 @@ def work(source: Source, indices: Iterable[int], place: Any, file: Any, pipe: An
 
 class _Sweep:
     def __init__(self, dataset: Any, file: Any, pipe: Any) -> None:
-        self._dataset, self._file, self._pipe = dataset, file, pipe
+        self._dataset = dataset
+        self._file = file
+        self._pipe = pipe
         self._seen: dict[str, dict[shapes.Form, int]] = collections.defaultdict(dict)
         self._untold: collections.Counter[tuple[str, Any]] = collections.Counter()
         self._news: list[tuple[str, Any, int, str]] = []
 
     def run(self, indices: Iterable[int], place: Any) -> None:
-        told_at, usual = time.monotonic(), dict[str, shapes.Form]()
+        told_at = time.monotonic()
+        usual: dict[str, shapes.Form] = {}
         for index in indices:
-            place[0], self._file.value = index, b""
+            place[0] = index
+            self._file.value = b""
             try:
                 parts = list(shapes.parts(records.load(self._dataset, index)))
             except Exception as error:
@@ -81,7 +87,8 @@ class _Sweep:
                 self._pipe.send(("not-finite", f"{path} holds {name}", index, self._file_of(index)))
         first.update((path, form) for path, form in forms.items() if path not in first and len(first) < 256)
         for path in first:
-            form, seen = forms.get(path, shapes.MISSING), self._seen[path]
+            form = forms.get(path, shapes.MISSING)
+            seen = self._seen[path]
             if form not in seen and len(seen) >= _MOST_FORMS:
                 form = "varying"
             count = seen[form] = seen.get(form, 0) + 1
@@ -91,5 +98,6 @@ class _Sweep:
 
     def _tell(self) -> float:
         self._pipe.send(("forms", self._news, self._untold))
-        self._news, self._untold = [], collections.Counter()
+        self._news = []
+        self._untold = collections.Counter()
         return time.monotonic()

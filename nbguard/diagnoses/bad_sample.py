@@ -25,7 +25,8 @@ def _scan(loader: Loader) -> list[Fix]:
 
 
 def _blamed(bad: BadSample, loader: Loader) -> Story:
-    first, loads = bad.samples[0], bad.stage == "load"
+    first = bad.samples[0]
+    loads = bad.stage == "load"
     lines = [f"It is {wording.sample_of(loader, first)}" + f", which is {bad.inner}" * bool(bad.inner)]
     lines += [f"Its file is {bad.file}"] * bool(bad.file) + [
         f"{'The' if bad.differs.startswith('sample ') else 'Its'} {bad.differs}"
@@ -91,7 +92,9 @@ def _nobodys(bad: BadSample, loader: Loader, error: Error) -> Story:
 
 
 def _explain(failure: Failure, evidence: Evidence) -> Finding | None:
-    bad, loader, error = evidence.bad_sample, failure.loader, failure.error
+    bad = evidence.bad_sample
+    loader = failure.loader
+    error = failure.error
     if (
         bad is None
         or loader is None

@@ -93,10 +93,8 @@ def _layer(culprit: Culprit) -> str:
 def _but(culprit: Culprit, subject: str) -> str:
     if culprit.size is None:
         return ", which is not between 0 and 1"
-    verb, classes = (
-        "takes" if culprit.layer == ONE_HOT else "scores",
-        counted(culprit.size, "class", "classes"),
-    )
+    verb = "takes" if culprit.layer == ONE_HOT else "scores"
+    classes = counted(culprit.size, "class", "classes")
     has = f"has {culprit.size} rows" if culprit.kind == "index" else f"{verb} {classes}"
     return f", but {subject} {has} (0 to {culprit.size - 1})"
 
@@ -145,7 +143,8 @@ def _search_lines(culprit: Culprit, loader: Loader | None) -> list[str]:
 
 
 def _fixes(culprit: Culprit, loader: Loader | None, on_gpu: bool) -> list[Fix]:
-    value, reachable = culprit.value, loader is not None and bool(loader.data)
+    value = culprit.value
+    reachable = loader is not None and bool(loader.data)
     summary = "Look at the sample" + " after the restart" * on_gpu + ", and mend it or leave it out"
     look = [
         Fix(summary, wording.sample_of(loader, sample) * reachable)
@@ -192,7 +191,8 @@ def _enlarge(culprit: Culprit, unit: str, value: str) -> Fix:
         return Fix(
             f"If the {value}s are right, give {_layer(culprit)} one {unit} for each, where you make it"
         )
-    size, unit = culprit.highest + 1, "classes" if culprit.layer == ONE_HOT else unit + "s"
+    size = culprit.highest + 1
+    unit = "classes" if culprit.layer == ONE_HOT else unit + "s"
     recipe = f": nn.{culprit.recipe.format(size)}" if culprit.recipe else ""
     return Fix(
         f"The {value}s reach {culprit.highest}. If they are right, give {_layer(culprit)} at least "

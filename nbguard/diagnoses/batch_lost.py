@@ -11,7 +11,8 @@ from nbguard.model.report import Finding, Fix
 
 
 def explain(failure: Failure, evidence: Evidence) -> Finding | None:
-    lost, loader = failure.lost, failure.loader
+    lost = failure.lost
+    loader = failure.loader
     if lost is None or loader is None:
         return None
     part = "" if lost.part == "batch" else lost.part  # the whole of it is no clue

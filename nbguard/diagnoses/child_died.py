@@ -12,7 +12,8 @@ from nbguard.model.report import Finding, Fix
 def _explain(failure: Failure, evidence: Evidence) -> Finding | None:
     if (child := failure.child) is None:
         return None
-    death, killed = child.death, deaths.from_outside(child.death)
+    death = child.death
+    killed = deaths.from_outside(child.death)
     lines = [f"{f'Process {child.pid}' if child.pid else 'It'} ended with {deaths.manner(death)}"]
     lines += wording.whereabouts(death.frames)
     lines += [f"Last words: {line}" for line in child.last_words if not killed]

@@ -76,7 +76,8 @@ def _others_could_send(crew: Crew, evidence: Evidence) -> bool:
 
 
 def _stuck_helper(crew: Crew, helper: Helper, seconds: float) -> Finding:
-    process, who = helper.process, crews.who(crew, helper)
+    process = helper.process
+    who = crews.who(crew, helper)
     frames = process.subject.frames if process.subject else ()
     if any(frame.function == "_finalize_join" for frame in frames):
         return Finding(
@@ -134,7 +135,8 @@ def _blocked_script(script: Script, evidence: Evidence) -> Finding | None:
     if any(map(waits.could_act, [*script.processes, *_bystanders(evidence, pids)])):
         return None
     seconds = min(script.seconds, *(process.still_for for process in script.processes))
-    full, last = any(map(stuck.has_filled_its_pipe, script.processes)), script.processes[-1]
+    full = any(map(stuck.has_filled_its_pipe, script.processes))
+    last = script.processes[-1]
     doing = waits.doing(replace(last, threads=tuple(replace(t, role="subject") for t in last.threads[:1])))
     finding = Finding(
         "cell-stuck",

@@ -36,7 +36,9 @@ def _dead_already(failure: Failure, evidence: Evidence) -> Finding:
 
 
 def _fault(failure: Failure, evidence: Evidence) -> Finding | None:
-    error, text, gpu = failure.error, failure.text, evidence.gpu
+    error = failure.error
+    text = failure.text
+    gpu = evidence.gpu
     if error is None or failure.printed or failure.lost:
         return None
     if gpu.died_earlier:
@@ -52,7 +54,8 @@ def _fault(failure: Failure, evidence: Evidence) -> Finding | None:
         why = f"The usual causes are an index or a label out of range, or NaN. {late}"
         title = "A check inside a GPU kernel failed"
         return failure.finding("device-assert", title, why, [*words, *_searched(evidence), *lines], fixes)
-    sticky, status = says(text, STICKY), _STATUS.search(text)
+    sticky = says(text, STICKY)
+    status = _STATUS.search(text)
     what = sticky or (status[0] if status else lines[0].rpartition("error: ")[2])
     if error.progress and error.progress[1] - error.progress[0] <= 1:
         lines.append(
@@ -74,10 +77,8 @@ def _fault(failure: Failure, evidence: Evidence) -> Finding | None:
         Fix("If only a large model fails, halve the batch size, or cap the power with nvidia-smi -pl")
     )
     fixes += [] if sticky or evidence.ending else [Fix("If the next CUDA call fails too, restart the kernel")]
-    title, why = (
-        f"The GPU stopped with an error that names no cause: {what}",
-        f"{late} The evidence below narrows it down.",
-    )
+    title = f"The GPU stopped with an error that names no cause: {what}"
+    why = f"{late} The evidence below narrows it down."
     return failure.finding("cuda-fault", title, why, [*lines, *_ruled_in_and_out(evidence, failure)], fixes)
 
 

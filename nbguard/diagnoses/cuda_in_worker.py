@@ -14,7 +14,8 @@ from nbguard.model.code import Frames, own_frame
 from nbguard.model.evidence import Evidence, Loader
 from nbguard.model.report import Finding, Fix
 
-_SHARING, _PINNED = (*CUDA, "_share_cuda_", "cudaIpc"), ("cannot pin 'torch.cuda.",)
+_SHARING = *CUDA, "_share_cuda_", "cudaIpc"
+_PINNED = ("cannot pin 'torch.cuda.",)
 _NOT_SHARED = ("StorageSharing.cpp",)
 _FRAGILE = "Passing GPU tensors from one process to another is fragile, above all on Windows."
 _MOVE = re.compile(r"\.cuda\([^()]*\)|\.to\([^()]*(\([^()]*\))?[^()]*\)|,\s*device\s*=\s*[\w.'\":]+")
@@ -28,7 +29,9 @@ def _move_to_loop(loader: Loader, lines: Frames) -> Fix:
 
 
 def explain(failure: Failure, evidence: Evidence) -> Finding | None:
-    loader, error, lost = failure.loader, failure.error, failure.lost
+    loader = failure.loader
+    error = failure.error
+    lost = failure.lost
     if loader is None or error is None or not loader.num_workers or is_a_forked_ranks(failure, evidence):
         return None
     lines = tuple(frame for frame in loader.cuda_lines if frame.origin == "user")

@@ -95,7 +95,8 @@ def watch(evidence: Evidence) -> Iterator[Finding]:
 
 
 def _hardware(failure: Failure, evidence: Evidence) -> Finding | None:
-    error, text = failure.error, failure.text
+    error = failure.error
+    text = failure.text
     if error is None or failure.printed:
         return None
     faults = hardware_faults(evidence.gpu) if says(text, CUDA) else []
@@ -104,7 +105,8 @@ def _hardware(failure: Failure, evidence: Evidence) -> Finding | None:
     own_cause = evidence.gpu.asserts or says(text, ("device-side assert", *gpu_memory.PHRASES, *_UNSUPPORTED))
     if not ((faults and not own_cause) or says(text, _HARDWARE)):
         return None
-    lines, fixes = [*faults, wording.headline(error)], _FIXES
+    lines = [*faults, wording.headline(error)]
+    fixes = _FIXES
     found = failure.finding("gpu-hardware", "The GPU itself has failed", _WHY, lines, fixes)
     return found if evidence.ending else replace(found, fixes=(*fixes, cuda_context.RESTART), restart=True)
 

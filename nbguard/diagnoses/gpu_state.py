@@ -13,8 +13,10 @@ from nbguard.model.gpu import Gpu, GpuState, GpuWait
 from nbguard.model.report import Finding, Fix
 from nbguard.model.units import duration
 
-STUCK_S, TIMES_LONGEST = 60.0, 10
-_THROTTLED_S, _SILENT_S = 3.0, 5.0
+STUCK_S = 60.0
+TIMES_LONGEST = 10
+_THROTTLED_S = 3.0
+_SILENT_S = 5.0
 
 _SLOWER = "The results are still right, but the training takes longer."
 COOLING = Fix(

@@ -26,9 +26,11 @@ def waiting_lines(crew: Crew) -> list[str]:
 
 
 def explain(failure: Failure, crew: Crew, helper: Helper, evidence: Evidence) -> Finding:
-    death, who = helper.death or Death(None), crews.who(crew, helper)
+    death = helper.death or Death(None)
+    who = crews.who(crew, helper)
     frames = death.error.frames if death.error else death.frames
-    interrupted, then = crews.by_an_interrupt(helper) and not evidence.glimpse, _CONSEQUENCES[crew.kind]
+    interrupted = crews.by_an_interrupt(helper) and not evidence.glimpse
+    then = _CONSEQUENCES[crew.kind]
     then *= crew.kind != "process" or failure.hopeless
     lines = [f"{helper.name} (pid {helper.process.pid}) ended with {deaths.manner(death)}"] * bool(
         helper.process.pid
@@ -51,7 +53,8 @@ def explain(failure: Failure, crew: Crew, helper: Helper, evidence: Evidence) ->
 
 
 def _crash(crew: Crew, helper: Helper, death: Death) -> tuple[str, str, list[Fix]]:
-    error, on = death.error, crews.on_item(helper)
+    error = death.error
+    on = crews.on_item(helper)
     own = own_frame(error.frames if error else death.frames)
     there = own.place if own else "that error"
     if death.signal:

@@ -54,7 +54,8 @@ def _copied(holder: Holder) -> str:
 
 def _clone_fix(evidence: Evidence) -> Fix:
     changes = {each.line: new for each in evidence.host.holders if each.line and (new := _copied(each))}
-    code, cell = [wording.edit(line, new) for line, new in changes.items()], ""
+    code = [wording.edit(line, new) for line, new in changes.items()]
+    cell = ""
     if "deepcopy" in "".join(code):
         code.insert(0, "import copy  # deepcopy calls .clone() on each tensor inside")
     elif len(changes) == 1:
@@ -85,7 +86,8 @@ def _descriptors(evidence: Evidence, loader: Loader | None) -> Advice:
 
 
 def _shm(evidence: Evidence, loader: Loader | None) -> Advice:
-    gauge, holders = evidence.host.gauge("shm"), evidence.host.holders
+    gauge = evidence.host.gauge("shm")
+    holders = evidence.host.holders
     wanted = max(2, -(-gauge.limit * 4 // 2**30)) if gauge else 8
     enlarge = Fix(
         f"Give the container more shared memory when you start it, with `docker run --shm-size={wanted}g`. "
@@ -123,7 +125,8 @@ def _commit(evidence: Evidence, loader: Loader | None) -> Advice:
 
 
 def _memory(evidence: Evidence, loader: Loader | None) -> Advice:
-    gauge, holders = evidence.host.gauge("memory"), evidence.host.holders
+    gauge = evidence.host.gauge("memory")
+    holders = evidence.host.holders
     lines = [line for grower in evidence.growers for line in growth.lines(grower)] or _holder_lines(holders)
     if gauge:
         peak = max([gauge.used, *(reading.used for reading in gauge.history)])
@@ -201,7 +204,8 @@ _MEMORY = _Limit("out-of-memory", "Memory ran out", _memory, "memory", "Memory")
 
 def _failed_to_receive(failure: Failure, evidence: Evidence) -> Finding | None:
     """At the limit, receiving a tensor can also fail with a bare EOFError or a failed assertion."""
-    gauge, frames = evidence.host.gauge("descriptors"), failure.error.frames if failure.error else ()
+    gauge = evidence.host.gauge("descriptors")
+    frames = failure.error.frames if failure.error else ()
     receiving = any(frame.function == "rebuild_storage_fd" for frame in frames)
     return _FILES.explain(failure, evidence) if receiving and gauge and gauge.limit - gauge.used < 4 else None
 
@@ -220,13 +224,16 @@ def _explain_memory(failure: Failure, evidence: Evidence) -> Finding | None:
 
 
 def _died_of_a_limit(failure: Failure, evidence: Evidence) -> Finding | None:
-    ending, who = evidence.ending, wording.who(failure.worker)
+    ending = evidence.ending
+    who = wording.who(failure.worker)
     if ending and ending.death.signal == "SIGKILL" and ending.oom_kills:
         proof = f"The system recorded {counted(ending.oom_kills, 'kill')} for lack of memory"
         return _MEMORY.explain(failure, evidence, proof)
     if ending and ending.death.signal == "STATUS_NO_MEMORY":
         return _MEMORY.explain(failure, evidence, "Native code asked for memory and got none")
-    death, child, helper = failure.death or Death(None), failure.child, failure.helper
+    death = failure.death or Death(None)
+    child = failure.child
+    helper = failure.helper
     victim = child.command if child else helper.name if helper else who.lower()
     if death.signal == "SIGKILL" and (child.oom_kills if child else evidence.host.oom_kills):
         return _MEMORY.explain(failure, evidence, f"The system killed {victim} (SIGKILL) to free memory")

@@ -34,7 +34,8 @@ _KILLED = re.compile(r"^(?:.*: line \d+: +\d+ )?Killed\b")
 def _frozen(freeze: Freeze, evidence: Evidence) -> Finding:
     kernel = evidence.kernel
     frames = kernel.subject.frames if kernel.subject else ()
-    own, length = own_frame(frames), duration(freeze.seconds)
+    own = own_frame(frames)
+    length = duration(freeze.seconds)
     lines = [*(wording.whereabouts(frames) or ["Its stack could not be read"]), *_progress(evidence)]
     on_disk = kernel.subject is not None and waits.kind_of(kernel.subject) == "disk"
     if kernel.stopped:

@@ -47,7 +47,8 @@ def _story(bad: BadLoss, loader: Loader | None) -> Story:
             (),
         )
     if (spoiler := bad.spoiler) and loader:
-        first, name = spoiler.samples[0], loader.name or loader.data
+        first = spoiler.samples[0]
+        name = loader.name or loader.data
         lines = [f"{wording.sample_of(loader, first)} has {spoiler.value} in {spoiler.part}"]
         lines += [f"So do samples {', '.join(map(str, spoiler.samples[1:16]))}"] * (len(spoiler.samples) > 1)
         lines += [f"Its file is {spoiler.file}"] * bool(spoiler.file)

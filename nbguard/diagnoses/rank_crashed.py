@@ -80,7 +80,8 @@ def _of(rank: Rank, finding: Finding) -> Finding:
 
 def _launchers_word(rank: Rank, evidence: Evidence) -> str:
     """How it ended, if a launcher has called that a failure, and did not itself bring it about."""
-    told, code = evidence.error.message if evidence.error else "", rank.exit_code
+    told = evidence.error.message if evidence.error else ""
+    code = rank.exit_code
     if (said := _SPAWN_SAYS.search(told)) and said[1] == str(rank.place.rank):
         return said[2] or f"exit code {said[3]}"
     code = next((int(each) for each, pid in _ELASTIC_SAYS.findall(told) if int(pid) == rank.pid), code)
@@ -89,12 +90,14 @@ def _launchers_word(rank: Rank, evidence: Evidence) -> str:
 
 def _aborted_waiting(rank: Rank, evidence: Evidence) -> Error | None:
     """NCCL's watchdog raises nothing. It aborts the rank that waited, not the one that was absent."""
-    death, call = rank.death, rank.place.collective
+    death = rank.death
+    call = rank.place.collective
     if death is None or death.signal != "SIGABRT":
         return None
     words = [line for line in evidence.last_words if says(line, rank_stuck.RANK_STUCK.phrases)]
     if named := [line for line in words if re.search(r"\bRank \d+\]", line)]:
-        words, call = [line for line in named if f"Rank {rank.place.rank}]" in line], None
+        words = [line for line in named if f"Rank {rank.place.rank}]" in line]
+        call = None
     # `!torchrun` keeps its ranks' words from us.
     unheard = not evidence.last_words and call and rank.place.nccl and call.seconds >= waits.BLOCKED_S
     if not (words or unheard):
@@ -164,7 +167,8 @@ def _frozen_script(rank: Rank) -> Finding | None:
 
 
 def _crashed(rank: Rank, echoes: list[Rank], evidence: Evidence, explain: Explain) -> Finding:
-    error, death = rank.evidence.error, rank.death
+    error = rank.evidence.error
+    death = rank.death
     frames = error.frames if error else death.frames if death else ()
     manner = error.kind if error else (death and death.signal) or _launchers_word(rank, evidence)
     words = evidence.last_words if death and death.signal == "SIGABRT" else ()
@@ -181,7 +185,8 @@ def _crashed(rank: Rank, echoes: list[Rank], evidence: Evidence, explain: Explai
             title=f"{title}. {cause.title}",
             evidence=tuple(dict.fromkeys([*cause.evidence, *lines[len(words) :]])),
         )
-    alone, title = rank.place.rank is None, title + (f" at {own.place}" if own else "")
+    alone = rank.place.rank is None
+    title = title + (f" at {own.place}" if own else "")
     why = "" if alone else "This was the first failure. When one rank ends, the others fail or are ended too."
     if _MISMATCH.search(" ".join(lines)):
         return Finding("rank-crashed", "error", title, tuple(lines), (_SAME_SHAPES, SAME_BATCHES), SAME_CALLS)

@@ -79,7 +79,8 @@ def is_frozen(rank: Rank) -> bool:
 
 def _why_absent(rank: Rank, evidence: Evidence, in_sight: int) -> str:
     """Empty if it may yet come, as a rank does that is validating or saving a checkpoint."""
-    process, subject = rank.evidence.kernel, rank.evidence.kernel.subject
+    process = rank.evidence.kernel
+    subject = rank.evidence.kernel.subject
     if not rank.alive or rank.report.state != "running":
         return "" if rank.age < _SETTLED_S or (rank.alive and rank.place.one_block) else "has ended"
     if process.stopped:

@@ -72,10 +72,8 @@ def _root(handle: Handle) -> str:
 def _reopen_in_workers(loader: Loader) -> Fix:
     changes = {}
     for handle in loader.handles:
-        held, new = (
-            re.sub(r"\[[^\[]*$", "", handle.path) if handle.among else handle.path,
-            _REOPEN[handle.cls][1],
-        )
+        held = re.sub(r"\[[^\[]*$", "", handle.path) if handle.among else handle.path
+        new = _REOPEN[handle.cls][1]
         changes[held] = _EACH[handle.among].format(
             held=held, new=new if handle.among else new.replace("old.", f"{held}.")
         )

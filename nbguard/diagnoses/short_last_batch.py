@@ -64,14 +64,14 @@ def _better_size(total: int, short: LastBatch) -> int | None:
 
 
 def infer(failure: Failure, evidence: Evidence) -> Finding | None:
-    short, error = evidence.last_batch, failure.error
+    short = evidence.last_batch
+    error = failure.error
     if short is None or error is None or error is not evidence.error or not _could_come_of_size(error):
         return None
-    left, loader = (
-        len(short.samples),
-        next((each for each in evidence.loaders if each.key == short.loader), None),
-    )
-    total, split = short.full_batches * short.batch_size + left, shares(left, short.devices)
+    left = len(short.samples)
+    loader = next((each for each in evidence.loaders if each.key == short.loader), None)
+    total = short.full_batches * short.batch_size + left
+    split = shares(left, short.devices)
     lines = [
         f"{total:,} samples = {short.full_batches:,} batches of {short.batch_size}, which passed, + "
         f"{left} left over"

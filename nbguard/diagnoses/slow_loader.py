@@ -10,7 +10,9 @@ from nbguard.model.evidence import Evidence, Loader
 from nbguard.model.report import Finding, Fix
 from nbguard.model.units import counted
 
-_SLOW_SHARE, _SLOW_AFTER_S, _SLOW_AFTER_BATCHES = 0.5, 10.0, 10
+_SLOW_SHARE = 0.5
+_SLOW_AFTER_S = 10.0
+_SLOW_AFTER_BATCHES = 10
 
 
 def _watch(evidence: Evidence) -> Iterator[Finding]:

@@ -73,15 +73,14 @@ def _holders_story(lock: LockWait, holder: Process, evidence: Evidence) -> tuple
 def _watch(evidence: Evidence) -> Iterator[Finding]:
     if (lock := evidence.lock) is None:
         return
-    who, seconds, fixes = (
-        "nobody on this machine" if lock.shared_disk else "nobody",
-        lock.seconds,
-        [_delete(lock)],
-    )
+    who = "nobody on this machine" if lock.shared_disk else "nobody"
+    seconds = lock.seconds
+    fixes = [_delete(lock)]
     if lock.holder:
         if (story := _holders_story(lock, lock.holder, evidence)) is None:
             return
-        who, seconds = story[0], min(seconds, story[1])
+        who = story[0]
+        seconds = min(seconds, story[1])
         fixes = list(dict.fromkeys([story[2], *fixes * lock.by_existence]))
     finding = Finding(
         "stale-lock",

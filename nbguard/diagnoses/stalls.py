@@ -67,7 +67,8 @@ def _long_wait(loader: Loader, wait: Wait, evidence: Evidence) -> Finding | None
 def _stuck_worker(loader: Loader, wait: Wait, worker: Worker, blocked: bool, evidence: Evidence) -> Finding:
     process = worker.process
     frames = process.subject.frames if process.subject else ()
-    own, fork = own_frame(frames), ""
+    own = own_frame(frames)
+    fork = ""
     if blocked and loader.start_method == "fork":
         fork = stuck.fork_reason(process, worker.held_at_fork, first=not worker.delivered)
     lines = wording.whereabouts(frames) or ["Its stack could not be read"]
@@ -111,7 +112,8 @@ def _stuck_worker(loader: Loader, wait: Wait, worker: Worker, blocked: bool, evi
 
 
 def _blocked_cell(evidence: Evidence) -> Finding | None:
-    kernel, place = evidence.kernel, evidence.place
+    kernel = evidence.kernel
+    place = evidence.place
     # A rank cannot see its siblings or its parent, so only a lock of its own proves anything.
     dependent = place is not None and (place.rank is not None or not place.one_block)
     if (place and place.collective) or (
@@ -130,9 +132,11 @@ def _blocked_cell(evidence: Evidence) -> Finding | None:
 
 
 def _stuck_cell(evidence: Evidence, seconds: float, blocked: bool, loader: Loader | None = None) -> Finding:
-    kernel, wait = evidence.kernel, loader.wait if loader else None
+    kernel = evidence.kernel
+    wait = loader.wait if loader else None
     frames = wait.frames if wait else kernel.subject.frames if kernel.subject else ()
-    own, samples = own_frame(frames), wait.samples if wait else ()
+    own = own_frame(frames)
+    samples = wait.samples if wait else ()
     lines = [*wording.whereabouts(frames), f"It is {waits.doing(kernel)}"]
     lines += wording.sample_lines(loader, samples) if loader else []
     others = [(t, own_frame(t.frames)) for t in kernel.threads if t.role == "other" and blocked]
@@ -151,7 +155,8 @@ def _stuck_cell(evidence: Evidence, seconds: float, blocked: bool, loader: Loade
             f"{writers[0].name} (pid {writers[0].pid}) has filled its pipe, and waits for it to be read"
         )
         fixes = [stuck.READ_THE_PIPE]
-    where, state = f" at {own.place}" if own else "", "blocked" if blocked else "loading one batch"
+    where = f" at {own.place}" if own else ""
+    state = "blocked" if blocked else "loading one batch"
     return Finding(
         "cell-stuck",
         "warning",

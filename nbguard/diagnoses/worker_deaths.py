@@ -23,7 +23,8 @@ from nbguard.model.units import size
 def explain(failure: Failure, evidence: Evidence) -> Finding | None:
     if failure.crew and failure.helper:
         return helper_deaths.explain(failure, failure.crew, failure.helper, evidence)
-    worker, loader = failure.dead, failure.loader
+    worker = failure.dead
+    loader = failure.loader
     if worker is None or loader is None or (death := worker.death) is None:
         return None
     if evidence.interrupted_ago is not None and (death.signal == "SIGINT" or worker.phase == "interrupted"):

@@ -28,7 +28,8 @@ _MODULE = "my_dataset"
 
 
 def explain(failure: Failure, evidence: Evidence) -> Finding | None:
-    error, loader = failure.error, failure.loader
+    error = failure.error
+    loader = failure.loader
     if error is None:
         return _unread(failure, loader, evidence) if loader and evidence.glimpse and failure.dead else None
     if _BOOTSTRAPPING.search(error.message):

@@ -29,7 +29,9 @@ class GpuErrorObserver(Observer):
     def on_error(self, evidence: Evidence, error: Exception) -> Evidence:
         if evidence.error is None or evidence.error.worker is not None:
             return evidence
-        text, gpu, namespace = evidence.error.full_text, evidence.gpu, self.scene.context.namespace
+        text = evidence.error.full_text
+        gpu = evidence.gpu
+        namespace = self.scene.context.namespace
         if says(text, CUDA):
             blocking = os.getenv("CUDA_LAUNCH_BLOCKING") == "1"
             gpu = replace(gpu, died_earlier=current.context_killed_by, launch_blocking=blocking)
@@ -59,11 +61,15 @@ class CulpritObserver(Observer):
     def on_error(self, evidence: Evidence, error: Exception) -> Evidence:
         if evidence.error is None or evidence.error.worker is not None or evidence.gpu.died_earlier:
             return evidence
-        text, tracks, frames = evidence.error.full_text, self.scene.tap.tracks, user_frames(error)
+        text = evidence.error.full_text
+        tracks = self.scene.tap.tracks
+        frames = user_frames(error)
         recent = sorted((track for track in tracks if track.delivered), key=lambda track: -track.last_seen)
-        names, late = self.scene.context.namespace, bool(says(text, CUDA))
+        names = self.scene.context.namespace
+        late = bool(says(text, CUDA))
         said = "\n".join(evidence.gpu.asserts) * late
-        kinds, culprit = kinds_in(said or text), None
+        kinds = kinds_in(said or text)
+        culprit = None
         # An assert that says something else is about something else. One that left no text may be any.
         worthwhile = kinds or (not said and (says(text, _MAY_HIDE_AN_ASSERT) or INDEXING.search(text)))
         # A GPU's error surfaces at the next CUDA call, which may be inside the loader.

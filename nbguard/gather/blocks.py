@@ -24,12 +24,15 @@ class BlockObserver(Observer):
             and worker.id in loader.wait.workers
             and waits.is_blocked(worker.process, waits.neighbours(worker, loader, evidence))
         ]
-        spell, moved = max(spells, default=0.0), evidence.delivered != self._delivered
+        spell = max(spells, default=0.0)
+        moved = evidence.delivered != self._delivered
         replacements = sum(track.replacements for track in self.scene.tap.tracks)
         if replacements != self._replacements:  # that spell had to be ended
-            self._replacements, self._spell = replacements, 0.0
+            self._replacements = replacements
+            self._spell = 0.0
         if spell < self._spell and moved:
             self._usual = max(self._usual, self._spell)
         if spell or moved:
-            self._spell, self._delivered = spell, evidence.delivered
+            self._spell = spell
+            self._delivered = evidence.delivered
         return replace(evidence, usual_block=self._usual)

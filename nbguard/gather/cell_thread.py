@@ -24,7 +24,8 @@ from nbguard.probes.processes import ProcessProbe
 from nbguard.probes.sources import origin_of
 from nbguard.run.scene import Scene
 
-_READ_AFTER_S, _READ_EVERY_S = 0.7, 0.7
+_READ_AFTER_S = 0.7
+_READ_EVERY_S = 0.7
 # A thread that has been woken looks blocked until it gets a core. This is long enough for one more reading.
 _WAKING_S = 1.0
 _MOST_ERRORS = 8
@@ -42,7 +43,8 @@ def _expects_signal() -> bool:
 
 
 class CellObserver(Observer):
-    name, in_every_cell = "thread observer", True
+    name = "thread observer"
+    in_every_cell = True
 
     def __init__(self, scene: Scene) -> None:
         super().__init__(scene)
@@ -51,7 +53,8 @@ class CellObserver(Observer):
         self._threads: tuple[Thread, ...] = ()
         self._children: tuple[Process, ...] = ()
         self._process = Process(os.getpid())
-        self._read_at, self._engaged_at = -_READ_EVERY_S, 0.0
+        self._read_at = -_READ_EVERY_S
+        self._engaged_at = 0.0
         self._releaser_seen_at = -_WAKING_S
         self._marker: object = None
         self._rests = False  # it was last seen in a wait that never counts as a block, and is still there
@@ -79,11 +82,13 @@ class CellObserver(Observer):
         """So that a block is timed from its start."""
         poll.place = self.scene.position(), self.scene.tap.delivered
         self._probe.note(poll.now, poll.place)
-        self._rests, self._marker = self._rests and poll.place == self._marker, poll.place
+        self._rests = self._rests and poll.place == self._marker
+        self._marker = poll.place
         poll.explained |= self._rests
 
     def observe(self, evidence: Evidence, moment: Moment) -> Evidence:
-        at, now = self.scene.interrupted_at, moment.now
+        at = self.scene.interrupted_at
+        now = moment.now
         interrupted = any(isinstance(each, KeyboardInterrupt) for each in chain(moment.error))
         if moment.final:
             self._process = replace(self._process, still_for=0, threads=(), children=())
@@ -115,7 +120,8 @@ class CellObserver(Observer):
             self._threads = self._children = ()
             return process
         if not self._threads or now - self._read_at >= _READ_EVERY_S:
-            self._read_at, self._threads = now, self._read_threads()
+            self._read_at = now
+            self._threads = self._read_threads()
             blocked = any(t.role == "subject" and waits.kind_of(t) in waits.BLOCKING for t in self._threads)
             self._rests = not blocked
             self._children = self._probe.children(now, os.getpid(), but=workers) if in_full or blocked else ()

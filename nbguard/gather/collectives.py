@@ -41,12 +41,14 @@ class PlaceObserver(Observer):
         self._place = Place(scene.context.program or "", one_block=scene.context.one_block)
         self._delivered = 0
         self._last: Collective | None = None
-        self._usual, self._timer = 0.0, FrameTimer()
+        self._usual = 0.0
+        self._timer = FrameTimer()
         self._polling = -1, 0.0  # at what progress, and since when
 
     def poll(self, poll: Poll) -> None:
         """Only an assessment times a collective."""
-        before, self._delivered = self._delivered, self.scene.tap.delivered
+        before = self._delivered
+        self._delivered = self.scene.tap.delivered
         poll.wary |= self._is_child
         poll.news |= self._is_child and before == self._delivered
 
@@ -62,7 +64,8 @@ class PlaceObserver(Observer):
 
     def _timed(self, place: Place, now: float, evidence: Evidence) -> Place:
         top = self.scene.top_frame()
-        last, self._last = self._last, self._collective(top, now, evidence) if top else None
+        last = self._last
+        self._last = self._collective(top, now, evidence) if top else None
         if last and last.name != JOINING and not (self._last and self._last.seconds >= last.seconds):
             self._usual = max(self._usual, last.seconds)
         if top is None or self._last is None:
@@ -88,7 +91,8 @@ class PlaceObserver(Observer):
                 self._polling = progress, now
             return Collective(_ASYNCHRONOUS, now - self._polling[1])
         # The rest wait in C++, for work that was begun earlier, in a frame that outlasts the wait.
-        subject, still_for = evidence.kernel.subject, evidence.kernel.still_for
+        subject = evidence.kernel.subject
+        still_for = evidence.kernel.still_for
         if subject and still_for and waits.kind_of(subject) in ("lock", "sleep"):
             # For a GPU, other threads do the work of backward(), which may include compiling it.
             others = [
@@ -146,15 +150,18 @@ def _setting(joining: FrameType, name: str) -> int:
 
 def _partners(call: FrameType) -> tuple[tuple[int, ...], str]:
     """The ranks that the call needs, and its group's name. Both are empty where it does not say."""
-    c10d, code = sys.modules[_C10D], call.f_code
+    c10d = sys.modules[_C10D]
+    code = call.f_code
     if "group" not in code.co_varnames[: code.co_argcount] or code.co_name == "destroy_process_group":
         return (), ""
     try:
         given = call.f_locals  # its arguments, which the caller holds until it returns in any case
         group = given["group"] or c10d.GroupMember.WORLD
-        members, name = tuple(c10d._world.pg_group_ranks[group]), str(c10d._world.pg_names[group])
+        members = tuple(c10d._world.pg_group_ranks[group])
+        name = str(c10d._world.pg_names[group])
         if side := {"send": "dst", "recv": "src"}.get(code.co_name[:4]):
-            peer, within = given.get(side), given.get(f"group_{side}")
+            peer = given.get(side)
+            within = given.get(f"group_{side}")
             members = (int(peer),) if peer is not None else () if within is None else (members[within],)
     except (LookupError, AttributeError, TypeError):
         return (), ""

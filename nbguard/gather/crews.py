@@ -28,8 +28,11 @@ from nbguard.record.slot import Slot
 from nbguard.run.scene import Scene
 
 _LOOK_AFTER_S = 2.0  # on one item, before stacks are gathered
-_QUIET_S, _DYING_S = 1.0, 0.5
-_MOST_LIVING, _MOST_DEAD, _MOST_PARTS = 16, 6, 8  # in the evidence
+_QUIET_S = 1.0
+_DYING_S = 0.5
+_MOST_LIVING = 16
+_MOST_DEAD = 6
+_MOST_PARTS = 8  # in the evidence
 
 
 def _is_starved(pool: RunningPool, workers: list[HelperHandle]) -> bool:
@@ -40,7 +43,8 @@ def _is_starved(pool: RunningPool, workers: list[HelperHandle]) -> bool:
 
 
 class CrewObserver(Observer):
-    name, in_every_cell = "pool observer", True
+    name = "pool observer"
+    in_every_cell = True
 
     def __init__(self, scene: Scene) -> None:
         super().__init__(scene)
@@ -93,7 +97,8 @@ class CrewObserver(Observer):
 
     def poll(self, poll: Poll) -> None:
         helpers.sweep()
-        last, self._last_death = self._last_death, helpers.dead[-1] if helpers.dead else None
+        last = self._last_death
+        self._last_death = helpers.dead[-1] if helpers.dead else None
         just_died = self._last_death is not None and time.monotonic() - self._last_death.ended_at < 1.5
         poll.news |= last is not self._last_death or just_died
         poll.wary |= self._awaited
@@ -114,7 +119,8 @@ class CrewObserver(Observer):
         return now - self._since[what][1]
 
     def observe(self, evidence: Evidence, moment: Moment) -> Evidence:
-        pools, broken = self._pools(), evidence.error is not None and evidence.error.kind in BROKEN
+        pools = self._pools()
+        broken = evidence.error is not None and evidence.error.kind in BROKEN
         helpers.sweep()
         deadline = time.monotonic() + _DYING_S * broken
         while time.monotonic() < deadline and not set(helpers.dead) - self._earlier:
@@ -209,7 +215,8 @@ class CrewObserver(Observer):
         return replace(crew, helpers=tuple(found), start_method=members[0].method if members else "")
 
     def _helper(self, handle: HelperHandle, needed: bool, moment: Moment) -> Helper:
-        scene, deadline = self.scene, self.scene.options.timeout or waits.BUSY_S
+        scene = self.scene
+        deadline = self.scene.options.timeout or waits.BUSY_S
         seconds = self._unchanged_for(handle.pid, handle.words[word.SENT], moment.now)
         look = not handle.gone and seconds >= min(_LOOK_AFTER_S, deadline / 4)
         worker = self._reader(handle).observe(moment.now, [], True, look, urgent=False)

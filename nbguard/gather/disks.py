@@ -25,7 +25,8 @@ from nbguard.model.evidence import Evidence
 from nbguard.model.training import Disk
 from nbguard.run.scene import Scene
 
-_MOST_FILES, _SEARCH_S = 50_000, 1.0
+_MOST_FILES = 50_000
+_SEARCH_S = 1.0
 
 
 def _size(path: str) -> int:
@@ -36,7 +37,8 @@ def _size(path: str) -> int:
 
 def _new_files(folders: list[str], since: float) -> Iterator[tuple[str, int]]:
     """On the disk of the first folder, as far as a short search gets."""
-    device, until = os.stat(folders[0]).st_dev, time.monotonic() + _SEARCH_S
+    device = os.stat(folders[0]).st_dev
+    until = time.monotonic() + _SEARCH_S
     files = (os.path.join(at, name) for top in folders for at, _, names in os.walk(top) for name in names)
     for path in itertools.takewhile(lambda _: time.monotonic() < until, itertools.islice(files, _MOST_FILES)):
         with contextlib.suppress(OSError):
@@ -103,7 +105,8 @@ class DiskObserver(Observer):
         if not path:
             return evidence
         folder = os.path.dirname(path := os.path.abspath(path))
-        usage, written = shutil.disk_usage(folder), dict(_new_files([folder, os.getcwd()], self._began))
+        usage = shutil.disk_usage(folder)
+        written = dict(_new_files([folder, os.getcwd()], self._began))
         largest = tuple(collections.Counter(written).most_common(3))
         return replace(
             evidence, disk=Disk(path, usage.free, usage.total, largest, sum(written.values()), before)

@@ -46,7 +46,8 @@ def _new_bytes(tensor: Any, seen: set[int]) -> int:
 
 def find_holders(candidates: Iterable[Variable]) -> tuple[GpuHolder, ...]:
     """Models first, so that their weights count as theirs and not as the optimizer's."""
-    holders, seen = [], set[int]()
+    holders = []
+    seen: set[int] = set()
     ordered = sorted(candidates, key=lambda variable: not is_a(variable.value, "torch", "Module"))
     for variable in ordered:
         limit = max(500, _BUDGET // len(ordered))

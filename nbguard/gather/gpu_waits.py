@@ -50,7 +50,9 @@ class GpuWaitObserver(Observer):
 
     def __init__(self, scene: Scene) -> None:
         super().__init__(scene)
-        self._progress, self._progress_at, self._longest = 0, 0.0, 0.0
+        self._progress = 0
+        self._progress_at = 0.0
+        self._longest = 0.0
         self._timer = FrameTimer()
         self._backward_at: object = None
         self._since: float | None = None
@@ -65,11 +67,13 @@ class GpuWaitObserver(Observer):
         if progress != self._progress:
             if self._progress:  # the time before the first batch is no step
                 self._longest = max(self._longest, now - self._progress_at)
-            self._progress, self._progress_at = progress, now
+            self._progress = progress
+            self._progress_at = now
         top = self.scene.top_frame() if now - self._progress_at >= _AFTER_S else None
         waiting, same = self._waiting(top, gpu, now) if top and "torch" in sys.modules else (False, False)
         if self._since is not None and not same:
-            self._longest, self._since = max(self._longest, now - self._since), None
+            self._longest = max(self._longest, now - self._since)
+            self._since = None
         if not waiting:
             return None
         self._since = now if self._since is None else self._since
@@ -100,5 +104,6 @@ class GpuWaitObserver(Observer):
         # The thread that reads the compilers' answers is there for good.
         others = [frames for frames in others if not frames[-1].within("/_inductor/compile_worker/")]
         backward = [frames for frames in others if any(f.within("/torch/autograd/") for f in frames)]
-        moved, self._backward_at = backward != self._backward_at, backward
+        moved = backward != self._backward_at
+        self._backward_at = backward
         return bool(backward and moved) or any(f.within(*_COMPILERS) for frames in others for f in frames)

@@ -56,12 +56,14 @@ class GpuObserver(Observer):
 
     def __init__(self, scene: Scene) -> None:
         super().__init__(scene)
-        self._users, self._family = set[int](), set[int]()  # the second is read again when the first changes
+        self._users: set[int] = set()
+        self._family: set[int] = set()  # the second is read again when the first changes
         self._notes = scene.record.gpu if scene.record else None
         self._began = self._read_at = time.time()
         self._ours: set[tuple[int, str]] = set()  # once used, a device stays: a lost one lists no process
         self._state = GpuState()
-        self._allocator, self._allocator_at = (0, 0), 0.0
+        self._allocator = 0, 0
+        self._allocator_at = 0.0
 
     def observe(self, evidence: Evidence, moment: Moment) -> Evidence:
         if evidence.error and says(evidence.error.full_text, CUDA):
@@ -99,7 +101,8 @@ class GpuObserver(Observer):
 
     def _narrow(self, gpus: list[Gpu]) -> tuple[Gpu, ...]:
         if (pids := {user.pid for gpu in gpus for user in gpu.users}) != self._users:
-            self._users, self._family = pids, family(os.getpid())
+            self._users = pids
+            self._family = family(os.getpid())
         gpus = [replace(gpu, users=_ours_and_largest(gpu.users, self._family)) for gpu in gpus]
         self._ours |= {(gpu.index, gpu.uuid) for gpu in gpus if any(user.ours for user in gpu.users)}
         chosen = [gpu for gpu in gpus if (gpu.index, gpu.uuid) in self._ours]

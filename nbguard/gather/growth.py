@@ -14,7 +14,9 @@ from nbguard.model.training import Grower
 from nbguard.probes.processes import figures
 from nbguard.run.scene import Scene, user_frames
 
-_APART_S, _AGAIN_S, _APART_BATCHES = 0.9, 30.0, 2
+_APART_S = 0.9
+_AGAIN_S = 30.0
+_APART_BATCHES = 2
 _SHARE = 0.25  # of the kernel's own growth, for a variable to be worth naming
 
 
@@ -33,7 +35,8 @@ class GrowthObserver(Observer):
         poll.wary |= self._before is not None and poll.now - self._due < _AGAIN_S
 
     def observe(self, evidence: Evidence, moment: Moment) -> Evidence:
-        gauge, loader = evidence.host.gauge("memory"), next(iter(evidence.loaders), None)
+        gauge = evidence.host.gauge("memory")
+        loader = next(iter(evidence.loaders), None)
         enough = self._before is None or evidence.delivered - self._before[1] >= _APART_BATCHES
         if (
             not moment.final
@@ -47,13 +50,15 @@ class GrowthObserver(Observer):
         return replace(evidence, growers=self._growers)
 
     def _look(self) -> None:
-        scene, frames = self.scene, user_frames(None)
+        scene = self.scene
+        frames = user_frames(None)
         now = (
             Sizes(variables.variables(scene.context.namespace, frames)).found,
             scene.tap.delivered,
             figures(os.getpid())[1],
         )
-        before, self._before = self._before, None if self._before else now
+        before = self._before
+        self._before = None if self._before else now
         if before is None or (batches := now[1] - before[1]) <= 0:
             return
         grown = {
@@ -72,7 +77,8 @@ class GrowthObserver(Observer):
         for function, path in sorted(
             filter(lambda key: _is_the_place(key, large, now[0]), large), key=lambda key: -large[key]
         )[:3]:
-            size, line = now[0][function, path], variables.line_adding_to(path, files)
+            size = now[0][function, path]
+            line = variables.line_adding_to(path, files)
             growers.append(
                 Grower(
                     path,

@@ -19,11 +19,10 @@ from nbguard.run.scene import Scene, user_frames
 
 _MEMORY_EVERY_S = 0.9
 _FAR = 0.25  # of a limit; below where any forecast begins
-_NEAR, _BRISK = 0.55, 0.005  # of a limit: memory in use; any growth between two readings
-_SEARCH_S, _SEARCH_EVERY_S = (
-    0.5,
-    30.0,
-)  # the first is for a step to begin; else the next assessment has the answer
+_NEAR = 0.55
+_BRISK = 0.005  # of a limit: memory in use; any growth between two readings
+_SEARCH_S = 0.5
+_SEARCH_EVERY_S = 30.0  # the first is for a step to begin; else the next assessment has the answer
 _KEPT = 48  # readings of each gauge
 _FEWEST_APART = 2  # batches between two readings that are kept
 
@@ -55,14 +54,17 @@ def _helpers(evidence: Evidence) -> dict[int, int]:
 
 
 class HostObserver(Observer):
-    name, in_every_cell = "host observer", True
+    name = "host observer"
+    in_every_cell = True
 
     def __init__(self, scene: Scene) -> None:
         super().__init__(scene)
         self._memory = memory_probe(scene.context.system_root)
         self._series: dict[tuple[Resource, str], _Series] = collections.defaultdict(_Series)
         self._gauges: dict[tuple[Resource, str], Gauge] = {}
-        self._ours, self._footprint, self._held = _Series(), Footprint(), 0
+        self._ours = _Series()
+        self._footprint = Footprint()
+        self._held = 0
         self._slow_at = -_MEMORY_EVERY_S
         self._fullest_worker = 0
         self._memory_moves = False
@@ -73,7 +75,8 @@ class HostObserver(Observer):
 
     def poll(self, poll: Poll) -> None:
         """Read the two that can fill within a second. A gauge that rises may soon need close readings."""
-        now, batches = poll.now, self.scene.tap.delivered
+        now = poll.now
+        batches = self.scene.tap.delivered
         poll.wary |= self._memory_moves
         quick: tuple[tuple[Resource, str, tuple[int, int] | None], ...] = (
             ("descriptors", "the kernel", host.descriptors(os.getpid())),
@@ -82,13 +85,16 @@ class HostObserver(Observer):
         for resource, scope, reading in quick:
             if reading:
                 self._read(resource, scope, reading, now, batches)
-                (used, limit), peak = reading, self._peaks.get(resource, 0)
+                used, limit = reading
+                peak = self._peaks.get(resource, 0)
                 self._peaks[resource] = max(peak, used)
                 poll.wary |= used - peak > _BRISK * limit
                 poll.news |= used >= _FAR * limit
 
     def observe(self, evidence: Evidence, moment: Moment) -> Evidence:
-        now, batches, loaders = moment.now, evidence.delivered, evidence.loaders
+        now = moment.now
+        batches = evidence.delivered
+        loaders = evidence.loaders
         if moment.final and not (loaders or evidence.error or evidence.crews):
             return evidence
         workers = [worker for loader in loaders for worker in loader.workers if not worker.ended]
@@ -134,7 +140,8 @@ class HostObserver(Observer):
         key = resource, "" if resource == "memory" else scope
         series = self._series[key]
         series.add(Reading(now, batches, reading[0]))
-        history, ours = tuple(series.readings), True
+        history = tuple(series.readings)
+        ours = True
         if resource == "memory":  # another program's growth is not this cell's to answer for
             own = self._ours.readings
             ours = own[-1].used - own[0].used >= (history[-1].used - history[0].used) / 3
@@ -159,11 +166,13 @@ class HostObserver(Observer):
             replace(holder, line=holder.line and self.scene.sources.frame(holder.line))
             for holder in variables.find_holders(candidates, files)
         )
-        self._holders, self._files = holders or self._holders, self._open_files() or self._files
+        self._holders = holders or self._holders
+        self._files = self._open_files() or self._files
 
     def _open_files(self) -> tuple[str, ...]:
         for pid in (os.getpid(), self._fullest_worker):
-            paths, count = host.ordinary_files(pid), host.descriptors(pid) if pid else None
+            paths = host.ordinary_files(pid)
+            count = host.descriptors(pid) if pid else None
             if count and len(paths) > count[0] / 2:
                 return tuple(path for path, _ in collections.Counter(reversed(paths)).most_common(3))
         return ()

@@ -28,12 +28,15 @@ _OFTEN = 3
 
 class LoaderReader:
     def __init__(self, track: Track, scene: Scene) -> None:
-        self.track, self.scene = track, scene
+        self.track = track
+        self.scene = scene
         self.looking = False  # the present wait is long enough to gather stacks for
         self._site = own_frame(scene.sources.frames(track.stack))
-        self._naming, self._named_on = Naming(), object()
+        self._naming = Naming()
+        self._named_on = object()
         self.workers: list[WorkerReader] = []
-        self.profile, self._told_empty = Profile(scene.sources), False
+        self.profile = Profile(scene.sources)
+        self._told_empty = False
         self._serial: object = None
         self._since = self._usual = self._replaced_for = 0.0
         self._wait: Wait | None = None
@@ -46,7 +49,8 @@ class LoaderReader:
 
     def poll(self, now: float, timeout: float | None) -> bool:
         """Note when a wait or a worker's stillness begins. Gives whether an assessment is called for."""
-        track, pool = self.track, self.track.pool
+        track = self.track
+        pool = self.track.pool
         news = bool(track.error or track.unsent)
         self._know_workers(pool)
         for reader in self.workers:
@@ -71,7 +75,8 @@ class LoaderReader:
 
     def observe(self, now: float, timeout: float | None, final: bool, failed: bool, stacks: bool) -> Loader:
         """`stacks`: somebody has asked for every worker's, wait or no wait."""
-        track, pool = self.track, self.track.pool
+        track = self.track
+        pool = self.track.pool
         self._know_workers(pool)
         wait = self._observe_wait(now)
         tasks = pool.tasks() if pool else None
@@ -82,8 +87,10 @@ class LoaderReader:
         wait = wait and replace(wait, workers=self._suspects(wait, tasks))
         workers = self._observe_workers(now, wait, timeout, stacks)
         if wait is None and track.error and "DataLoader timed out" in track.error.message:
-            wait, workers = self._wait, self._last_workers or workers  # as they were when torch gave up
-        self._wait, self._last_workers = wait, workers
+            wait = self._wait
+            workers = self._last_workers or workers  # as they were when torch gave up
+        self._wait = wait
+        self._last_workers = workers
         members = [reader.member for reader in self.workers]
         trouble = len(lost), sum(member.died + member.sends_cuda for member in members)
         if any(trouble) and trouble != self._looked_inside:
@@ -141,7 +148,8 @@ class LoaderReader:
         )
 
     def _emptiness(self, final: bool) -> Emptiness | None:
-        track, by_all = self.track, self.scene.tap.delivered
+        track = self.track
+        by_all = self.scene.tap.delivered
         if track.emptiness is None or track.empty_at[0] != track.delivered:
             return None
         # To ask a finished iterator once or twice more is how many a loop finds its end.
@@ -155,23 +163,28 @@ class LoaderReader:
     def _time_wait(self, now: float) -> int:
         """Gives the thread that waits, or 0."""
         track = self.track
-        serial, waiter = track.wait, track.waiter
+        serial = track.wait
+        waiter = track.waiter
         if track.replacements != self._replacements:  # a wait that had to be ended is not a usual one
             self._replaced_for += self._wait.seconds if self._wait else 0
-            self._replacements, self._wait = track.replacements, None
+            self._replacements = track.replacements
+            self._wait = None
         if serial != self._serial or not waiter:
             self._usual = max(self._usual, self._wait.seconds if self._wait else 0)
-            self._serial, self._since = serial if waiter else None, now
+            self._serial = serial if waiter else None
+            self._since = now
         return waiter
 
     def _observe_wait(self, now: float) -> Wait | None:
-        track, waiter = self.track, self._time_wait(now)
+        track = self.track
+        waiter = self._time_wait(now)
         frame = sys._current_frames().get(waiter)
         if frame is None:
             return None
         seconds = now - self._since
         samples = sample_in_hand(frame) if not track.num_workers and seconds >= 1 else ()
-        frames, frame = frames_from(frame), None  # reading sources may take long, and it holds the iterator
+        frames = frames_from(frame)
+        frame = None  # reading sources may take long, and it holds the iterator
         frames = self.scene.sources.frames(frames) if seconds else frames
         return Wait(seconds, self._usual, frames, waiter == self.scene.thread, samples=samples)
 
@@ -199,7 +212,8 @@ class LoaderReader:
         workers = []
         for reader in self.workers:
             awaited = seconds > 0 and (reader.member.phase != "idle" or reader.member.id in suspects)
-            look, urgent = stacks or (awaited and self.looking), stacks or seconds >= deadline - 1
+            look = stacks or (awaited and self.looking)
+            urgent = stacks or seconds >= deadline - 1
             workers.append(reader.observe(now, self.track.subsets, awaited, look, urgent))
         return tuple(workers)
 
@@ -215,7 +229,8 @@ class LoaderReader:
         occasion = self.track.epoch, troubled, final
         if occasion != self._named_on and (troubled or not (final and self._naming.loader)):
             find = naming.in_full if troubled else naming.at_a_glance
-            self._named_on, self._naming = occasion, find(self.track, self.scene.context.namespace)
+            self._named_on = occasion
+            self._naming = find(self.track, self.scene.context.namespace)
         return self._naming
 
     def _resolved(self, error: Error | None) -> Error | None:

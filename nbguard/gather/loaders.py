@@ -38,12 +38,14 @@ class LoadersObserver(Observer):
             poll.explained |= bool(track.waiter)
 
     def observe(self, evidence: Evidence, moment: Moment) -> Evidence:
-        scene, tracks = self.scene, [track for track in self.scene.tap.tracks if track.epoch]
+        scene = self.scene
+        tracks = [track for track in self.scene.tap.tracks if track.epoch]
         if evidence.error:
             teardown.await_deaths(tracks)
         tracks.sort(key=lambda track: (not track.waiter, -track.last_seen))
         self._readers = {t.key: self._readers.get(t.key) or LoaderReader(t, scene) for t in tracks}
-        readers, asked = self._readers.values(), bool(scene.stacks_wanted_by)
+        readers = self._readers.values()
+        asked = bool(scene.stacks_wanted_by)
         failed = evidence.error is not None
         loaders = [
             each.observe(moment.now, evidence.timeout, moment.final, failed, asked) for each in readers

@@ -29,7 +29,8 @@ def _wanted_by(thread: int) -> tuple[str, bool, Frames] | None:
     """The file, whether its mere existence is the lock, and the thread's stack."""
     frames = beneath(thread)
     for frame in frames:
-        module, function = str(frame.f_globals.get("__name__")), frame.f_code.co_name
+        module = str(frame.f_globals.get("__name__"))
+        function = frame.f_code.co_name
         if (module, function) == ("torch.utils.file_baton", "wait"):
             return os.fspath(frame.f_locals["self"].lock_file_path), True, frames_from(frames[0])
         if (module.partition(".")[0], function) == ("filelock", "acquire"):
@@ -41,7 +42,8 @@ def _wanted_by(thread: int) -> tuple[str, bool, Frames] | None:
 
 
 class LockObserver(Observer):
-    name, in_every_cell = "lock file observer", True
+    name = "lock file observer"
+    in_every_cell = True
     _wanted: tuple[str, bool, Frames] | None = None
     _key: object = None
     _since = _seen_at = 0.0
@@ -49,7 +51,8 @@ class LockObserver(Observer):
     _delivered = 0
 
     def poll(self, poll: Poll) -> None:
-        before, self._delivered = self._delivered, self.scene.tap.delivered
+        before = self._delivered
+        self._delivered = self.scene.tap.delivered
         wanted = (
             [_wanted_by(each) for each in working_threads(self.scene.thread)]
             if before == self._delivered
@@ -57,8 +60,12 @@ class LockObserver(Observer):
         )
         if wanted[0] and all(wanted):
             if (key := (wanted[0][0], self._delivered)) != self._key:
-                self._key, self._since, self._probe = key, poll.now, None
-            self._wanted, self._seen_at, poll.wary = wanted[0], poll.now, True
+                self._key = key
+                self._since = poll.now
+                self._probe = None
+            self._wanted = wanted[0]
+            self._seen_at = poll.now
+            poll.wary = True
         elif poll.now - self._seen_at > _GAP_S or before != self._delivered:
             self._wanted = self._key = None
 

@@ -25,13 +25,15 @@ from nbguard.model.training import BadLoss
 from nbguard.run import interrupts
 from nbguard.run.scene import Scene
 
-_FIRST, _MOST_NODES = 3, 200_000
+_FIRST = 3
+_MOST_NODES = 200_000
 _PATIENCE_S = 1.0  # for the search, before the warning goes out without it
 _CHECK_EVERY_S = 5.0  # of the weights, while they hold out
 
 
 def _weights_of(loss: Any) -> list[weakref.ref[Any]]:
-    nodes, seen = [loss.grad_fn] * (loss.grad_fn is not None), {loss.grad_fn}
+    nodes = [loss.grad_fn] * (loss.grad_fn is not None)
+    seen = {loss.grad_fn}
     for node in nodes:
         fresh = (
             {each for each, _ in node.next_functions if each is not None} - seen
@@ -52,7 +54,8 @@ class LossObserver(Observer):
 
     def __init__(self, scene: Scene) -> None:
         super().__init__(scene)
-        self._tap, self._reader = LossTap(scene.tap, self._see, self._on_fault), LateReader()
+        self._tap = LossTap(scene.tap, self._see, self._on_fault)
+        self._reader = LateReader()
         self._first: list[float] = []
         self._bad: BadLoss | None = None
         self._weights: list[weakref.ref[Any]] = []
@@ -80,10 +83,12 @@ class LossObserver(Observer):
         if not (self.scene.running and loss.numel() == 1):  # the first is so only in a forked child
             return
         tap = self.scene.tap
-        track, tap.steps = tap.latest, tap.steps + 1
+        track = tap.latest
+        tap.steps = tap.steps + 1
         self._reader.collect()
         if self._bad and not self._bad.spoilt and time.monotonic() - self._checked_at > _CHECK_EVERY_S:
-            self._checked_at, self._weights = time.monotonic(), self._weights or _weights_of(loss)
+            self._checked_at = time.monotonic()
+            self._weights = self._weights or _weights_of(loss)
             self._check_weights("spoilt")
         # Some frameworks fetch a batch or more ahead of the step.
         ahead = min(LATE_BY - 1, max(0, track.batch - (tap.steps - track.steps_before)))
@@ -116,8 +121,10 @@ class LossObserver(Observer):
         else:
             self._tap.calm = False
             site = own_frame(self.scene.sources.frames(frames_from(sys._getframe())))
-            self._shown_from, self._weights = time.monotonic() + _PATIENCE_S, weights
-            typical, name = statistics.median(self._first or [0]), "NaN" if math.isnan(value) else str(value)
+            self._shown_from = time.monotonic() + _PATIENCE_S
+            self._weights = weights
+            typical = statistics.median(self._first or [0])
+            name = "NaN" if math.isnan(value) else str(value)
             self._bad = BadLoss(
                 name,
                 step,
@@ -146,7 +153,8 @@ class LossObserver(Observer):
             return
         # Weights that were spoilt already are the work of the step before.
         at = max(0, len(batches) - 1 - ahead - bool(bad.spoilt_before))
-        suspects, passed = batches[at : len(batches) - bool(bad.spoilt_before)], batches[max(0, at - 4) : at]
+        suspects = batches[at : len(batches) - bool(bad.spoilt_before)]
+        passed = batches[max(0, at - 4) : at]
         self._bad = bad = replace(bad, batch=suspects[0] if suspects else ())
         if bad.batch and (source := track.recent.source):
             job = functools.partial(not_finite.search, source, suspects, passed)
@@ -154,7 +162,8 @@ class LossObserver(Observer):
             self._bad = replace(bad, spoiler=next(iter(found), None), searched=not trouble)
 
     def poll(self, poll: Poll) -> None:
-        told, bad = self._told, self._bad
+        told = self._told
+        bad = self._bad
         poll.news |= bad is not None and (told is None or replace(told, count=bad.count) != bad)
 
     def observe(self, evidence: Evidence, moment: Moment) -> Evidence:

@@ -12,12 +12,16 @@ from nbguard.model.evidence import HotLine
 from nbguard.probes.sources import Sources
 
 _TICKS = 12  # for each word that it is still slow
-_ENOUGH, _MOST_WORKERS, _MOST_LINES, _LEAST_SHARE = 4, 4, 3, 0.1
+_ENOUGH = 4
+_MOST_WORKERS = 4
+_MOST_LINES = 3
+_LEAST_SHARE = 0.1
 
 
 class Profile:
     def __init__(self, sources: Sources) -> None:
-        self._sources, self._ticks_left = sources, 0
+        self._sources = sources
+        self._ticks_left = 0
         self._counts: collections.Counter[Frame] = collections.Counter()
 
     def go_on(self) -> None:

@@ -30,7 +30,8 @@ _MOST = 64
 
 def _as_far_as_it_got(record: Record) -> Report:
     """Its last report is out of date, but its pulse has the exact batch."""
-    report, pulse = record.state.report, record.pulse
+    report = record.state.report
+    pulse = record.pulse
     last = LoaderStatus(0, "", "", pulse[layout.EPOCH], pulse[layout.BATCH], pulse[layout.TOTAL] or None)
     return replace(report, loaders=(last,) if last.epoch else ())
 
@@ -41,7 +42,8 @@ class RankObserver(Observer):
     def __init__(self, scene: Scene) -> None:
         super().__init__(scene)
         self._folder = scene.record and scene.record.ranks
-        self._began, self._read_at = time.time(), -_EVERY_S
+        self._began = time.time()
+        self._read_at = -_EVERY_S
         self._ranks: dict[Path, Rank] = {}
         self._freezes: dict[Path, FreezeProbe] = {}
         self._delivered = 0
@@ -51,9 +53,11 @@ class RankObserver(Observer):
 
     def poll(self, poll: Poll) -> None:
         """Only an assessment reads their records."""
-        before, self._delivered = self._delivered, self.scene.tap.delivered
+        before = self._delivered
+        self._delivered = self.scene.tap.delivered
         if any(rank.alive for rank in self._ranks.values()):
-            poll.wary, poll.news = True, poll.news or before == self._delivered
+            poll.wary = True
+            poll.news = poll.news or before == self._delivered
 
     def observe(self, evidence: Evidence, moment: Moment) -> Evidence:
         if self._folder and (moment.final or moment.now - self._read_at >= _EVERY_S):
@@ -77,7 +81,8 @@ class RankObserver(Observer):
         alive = record.owner_lives  # first, so that what is read next is its last word
         if record.run.began >= self._began:
             evidence = self._while_silent(record) if alive and record.running else None
-            evidence, report = evidence or record.evidence, record.state.report
+            evidence = evidence or record.evidence
+            report = record.state.report
             rank = Rank(record.owner.pid, evidence, report, record.heartbeat, alive, began=record.run.began)
             if not alive and rank.pid in self.scene.ended_by_us:
                 rank = replace(rank, report=replace(report, state="interrupted", findings=()))
@@ -116,7 +121,8 @@ class RankObserver(Observer):
 
     def _while_silent(self, record: Record) -> Evidence | None:
         """A rank that is stopped, or whose GIL is held, cannot say so, and its record is out of date."""
-        now, spell = time.time(), self._freezes.pop(record.folder, None)
+        now = time.time()
+        spell = self._freezes.pop(record.folder, None)
         if now - record.heartbeat < SILENT_S:
             return None
         if not (spell and spell.continues(record, now)):

@@ -24,7 +24,8 @@ _MOST_DEAD = 8
 
 
 class ScriptObserver(Observer):
-    name, in_every_cell = "command observer", True
+    name = "command observer"
+    in_every_cell = True
 
     def __init__(self, scene: Scene) -> None:
         super().__init__(scene)
@@ -32,7 +33,8 @@ class ScriptObserver(Observer):
             scene.signalled, lambda: memory_probe(scene.context.system_root).oom_kills()
         )
         self._probe: ProcessProbe | None = None
-        self._since, self._failures = 0.0, 0
+        self._since = 0.0
+        self._failures = 0
 
     def open(self) -> None:
         if not self.scene.context.plain:
@@ -45,7 +47,8 @@ class ScriptObserver(Observer):
 
     def poll(self, poll: Poll) -> None:
         self._commands.sweep()
-        before, self._failures = self._failures, len(self._commands.failed)
+        before = self._failures
+        self._failures = len(self._commands.failed)
         poll.news |= before != self._failures
         poll.wary |= self._probe is not None
 
@@ -56,7 +59,9 @@ class ScriptObserver(Observer):
         return replace(evidence, script=script, dead_children=tuple(dead[:_MOST_DEAD]))
 
     def _dead(self, command: commands.Command) -> DeadChild | None:
-        scene, code, name = self.scene, command.exit_code, signal_name(command.exit_code)
+        scene = self.scene
+        code = command.exit_code
+        name = signal_name(command.exit_code)
         on_purpose = command.may_be_killed and name in ("SIGKILL", "SIGTERM", "SIGQUIT")
         if (
             name in _USUAL
@@ -66,16 +71,19 @@ class ScriptObserver(Observer):
         ):
             return None
         frames = scene.sources.frames(fault[1]) if (fault := fault_in(command.output)) else ()
-        words, site = last_words(command.output)[-3:], scene.sources.frame(command.site)
+        words = last_words(command.output)[-3:]
+        site = scene.sources.frame(command.site)
         return DeadChild(command.text, command.pid, Death(code, name, frames), site, words, command.oom_kills)
 
     def _awaited(self, moment: Moment) -> Script | None:
-        scene, now = self.scene, moment.now
+        scene = self.scene
+        now = moment.now
         awaited = awaited_by(scene.thread)
         if (child := awaited.command) is None or not child.pid:
             return None
         if self._probe is None or self._probe.pid != child.pid:
-            self._probe, self._since = ProcessProbe(child.pid, now), now
+            self._probe = ProcessProbe(child.pid, now)
+            self._since = now
         processes = (self._probe.with_threads(now, os.getpid()), *self._probe.children(now, os.getpid()))
         at_a_prompt = (
             p.pid for p in processes for thread in p.threads if threads.reads_a_terminal(p.pid, thread)

@@ -51,7 +51,8 @@ def _in_a_system_call(ident: int) -> Connection | None:
 
 
 class SocketObserver(Observer):
-    name, in_every_cell = "network observer", True
+    name = "network observer"
+    in_every_cell = True
 
     def __init__(self, scene: Scene) -> None:
         super().__init__(scene)
@@ -61,12 +62,10 @@ class SocketObserver(Observer):
         self._delivered = 0
 
     def poll(self, poll: Poll) -> None:
-        before, self._delivered, earlier, self._stalled = (
-            self._delivered,
-            self.scene.tap.delivered,
-            self._stalled,
-            {},
-        )
+        before = self._delivered
+        self._delivered = self.scene.tap.delivered
+        earlier = self._stalled
+        self._stalled = {}
         # A loader's wait is timed against its own usual one.
         if before != self._delivered or any(track.waiter for track in self.scene.tap.tracks):
             return
@@ -80,10 +79,8 @@ class SocketObserver(Observer):
             since = since if connection == last else poll.now
             if frame and connection.received is None:  # each read is then a call of its own
                 since = max(since, poll.now - timer.age(frame, poll.now))
-            self._stalled[ident], self._frames = (
-                (connection, since, timer),
-                frames_from(sys._current_frames().get(ident)),
-            )
+            self._stalled[ident] = connection, since, timer
+            self._frames = frames_from(sys._current_frames().get(ident))
             poll.wary |= poll.now > since
 
     def observe(self, evidence: Evidence, moment: Moment) -> Evidence:

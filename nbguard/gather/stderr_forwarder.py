@@ -18,7 +18,8 @@ class StderrForwarder(Observer):
 
     def __init__(self, scene: Scene) -> None:
         super().__init__(scene)
-        self._relay, self._folder = scene.relay, Folder()
+        self._relay = scene.relay
+        self._folder = Folder()
 
     def open(self) -> None:
         if self._relay:
@@ -45,7 +46,8 @@ class StderrForwarder(Observer):
         self.saw_something = bool(self._folder.errors or self._folder.asserts)
 
     def observe(self, evidence: Evidence, moment: Moment) -> Evidence:
-        folder, died = self._folder, any(rank.death for rank in evidence.ranks)
+        folder = self._folder
+        died = any(rank.death for rank in evidence.ranks)
         return replace(
             evidence,
             printed=tuple(map(self.scene.sources.error, folder.errors)),

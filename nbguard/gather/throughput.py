@@ -5,9 +5,11 @@ from __future__ import annotations
 import collections
 import itertools
 
-_WINDOW_S, _MOST_POINTS = 10.0, 200
+_WINDOW_S = 10.0
+_MOST_POINTS = 200
 _ROUNDS = 4  # workers deliver in rounds, and a window of fewer would swing with them
-_OVERDUE, _OVERDUE_S = 2, 1.5  # times the longest gap, and at least; after that there is no rate
+_OVERDUE = 2
+_OVERDUE_S = 1.5  # times the longest gap, and at least; after that there is no rate
 
 
 class Throughput:

@@ -35,21 +35,27 @@ def _usage(thread: int) -> tuple[float, int]:
 
 
 class WhereaboutsObserver(Observer):
-    name, in_every_cell = "whereabouts observer", True
+    name = "whereabouts observer"
+    in_every_cell = True
 
     def __init__(self, scene: Scene) -> None:
         super().__init__(scene)
-        self._delivered, self._quiet_since = 0, 0.0
+        self._delivered = 0
+        self._quiet_since = 0.0
         self._lines: dict[tuple[str, int], float] = {}  # the latest few, each with when it was last seen
         self._few_since = 0.0
         self._usage: tuple[float, float, int] | None = None
         self._rates = 0.0, 0.0
 
     def poll(self, poll: Poll) -> None:
-        scene, now = self.scene, self.scene.clock.elapsed  # which goes on at `input()`
+        scene = self.scene
+        now = self.scene.clock.elapsed  # which goes on at `input()`
         if scene.tap.delivered != self._delivered:
-            self._delivered, self._quiet_since, self._few_since = scene.tap.delivered, now, now
-            self._lines, self._usage = {}, None
+            self._delivered = scene.tap.delivered
+            self._quiet_since = now
+            self._few_since = now
+            self._lines = {}
+            self._usage = None
             return
         stack = ((frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(scene.top_frame()))
         if here := next((each for each in stack if origin_of(each[0]) == "user"), None):
@@ -59,7 +65,8 @@ class WhereaboutsObserver(Observer):
             self._few_since = self._lines.pop(next(iter(self._lines)))
 
     def observe(self, evidence: Evidence, moment: Moment) -> Evidence:
-        scene, now = self.scene, self.scene.clock.elapsed
+        scene = self.scene
+        now = self.scene.clock.elapsed
         if (
             moment.final
             or scene.tap.delivered != self._delivered
@@ -67,13 +74,15 @@ class WhereaboutsObserver(Observer):
         ):
             return evidence
         if self._usage is None or now - self._usage[0] >= 0.9:
-            before, self._usage = self._usage, (now, *_usage(scene.native_thread))
+            before = self._usage
+            self._usage = now, *_usage(scene.native_thread)
             if before:
                 seconds, cpu, read = (new - old for new, old in zip(self._usage, before, strict=True))
                 self._rates = round(100 * cpu / seconds), read / seconds
         frames = scene.sources.frames(frames_from(scene.top_frame()))
         subject = threads.with_wait(os.getpid(), Thread("", frames, "subject", scene.native_thread))
-        own, others = own_frame(frames), dict(self._lines)
+        own = own_frame(frames)
+        others = dict(self._lines)
         here = (own.file, own.line) if own else ("", 0)
         # A line's time begins when the cell was last seen anywhere else.
         at_line = now - max([self._few_since, *(at for line, at in others.items() if line != here)])

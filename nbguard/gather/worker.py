@@ -35,7 +35,9 @@ class WorkerReader:
         samples: Callable[[int], tuple[int, ...]] = lambda task: (),
     ) -> None:
         """`samples` gives those of one of a loader's tasks."""
-        self.member, self._samples, self._sources = member, samples, sources
+        self.member = member
+        self._samples = samples
+        self._sources = sources
         self._probe: ProcessProbe | None = None
         self._process = Process(0)
         self._marker: object = None
@@ -72,7 +74,8 @@ class WorkerReader:
             if look:
                 self._look(now, urgent)
         if not look:
-            self._details, self._asked_at = ((), ()), None
+            self._details = (), ()
+            self._asked_at = None
         samples = self._samples(words[word.TASK]) if member.phase in ("loading", "collating") else ()
         if words[word.SENDING] and member.phase == "idle":
             samples = self._samples(words[word.SENDING] - 1)
@@ -102,7 +105,8 @@ class WorkerReader:
         member = self.member
         if self._asked_at is not None or member.answered < member.asked:
             return ()
-        fresh, self._taken = member.answered > self._taken, member.answered
+        fresh = member.answered > self._taken
+        self._taken = member.answered
         member.ask_for_stacks()
         return next((thread.frames for thread in member.threads if fresh and self._is_main(thread)), ())
 
@@ -124,7 +128,10 @@ class WorkerReader:
             self._probe = ProcessProbe(self.member.pid, now, self._is_agent_thread)
         marker = tuple(words[index] for index in (word.PHASE, word.TASK, word.POSITION, word.SENT))
         if marker != self._marker:
-            self._marker, self._python, self._forced, self._details_at = marker, (), False, -1.0
+            self._marker = marker
+            self._python = ()
+            self._forced = False
+            self._details_at = -1.0
             self._probe.note(now, marker)
         return self._probe
 
@@ -132,13 +139,16 @@ class WorkerReader:
         return thread == self.member.words[word.AGENT_THREAD]
 
     def _look(self, now: float, urgent: bool) -> None:
-        member, before = self.member, self._python
+        member = self.member
+        before = self._python
         if member.answered > self._taken:
-            self._taken, self._python = member.answered, member.threads
+            self._taken = member.answered
+            self._python = member.threads
         waiting = member.answered < self._asked or not member.has_agent
         if self._asked_at is None or (not waiting and now - self._asked_at >= _ASK_EVERY_S):
             member.ask_for_stacks()
-            self._asked, self._asked_at = member.asked, now
+            self._asked = member.asked
+            self._asked_at = now
         elif waiting and now - self._asked_at >= _PATIENCE_S and not self._forced:
             self._force(urgent)
         if self._forced and (dump := parse_dump(member.new_dump())):

@@ -52,8 +52,12 @@ def through(parts: Iterable[Part], step: str, value: T, call: Callable[[Part, T]
 
 class Assessor:
     def __init__(self, scene: Scene, observers: list[Observer], actions: list[Action]) -> None:
-        self._scene, self._observers, self._actions = scene, observers, actions
-        self.evidence, self.pace, self._history = Evidence(), Pace(), History()
+        self._scene = scene
+        self._observers = observers
+        self._actions = actions
+        self.evidence = Evidence()
+        self.pace = Pace()
+        self._history = History()
         self._paused = False
 
     def may_rest(self) -> bool:
@@ -70,7 +74,9 @@ class Assessor:
         return self.pace.wants_assessment(poll, scene.options.timeout)
 
     def _gather(self, moment: Moment) -> tuple[Evidence, Findings]:
-        observers, error, attempt = self._observers, moment.error, self._scene.faults.attempt
+        observers = self._observers
+        error = moment.error
+        attempt = self._scene.faults.attempt
         first = through(observers, "observe", self._start(error), lambda o, seen: o.observe(seen, moment))
         if isinstance(error, Exception):
             first = through(observers, "on_error", first, lambda o, seen: o.on_error(seen, error))
@@ -80,7 +86,9 @@ class Assessor:
         return full, found if full is first else diagnose(full, attempt)
 
     def assess(self, state: State, error: BaseException | None) -> Report:
-        scene, actions, final = self._scene, self._actions, state != "running"
+        scene = self._scene
+        actions = self._actions
+        final = state != "running"
         self._paused = not final and waits.with_a_person(frames_from(scene.top_frame()))
         now = scene.clock.advance(self._paused)
         self.pace.assessed(now)
@@ -109,7 +117,8 @@ class Assessor:
 
     def _start(self, error: BaseException | None) -> Evidence:
         """Readings that fail when the host is at a limit keep their last value. None of them times a wait."""
-        scene, last = self._scene, self.evidence
+        scene = self._scene
+        last = self.evidence
         return Evidence(
             round(scene.clock.elapsed, 2),
             scene.options.timeout,

@@ -101,8 +101,12 @@ def guard_this_process() -> None:
 
 
 def _after_fork() -> None:
-    guard, recording, current.guard, current.recording = current.guard, current.recording, None, None
-    grace, traps.next_grace = traps.next_grace, 0
+    guard = current.guard
+    recording = current.recording
+    current.guard = None
+    current.recording = None
+    grace = traps.next_grace
+    traps.next_grace = 0
     fault_log.stand_down()
     helpers.forget()
     if recording:

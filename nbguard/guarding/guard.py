@@ -46,10 +46,13 @@ class Guard:
         self, options: Options, context: CellContext, resources: Resources, surface: Surface
     ) -> None:
         self.report: Report = Report()
-        self._resources, self._undo = resources, contextlib.ExitStack()
+        self._resources = resources
+        self._undo = contextlib.ExitStack()
         faults = FaultIsolation()
         faults.run("record", "open", lambda: resources.open(context.system_root))
-        record, relay, steps = resources.record, resources.relay, BetweenSteps(faults)
+        record = resources.record
+        relay = resources.relay
+        steps = BetweenSteps(faults)
         wiring = Wiring(Slots(resources.new_slot), relay.pipe if relay and relay.captures else None)
         tap = Tap(wiring, faults.notify, record.journal.words if record else None, steps.queue)
         sources = Sources(context.cell_label)
@@ -73,7 +76,8 @@ class Guard:
         """For a `nbguard.guard()` block in another thread, whose options are not this guard's."""
         if given.keys() - {"workers"}:
             self.scene.faults.notify("A guard in another thread can set only `workers` while this one runs.")
-        by_thread, thread = self.scene.tap.workers_by_thread, threading.get_ident()
+        by_thread = self.scene.tap.workers_by_thread
+        thread = threading.get_ident()
         with contextlib.ExitStack() as undo:
             if thread in by_thread:
                 undo.callback(by_thread.__setitem__, thread, by_thread[thread])
@@ -135,7 +139,8 @@ class Guard:
 
     def abandon(self) -> bool:
         """In a forked child, which has no business with the record. Gives whether it may go on to train."""
-        self.scene.running, tap = False, self.scene.tap
+        self.scene.running = False
+        tap = self.scene.tap
         if self._recorder:
             self._recorder.abandon()
         hook.loops = hook.Passive()
@@ -148,7 +153,9 @@ class Guard:
         if not self.scene.running:
             return self.report
         each(self._actions, "end", lambda action: action.end(error))
-        current.guard, current.recording, self.scene.running = None, None, False
+        current.guard = None
+        current.recording = None
+        self.scene.running = False
         try:
             self._undo.close()
             return self.report if self.scene.context.plain else self._last_report(error)
@@ -222,7 +229,8 @@ class Guard:
         return CALM_TICK_S if self._assessor.pace.calm and not self.report.alarms else TICK_S
 
     def _mend(self) -> None:
-        notify, relay = self.scene.faults.notify, self.scene.relay
+        notify = self.scene.faults.notify
+        relay = self.scene.relay
         if self._recorder and self._resources.has_lost_its_record:
             try:
                 self._recorder.restore()

@@ -6,11 +6,15 @@ import math
 
 from nbguard.gather.observer import Poll
 
-TICK_S, CALM_TICK_S = 0.2, 0.4
-_CALM_S, _WARY_S, _STILL_S = 1.95, 0.95, 0.35  # between assessments; each is just short of a whole tick
+TICK_S = 0.2
+CALM_TICK_S = 0.4
+_CALM_S = 1.95
+_WARY_S = 0.95
+_STILL_S = 0.35  # between assessments; each is just short of a whole tick
 _STILL_AFTER_S = 0.7
 _BUSY = 0.3  # of a core
-_FLOWING_S, _RESTS_S = 0.08, 1.1  # since the last batch; and the longest time with no poll while they flow
+_FLOWING_S = 0.08
+_RESTS_S = 1.1  # since the last batch; and the longest time with no poll while they flow
 
 
 class Pace:
@@ -28,7 +32,9 @@ class Pace:
         return self.calm and silence < _FLOWING_S and now - self._last.now < _RESTS_S
 
     def wants_assessment(self, poll: Poll, timeout: float | None) -> bool:
-        last, self._last, now = self._last, poll, poll.now
+        last = self._last
+        self._last = poll
+        now = poll.now
         if poll.place != last.place:
             self._moved_at = now
         busy = not timeout and poll.cpu - last.cpu > _BUSY * (now - last.now)

@@ -34,24 +34,25 @@ def _kept(evidence: Evidence) -> Evidence:
 
 class Recorder:
     def __init__(self, record: FlightRecord, scene: Scene) -> None:
-        self._record, self._scene, self.folder, self.pulse = (
-            record,
-            scene,
-            record.folder,
-            record.journal.words,
-        )
+        self._record = record
+        self._scene = scene
+        self.folder = record.folder
+        self.pulse = record.journal.words
         self._faults = FaultLog(record.faults)
         self._written: tuple[float, object] | None = None
         self._timeline: collections.deque[Point] = collections.deque(maxlen=_POINTS)
-        self._began, self.run = time.time(), ""
+        self._began = time.time()
+        self.run = ""
         self._trail = Trail(record.trail, scene, self._began)
 
     def begin(self) -> None:
         """Before the cell runs, since it can freeze or die before the first tick."""
-        context, record = self._scene.context, self._record
+        context = self._scene.context
+        record = self._record
         self.pulse[layout.OOM_KILLS] = self._scene.oom_kills_before
         self.pulse[layout.IN_VS_CODE] = context.in_vs_code()
-        cells, options = context.cells(record.has_cell), vars(self._scene.options)
+        cells = context.cells(record.has_cell)
+        options = vars(self._scene.options)
         self.run = layout.run_name(
             self.folder.name, record.begin_run(cells, context.cell_id, self._began, options)
         )
@@ -132,7 +133,8 @@ class PlainRecorder(Recorder):
     """For a cell with no guard."""
 
     def begin(self) -> None:
-        scene, record = self._scene, self._record
+        scene = self._scene
+        record = self._record
         self.pulse[layout.OOM_KILLS] = scene.oom_kills_before
         self.pulse[layout.IN_VS_CODE] = scene.context.in_vs_code()
         self.pulse[layout.STACK_SIGNAL] = fault_log.keep_armed(record.faults)

@@ -37,9 +37,13 @@ class Resources:
         `within` is a folder of another process's record, and that process tidies up. A `lean` record
         there has no companion.
         """
-        self._within, self._lean = within, lean
-        self._stderr, self._owner, self._name = stderr, owner, name
-        self._pid, self._made_for = os.getpid(), (Path("/"), "")
+        self._within = within
+        self._lean = lean
+        self._stderr = stderr
+        self._owner = owner
+        self._name = name
+        self._pid = os.getpid()
+        self._made_for = Path("/"), ""
         self.record: FlightRecord | None = None
         self.relay: StderrRelay | None = None
         self.watchdog = Watchdog()
@@ -51,7 +55,8 @@ class Resources:
 
     def open(self, system_root: Path) -> None:
         """Does nothing while the record that it made is there, and has the right owner."""
-        former, self._made_for = self._made_for, (system_root, self._name())
+        former = self._made_for
+        self._made_for = system_root, self._name()
         if self.record and self.record.exists and former == self._made_for:
             return
         if self._within:
@@ -91,7 +96,10 @@ class Resources:
             return
         self._hooks.remove()
         self.watchdog.close()
-        relay, record, self.relay, self.record = self.relay, self.record, None, None
+        relay = self.relay
+        record = self.record
+        self.relay = None
+        self.record = None
         if relay:
             relay.close()
         if record:

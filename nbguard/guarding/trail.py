@@ -16,7 +16,9 @@ _MOST_FRAMES = 6
 
 class Trail:
     def __init__(self, ring: Notes, scene: Scene, began: float) -> None:
-        self._ring, self._scene, self._began = ring, scene, began
+        self._ring = ring
+        self._scene = scene
+        self._began = began
 
     def extend(self) -> None:
         with optional("Noting the cell's line"):

@@ -11,7 +11,9 @@ from nbguard.hooks import forks, registry
 from nbguard.hooks.installer import Installer
 from nbguard.run.interrupts import uninterrupted
 
-_FORK_WAITS_S, _LONGEST_FORK_S, _LONGEST_TICK_S = 1.0, 3.0, 5.0
+_FORK_WAITS_S = 1.0
+_LONGEST_FORK_S = 3.0
+_LONGEST_TICK_S = 5.0
 
 # A fork waits for the tick in progress, so that no child inherits a lock that the watchdog holds.
 _ticking = threading.RLock()
@@ -55,14 +57,17 @@ class Watchdog:
     def __init__(self) -> None:
         self._tick: Callable[[], float] | None = None
         self._due = 0.0
-        self._wanted, self._open = threading.Event(), threading.Lock()
+        self._wanted = threading.Event()
+        self._open = threading.Lock()
         self._thread: threading.Thread | None = None
 
     def start(self, tick: Callable[[], float]) -> int:
         """`tick` gives the seconds until the next. This gives the thread's native id."""
-        self._due, self._tick = time.monotonic() + TICK_S, tick
+        self._due = time.monotonic() + TICK_S
+        self._tick = tick
         if self._thread is None or not self._thread.is_alive():
-            self._wanted, self._open = threading.Event(), threading.Lock()
+            self._wanted = threading.Event()
+            self._open = threading.Lock()
             self._open.acquire()  # the thread sleeps on it, which is the cheapest sleep that can be cut short
             self._thread = _UndebuggedThread(target=self._run, name="nbguard-watchdog", daemon=True)
             self._thread.start()
@@ -72,14 +77,16 @@ class Watchdog:
     def stop(self) -> None:
         """Waits for the tick in progress."""
         self._wanted.clear()
-        self._tick, lock = None, _ticking
+        self._tick = None
+        lock = _ticking
         if lock.acquire(timeout=_LONGEST_TICK_S):
             lock.release()
         else:  # it hangs, so the next guard gets another
             self._thread = None
 
     def close(self) -> None:
-        thread, self._thread = self._thread, None
+        thread = self._thread
+        self._thread = None
         if thread and thread.is_alive():
             self._open.release()
             self._wanted.set()

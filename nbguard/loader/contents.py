@@ -42,7 +42,8 @@ def batches_per_epoch(iterator: Any) -> int | None:
     if iterator._dataset_kind:  # iterable: its length is known if the user has already asked for it
         if type(iterator._dataset).__name__ == "_FakeLoader":
             return len(iterator._dataset.d)
-        length, size = iterator._IterableDataset_len_called, getattr(batches, "batch_size", 1)
+        length = iterator._IterableDataset_len_called
+        size = getattr(batches, "batch_size", 1)
         return int(length // size if iterator._drop_last else -(-length // size)) if length else None
     stock = all(
         type(s).__module__.partition(".")[0] in ("torch", "torchdata", "builtins", "numpy")
@@ -125,7 +126,8 @@ def unsendable_parts(state: dict[str, Any], message: str, from_cells: bool) -> t
     for node in _nodes(state):
         value = node.value
         definition = value if issubclass(type(value), (type, types.FunctionType)) else type(value)
-        name, in_cell = definition.__qualname__, from_cells and definition.__module__ == "__main__"
+        name = definition.__qualname__
+        in_cell = from_cells and definition.__module__ == "__main__"
         kind = _kind(definition)
         if in_cell:
             defined.setdefault(name, _with_source(Part(node.path, name, kind, in_cell=True), definition))
@@ -143,7 +145,8 @@ def unsendable_parts(state: dict[str, Any], message: str, from_cells: bool) -> t
 
 
 def _with_source(part: Part, definition: Any) -> Part:
-    source, namespace = _source(definition), vars(sys.modules["__main__"])
+    source = _source(definition)
+    namespace = vars(sys.modules["__main__"])
     names = [name for name in dict.fromkeys(re.findall(r"(?<![\w.])[^\W\d]\w*", source)) if name in namespace]
     needs = (_statement_for(name, namespace[name]) for name in names if name != part.name)
     return replace(

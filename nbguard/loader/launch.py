@@ -74,7 +74,9 @@ class BootingName(str):
 class Context:
     def __init__(self, context: Any, pool: Pool, wiring: Wiring) -> None:
         self.recipes: list[tuple[Callable[..., None], dict[str, Any]]] = []  # each worker's, to make it again
-        self._context, self._pool, self.wiring = context, pool, wiring
+        self._context = context
+        self._pool = pool
+        self.wiring = wiring
         self.recovers = False
 
     def __getattr__(self, name: str) -> Any:
@@ -82,14 +84,18 @@ class Context:
 
     def Process(self, *, target: Callable[..., None], **options: Any) -> Any:
         self.recipes.append((target, options))
-        slot, method, pipe = self.wiring.slots.take(), self._pool.start_method, self.wiring.stderr_pipe
+        slot = self.wiring.slots.take()
+        method = self._pool.start_method
+        pipe = self.wiring.stderr_pipe
         if slot:
             handed = slot if method == "fork" else slot.path
             target = functools.partial(worker.run, handed, pipe is not None, parameters_of(target), target)
         process = self._context.Process(target=target, **options)
         if slot and method != "fork":
             process.name = name = BootingName(process.name)
-            name.slot_path, name.stderr_pipe, name.by_server = slot.path, pipe, method == "forkserver"
+            name.slot_path = slot.path
+            name.stderr_pipe = pipe
+            name.by_server = method == "forkserver"
         if slot:
             slot.words[word.RECOVERS] = self.recovers
         self._pool.members.append(WorkerHandle(len(self._pool.members), process, slot, self.wiring.slots))
@@ -99,7 +105,8 @@ class Context:
 class LoaderWithAgents:
     def __init__(self, loader: Any, wiring: Wiring, room: tuple[int, int] | None) -> None:
         if room:
-            self.num_workers, self.prefetch_factor = room[0], max(1, room[1] // room[0])
+            self.num_workers = room[0]
+            self.prefetch_factor = max(1, room[1] // room[0])
         context = loader.multiprocessing_context or multiprocessing
         self._loader = loader
         self.pool = Pool(context.get_start_method())

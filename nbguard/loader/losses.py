@@ -13,7 +13,8 @@ from nbguard.hooks.installer import Installer
 from nbguard.loader.tap import Tap
 
 _PLAIN = ("Tensor", "TensorBase")  # another subclass may span processes, so that reading it is a collective
-_IN_FLIGHT, _KEPT = 64, 6
+_IN_FLIGHT = 64
+_KEPT = 6
 
 
 class LateReader:
@@ -36,7 +37,8 @@ class LateReader:
                 self._cells = list(
                     torch.empty(_IN_FLIGHT, dtype=torch.float32, device="cpu", pin_memory=True)
                 )
-            cell, event = self._cells.pop(), torch.cuda.Event()
+            cell = self._cells.pop()
+            event = torch.cuda.Event()
             cell.copy_(scalar.detach().reshape(()).float(), non_blocking=True)
             event.record(torch.cuda.current_stream(scalar.device))
             self._pending.append((cell, event, then))
@@ -69,10 +71,12 @@ class LossTap:
         self, tap: Tap, see: Callable[[Any, bool], None], on_fault: Callable[[Exception], None]
     ) -> None:
         """`see` gets each loss, and whether it is about to be scaled. While `calm`, only unusual ones."""
-        self._tap, self.calm = tap, False
+        self._tap = tap
+        self.calm = False
         self.recent: collections.deque[float] = collections.deque(maxlen=_KEPT)
         self._see: Callable[[Any, bool], None] | None = see
-        self._on_fault, self._scaled = on_fault, False
+        self._on_fault = on_fault
+        self._scaled = False
         self._hooks = Installer()
 
     def install(self) -> None:
@@ -80,15 +84,19 @@ class LossTap:
         self._hooks.install(registry.SCALE_LOSS, self._wrap_scale)
 
     def remove(self) -> None:
-        self._see, self.calm = None, False
+        self._see = None
+        self.calm = False
         self._hooks.remove()
 
     def _fail(self, error: Exception) -> None:
-        self._see, self.calm = None, False
+        self._see = None
+        self.calm = False
         self._on_fault(error)
 
     def _wrap_backward(self, stock: Any) -> Any:
-        tensor, remember, tap = sys.modules["torch._tensor"].Tensor, self.recent.append, self._tap
+        tensor = sys.modules["torch._tensor"].Tensor
+        remember = self.recent.append
+        tap = self._tap
 
         def backward(
             *args: Any, **kwargs: Any

@@ -52,7 +52,8 @@ def _is_stock(value: Any, name: str) -> bool:
 
 
 def _settings(node: Node) -> tuple[str, ...]:
-    state, holder = vars(node.value), type(node.parent.value) if node.parent else dict
+    state = vars(node.value)
+    holder = type(node.parent.value) if node.parent else dict
     fixed = issubclass(holder, tuple) or getattr(
         getattr(holder, "__dataclass_params__", None), "frozen", False
     )

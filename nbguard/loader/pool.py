@@ -96,10 +96,13 @@ class Pool:
 
     def renew(self) -> None:
         """New workers are about to take over the same tasks."""
-        self.members, self._deduced, self.rebuilt = [], {}, True
+        self.members = []
+        self._deduced = {}
+        self.rebuilt = True
 
     def forget_epoch(self) -> None:
-        self.indices, self._deduced = {}, {}
+        self.indices = {}
+        self._deduced = {}
 
     def samples(self, task: int) -> tuple[int, ...]:
         return as_samples(self.indices.get(task))
@@ -108,7 +111,9 @@ class Pool:
         state = self.state
         if state is None or self.resuming or any(name not in state for name in STATE):
             return None
-        due, books, active = state["_rcvd_idx"], state["_task_info"].copy(), state["_workers_status"]
+        due = state["_rcvd_idx"]
+        books = state["_task_info"].copy()
+        active = state["_workers_status"]
         return Tasks(
             due,
             outstanding={task: info[0] for task, info in books.items() if len(info) == 1 and active[info[0]]},

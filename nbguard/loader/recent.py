@@ -55,7 +55,8 @@ class Recent:
         return self.held
 
     def let_go(self) -> None:
-        held, self.held = self.held, None
+        held = self.held
+        self.held = None
         # A collate_fn that is more than a plain function may hold the dataset, or something as large.
         plain = held and type(held.collate_fn) is types.FunctionType and not held.collate_fn.__closure__
         if held and plain and held.init_fn is None:
@@ -68,7 +69,8 @@ class Recent:
         self.asked = Asked(maxlen=LATE_BY + ahead + 1)
         if loader.num_workers and not getattr(loader, "in_order", True):
             self.asked.arrived = collections.deque(maxlen=LATE_BY)
-        self.held, self._faded = Source.of(loader, loader.num_workers), None
+        self.held = Source.of(loader, loader.num_workers)
+        self._faded = None
 
     def delivered(self, count: int) -> list[Any]:
         """Oldest first, given how many this epoch has delivered."""

@@ -12,7 +12,10 @@ from nbguard.loader.variables import Variable, is_shell
 from nbguard.log import optional
 
 Kind = Literal["list", "graph", "metric", "other"]
-_NARROW, _DEPTH, _BUDGET, _MOST_NODES = 32, 6, 60_000, 200_000
+_NARROW = 32
+_DEPTH = 6
+_BUDGET = 60_000
+_MOST_NODES = 200_000
 
 
 class Size(NamedTuple):

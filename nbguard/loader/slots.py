@@ -30,6 +30,7 @@ class Slots:
             self._free.append(slot)
 
     def close(self) -> None:
-        free, self._free = self._free or [], None
+        free = self._free or []
+        self._free = None
         for slot in free:
             slot.remove()

@@ -43,7 +43,8 @@ class Tap:
         between_steps: dict[object, Callable[[], None]],
     ) -> None:
         self._reach = Reach()
-        self._tracks, self.repairs = Tracks(), Repairs(wiring, self._reach)
+        self._tracks = Tracks()
+        self.repairs = Repairs(wiring, self._reach)
         self.workers: int | None = None  # --workers
         self.workers_by_thread: dict[int, int] = {}  # where another thread has asked for its own number
         self.delivered = 0  # by every loader
@@ -51,7 +52,8 @@ class Tap:
         self.after_backward: Callable[[Any], None] | None = None  # it is given the loss
         self._between_steps = between_steps
         self._starting: set[int] = set()  # threads that are starting workers
-        self._wiring, self._notify = wiring, notify
+        self._wiring = wiring
+        self._notify = notify
         self.pulse: Any = pulse or [0] * WORDS  # in the record, so that a crash leaves the exact batch
         self._override = WorkerOverride()
         self._hooks = Installer()
@@ -85,7 +87,8 @@ class Tap:
 
     def close(self) -> None:
         """From now on the wrappers only pass calls on."""
-        self._open, self.latest = False, NO_TRACK
+        self._open = False
+        self.latest = NO_TRACK
 
     def remove(self) -> None:
         self.close()
@@ -166,7 +169,9 @@ class Tap:
                 track.last_seen = now = perf_counter()
                 track.waited += now - began
             if track is not self.latest and self._open:
-                self.latest, self.pulse[EPOCH], self.pulse[TOTAL] = track, track.epoch, track.total or 0
+                self.latest = track
+                self.pulse[EPOCH] = track.epoch
+                self.pulse[TOTAL] = track.total or 0
             track.batch = self.pulse[BATCH] = track.batch + 1
             track.delivered += 1
             self.delivered += 1
@@ -185,7 +190,8 @@ class Tap:
     def _wrap_init(self, stock: Any, with_workers: bool = False) -> Any:
         def __init__(iterator: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
             __tracebackhide__ = True
-            track, handed = None, loader
+            track = None
+            handed = loader
             if self._open:
                 with self._careful():
                     track = self._begin_epoch(loader, iterator)
@@ -232,7 +238,8 @@ class Tap:
     def _wrap_reset(self, stock: Any) -> Any:
         def _reset(iterator: Any, loader: Any, first_iter: bool = False, **more: Any) -> None:
             __tracebackhide__ = True
-            track, broken = None, False
+            track = None
+            broken = False
             if self._open and not first_iter:  # persistent workers begin another epoch
                 with self._careful():
                     # An interrupt in any earlier cell ends them, and torch does not notice.
@@ -263,7 +270,8 @@ class Tap:
         return _reset
 
     def _wrap_next_index(self, stock: Any) -> Any:
-        recent_name, pool_name = recent.ATTRIBUTE, pools.ATTRIBUTE
+        recent_name = recent.ATTRIBUTE
+        pool_name = pools.ATTRIBUTE
 
         def _next_index(iterator: Any) -> Any:
             __tracebackhide__ = True
@@ -337,7 +345,8 @@ class Tap:
             self._raised(track, iterator, error)
             raise
         finally:
-            track.waiter, track.last_seen = 0, perf_counter()
+            track.waiter = 0
+            track.last_seen = perf_counter()
             track.waited += track.last_seen - track.wait_began
 
     def _raised(self, track: Track, iterator: Any, error: BaseException) -> None:

@@ -78,13 +78,17 @@ class Track:
 
     def ran_out(self, iterator: Any, delivered_by_all: int) -> None:
         """Its iterator has raised StopIteration."""
-        used_up, self.exhausted = bool(self.batch) and (self.exhausted or not self.delivered), True
+        used_up = bool(self.batch) and (self.exhausted or not self.delivered)
+        self.exhausted = True
         if self.batch and not used_up:
             return
-        now, again = time.perf_counter(), self.empty_at == (self.delivered, delivered_by_all)
-        self.empties, self.empty_span = self.empties * again + 1, (self.empty_span[0] if again else now, now)
+        now = time.perf_counter()
+        again = self.empty_at == (self.delivered, delivered_by_all)
+        self.empties = self.empties * again + 1
+        self.empty_span = self.empty_span[0] if again else now, now
         if not (again and self.emptiness and self.emptiness.used_up == used_up):
-            self.empty_at, self.emptiness = (self.delivered, delivered_by_all), Emptiness(0, used_up)
+            self.empty_at = self.delivered, delivered_by_all
+            self.emptiness = Emptiness(0, used_up)
             with optional("Finding why a loader is empty"):
                 self.emptiness = self.emptiness if used_up else contents.emptiness(iterator)
 
@@ -123,7 +127,8 @@ class Track:
 
     def data(self) -> Any:
         """The dataset, while anything still holds it."""
-        loader, source = self.loader(), self.recent.source
+        loader = self.loader()
+        source = self.recent.source
         if loader is not None or source:
             return (source or loader).dataset
         return getattr(self.iterator(), "_dataset", None)
@@ -141,9 +146,12 @@ class Track:
         with contextlib.suppress(AttributeError):  # a library's own kind of loader
             self.recent.next_epoch(loader, self.batch)
             install_for_good(registry.ITERATOR_NOTES, iterator, recent.ATTRIBUTE, self.recent.asked)
-        self.epoch, self.batch, self.exhausted = self.epoch + 1, 0, False
+        self.epoch = self.epoch + 1
+        self.batch = 0
+        self.exhausted = False
         now = time.perf_counter()
-        self._began, self.last_seen = now - self.active, now
+        self._began = now - self.active
+        self.last_seen = now
         self.describe(loader, loader.dataset)
         with optional("Finding the Trainer"):
             self.trainer = trainers.on_this_stack()

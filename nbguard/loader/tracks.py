@@ -26,7 +26,8 @@ from nbguard.loader.track import NO_TRACK, Track
 from nbguard.model.code import Frames
 
 _ONLY_DROP = ("POP_TOP", "STORE_FAST", "STORE_NAME", "STORE_GLOBAL", "RETURN_VALUE")  # none of these raises
-_MOST_RECENT, _MOST_SITES = 12, 256
+_MOST_RECENT = 12
+_MOST_SITES = 256
 
 
 class Tracks:
@@ -58,7 +59,8 @@ class Tracks:
                 oldest.recent.asked.clear()
 
     def begin_epoch(self, loader: Any, iterator: Any) -> Track:
-        track, key = self.by_iterator.get(iterator), id(loader)
+        track = self.by_iterator.get(iterator)
+        key = id(loader)
         spare = _is_a_new_bars(sys._getframe(3))
         if track is None and spare:
             track = Track(next(self._keys), frames_from(sys._getframe(3)))
@@ -91,7 +93,8 @@ class Tracks:
     def adopt(self, iterator: Any) -> Track:
         """An iterator that began before this guard."""
         track = self.by_iterator[iterator] = Track(next(self._keys), frames_from(sys._getframe(3)))
-        track.iterator, track.epoch = weakref.ref(iterator), 1
+        track.iterator = weakref.ref(iterator)
+        track.epoch = 1
         return track
 
     def _iterator_ended(self, track: Track) -> None:
@@ -104,7 +107,8 @@ class Tracks:
     def release(self) -> None:
         """Drop every reference to the user's objects."""
         for track in (*self.all, *self.by_iterator.values(), *self._failed):
-            track.subsets, track.recent = [], Recent()
+            track.subsets = []
+            track.recent = Recent()
             track.loader = track.iterator = NO_TRACK.iterator  # their callbacks lead back here
             if track.pool:
                 track.pool.state = None
@@ -125,7 +129,8 @@ def _is_unwinding() -> bool:
     Python hides that exception from a callback, but its traceback is one more reference to the frame.
     """
     frame: Any = sys._getframe(1)
-    usual, frame = sys.getrefcount(frame), sys._getframe(2).f_back
+    usual = sys.getrefcount(frame)
+    frame = sys._getframe(2).f_back
     while frame and frame.f_code.co_flags & inspect.CO_GENERATOR:  # tqdm's, which even a `break` closes so
         frame = frame.f_back
     if frame is None or sys.getrefcount(frame) <= usual:

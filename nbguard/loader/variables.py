@@ -84,7 +84,8 @@ def stateful(nodes: Iterable[Node]) -> dict[int, Node]:
 
 def layers_of(module: Any) -> list[Any]:
     """A model, and then all of its parts. Anything else has none."""
-    layers, seen = [module] * is_a(module, "torch", "Module"), {id(module)}
+    layers = [module] * is_a(module, "torch", "Module")
+    seen = {id(module)}
     for each in layers:
         inner = [m for m in vars(each).get("_modules", {}).values() if m is not None and id(m) not in seen]
         seen.update(map(id, inner))

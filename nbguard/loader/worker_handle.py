@@ -26,7 +26,8 @@ class WorkerHandle:
     """Read by the watchdog and released by whichever thread ends the iterator, hence the lock."""
 
     def __init__(self, id: int, process: Any, slot: Slot | None = None, slots: Slots | None = None) -> None:
-        self.id, self.process = id, process
+        self.id = id
+        self.process = process
         self.words = [0] * WORDS  # as of the last refresh
         self.losses: dict[tuple[int, int], tuple[Error, str]] = {}  # by epoch and task
         self.handles: list[Handle] = []
@@ -41,7 +42,8 @@ class WorkerHandle:
         self.exit_code: int | None = None
         self.faults = ""
         self.unequipped = slot is None  # it will never have an agent
-        self._slot, self._slots = slot, slots
+        self._slot = slot
+        self._slots = slots
         self._lock = threading.RLock()
         self._last_words: list[int] = []
         self._identity: psutil.Process | None = None  # with its time of start, since pids are reused
@@ -132,7 +134,8 @@ class WorkerHandle:
         popen = self.process._popen  # None until start() returns, which may be never
         self.pid = self.pid or (popen.pid if popen else 0)
         if popen is not None and popen.returncode is not None:
-            self.gone, self.exit_code = True, popen.returncode
+            self.gone = True
+            self.exit_code = popen.returncode
         elif not self.pid:
             return
         elif (
@@ -180,7 +183,9 @@ class WorkerHandle:
     def release(self) -> None:
         with self._lock:
             self.refresh()
-            slot, self._slot, self.process = self._slot, None, None
+            slot = self._slot
+            self._slot = None
+            self.process = None
             spotless = self.exit_code == 0 and self.phase == "done" and not self.asked
             if slot and self._slots and spotless and self._remove.detach():
                 self._slots.give_back(slot)

@@ -17,8 +17,11 @@ from nbguard.logs import prose
 from nbguard.logs.tracebacks import unstyled
 from nbguard.model.code import Error, Frame
 
-_OVERLAP, _BEFORE, _AFTER = 16_000, 12_000, 1500  # characters
-_EACH, _TRIES = 3, 8  # for one phrase: errors kept in all, and places tried in each piece
+_OVERLAP = 16_000
+_BEFORE = 12_000
+_AFTER = 1500  # characters
+_EACH = 3
+_TRIES = 8  # for one phrase: errors kept in all, and places tried in each piece
 _IN_A_FRAME = ("obj = _ForkingPickler.dumps(obj)",)  # the error that such a phrase leads to is further down
 _ALIKE = 6  # letters
 _LOOSE = " \t\r\n'\"`\0"
@@ -79,14 +82,16 @@ def errors_in(pieces: Iterable[str], wanted: Wanted) -> list[Error]:
 
 def _windows(pieces: Iterable[str]) -> Iterator[tuple[str, int, int]]:
     """Stretches of text, each with the span that is its own. Around that span there is context."""
-    text, start = "", 0
+    text = ""
+    start = 0
     for piece in pieces:
         for at in range(0, len(piece), 1 << 20):
             part = piece[at : at + (1 << 20)]
             text += unstyled(part)
             if len(text) > 1 << 19:
                 yield text, start, len(text) - _AFTER
-                text, start = text[-_OVERLAP:], _OVERLAP - _AFTER
+                text = text[-_OVERLAP:]
+                start = _OVERLAP - _AFTER
     yield text, start, len(text)
 
 
@@ -96,10 +101,12 @@ def _places(
     """Each match, as the phrase and its offset in `text`. Blocks keep that offset cheap to work out."""
     edges = range(start, end, 4096)
     blocks = [_squashed(text[edge : edge + 4096]) for edge in range(start, len(text), 4096)]
-    squashed, ends = b"".join(blocks), list(itertools.accumulate(map(len, blocks)))
+    squashed = b"".join(blocks)
+    ends = list(itertools.accumulate(map(len, blocks)))
     groups = (group for prefix, group in wanted.groups.items() if len(group) == 1 or prefix in squashed)
     for phrase in filter(still, itertools.chain.from_iterable(groups)):
-        at, resume = -1, start
+        at = -1
+        resume = start
         for _ in range(_TRIES):
             at = squashed.find(wanted.keys[phrase], at + 1)
             if at < 0 or (block := bisect.bisect(ends, at)) >= len(edges):
@@ -131,12 +138,14 @@ def _begins_anew(line: str) -> bool:
 def _read(text: str, at: int, phrase: str, wanted: Wanted) -> Error | None:
     """The error whose message holds that offset, with the frames of the traceback above it."""
     begin = max(text.rfind(end, max(0, at - 600), at) + 1 or max(0, at - 600) for end in "\n\r")
-    above, lines = _lines(text[max(0, begin - _BEFORE) : begin])[:-1], _lines(text[begin : at + _AFTER])
+    above = _lines(text[max(0, begin - _BEFORE) : begin])[:-1]
+    lines = _lines(text[begin : at + _AFTER])
     if _SOURCE.match(lines[0].strip()):
         return None
     if phrase in _IN_A_FRAME:
         end = next((number for number, line in enumerate(lines) if _RAISED.match(line.strip())), 0)
-        above, lines = above + lines[:end], lines[end:]
+        above = above + lines[:end]
+        lines = lines[end:]
     width = _terminal_width([*above[-20:], *lines[:6]])
     for _ in range(2):  # the match may be in the second or third line of a wrapped message
         started = _begins_anew(lines[0])

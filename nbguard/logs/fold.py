@@ -29,7 +29,8 @@ _NUMBERS = re.compile(r"\d+")
 _HOLD_S = 0.3  # for the rest of a line or traceback
 _LONGEST = 8000  # characters of one message
 _MOST_KINDS = 5000  # of message that are remembered
-_MOST_ERRORS, _MOST_ASSERTS = 20, 4
+_MOST_ERRORS = 20
+_MOST_ASSERTS = 4
 _MOST_TALLIES = 10
 
 
@@ -43,7 +44,8 @@ class _Allowance:
     at: float = 0
 
     def take(self, lines: int, now: float) -> bool:
-        self.spent, self.at = max(0.0, self.spent - (now - self.at) * self.rate), now
+        self.spent = max(0.0, self.spent - (now - self.at) * self.rate)
+        self.at = now
         if self.spent >= self.burst:
             return False
         self.spent += lines
@@ -71,7 +73,8 @@ class Folder:
         """The part of `text` to show now. Call it with "" as time passes, to release what is held."""
         shown = []
         if text:
-            self._heard, self.tail = now, (self.tail + text)[-_LONGEST:]
+            self._heard = now
+            self.tail = (self.tail + text)[-_LONGEST:]
             *lines, self._partial = (self._partial + text.replace("\0", "")).replace("\r\n", "\n").split("\n")
             shown += [self._line(line + "\n", now) for line in lines]
         if now - self._heard >= _HOLD_S or "\r" in self._partial[:-1] or len(self._partial) > _LONGEST:
@@ -92,14 +95,16 @@ class Folder:
 
     def _release(self, now: float) -> str:
         shown = self._end_traceback(now)
-        partial, self._partial = self._partial, ""
+        partial = self._partial
+        self._partial = ""
         return shown + self._fragment(partial, now)
 
     def _fragment(self, text: str, now: float) -> str:
         """Part of a line. A progress bar redraws itself this way, so it is never a repeat."""
         if not text:
             return ""
-        redrawn, ends = text.rstrip("\r\n").rfind("\r"), text.endswith("\n")
+        redrawn = text.rstrip("\r\n").rfind("\r")
+        ends = text.endswith("\n")
         text = _clip(text[max(redrawn, 0) :])
         if not self._all.take(ends + len(text) // 400, now):
             self._cut += ends
@@ -121,7 +126,8 @@ class Folder:
         return "" if line.startswith(" ") and len(self._traceback) < 400 else self._end_traceback(now)
 
     def _end_traceback(self, now: float) -> str:
-        text, self._traceback = "".join(self._traceback), []
+        text = "".join(self._traceback)
+        self._traceback = []
         return self._message(text, now) if text else ""
 
     def _message(self, text: str, now: float) -> str:

@@ -21,7 +21,8 @@ _NAMES = {
 }
 # Native and Python stack frames, and progress bars.
 _CLUTTER = re.compile(r"\s*(frame #\d|<omitting|File \"|Extension modules)|.*(most recent call first|\d+%\|)")
-_MOST_LINES, _LONGEST = 6, 400
+_MOST_LINES = 6
+_LONGEST = 400
 
 
 def fault_in(text: str) -> tuple[str, Frames] | None:

@@ -30,7 +30,8 @@ def without_prose(message: str, phrase: str) -> str:
                 if quoted
                 else re.split(r"(?<=[.?])\s|,| (?:when|while|after|and|but|on|every) ", message[at:])[0]
             )
-        message, at = message[raised.start() :], max(0, at - raised.start())
+        message = message[raised.start() :]
+        at = max(0, at - raised.start())
     after = SENTENCE.search(message, at + len(phrase))
     return message[: after.start()].rstrip(' "`') if after else message
 

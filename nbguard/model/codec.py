@@ -62,7 +62,8 @@ def _hints(kind: Any) -> dict[str, Any]:
 def _decode(kind: Any, value: Any, where: str) -> Any:
     if type(value) is kind:
         return value
-    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    origin = typing.get_origin(kind)
+    arguments = typing.get_args(kind)
     if origin in (types.UnionType, typing.Union):  # only ever `X | None`
         return None if value is None else _decode(arguments[0], value, where)
     if origin is tuple and isinstance(value, list):

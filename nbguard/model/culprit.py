@@ -7,8 +7,10 @@ from typing import Literal
 
 Kind = Literal["index", "label", "probability"]
 # In place of a layer's name.
-ONE_HOT, INDEXED = "one_hot", "the tensor that it indexes"
-LOSS_INPUT, LOSS_TARGET = "the loss's input", "the loss's target"
+ONE_HOT = "one_hot"
+INDEXED = "the tensor that it indexes"
+LOSS_INPUT = "the loss's input"
+LOSS_TARGET = "the loss's target"
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 from nbguard.model.code import Frames
 
-JOINING, ON_THE_GPU = "init_process_group", "a collective on the GPU"  # names of collectives
+JOINING = "init_process_group"
+ON_THE_GPU = "a collective on the GPU"  # names of collectives
 
 
 @dataclass(frozen=True)

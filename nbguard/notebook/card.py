@@ -37,10 +37,14 @@ class Card:
         self.always = always  # else only for a cell with a loader, a finding or a long silence
         self.shown = False  # or will be, where there is room for it
         self.trains: Callable[[], bool] = bool  # known sooner than any report says so
-        self._shell, self._iopub, self._cell = shell, iopub, cell
-        self._parent, self._request = shell.parent_header, shell.parent_header.get("header", {}).get("msg_id")
+        self._shell = shell
+        self._iopub = iopub
+        self._cell = cell
+        self._parent = shell.parent_header
+        self._request = shell.parent_header.get("header", {}).get("msg_id")
         self._outputs = Outputs(iopub, self._parent)
-        self._began, self._sent_at = time.time(), 0.0
+        self._began = time.time()
+        self._sent_at = 0.0
         self._latest = Report()
         self._gist: object = None  # of the report that was last offered
         self._seen: object = None  # and of the one that was last on screen
@@ -72,7 +76,9 @@ class Card:
         every = _ALARMED_EVERY_S if report.alarms else _HEALTHY_EVERY_S
         if gist == self._gist and time.monotonic() - self._sent_at < every:
             return
-        self.shown, self._gist, self._sent_at = True, gist, time.monotonic()
+        self.shown = True
+        self._gist = gist
+        self._sent_at = time.monotonic()
         if report.state != "running" and not self._outputs.has_card:  # a bar's last newline is still buffered
             with optional("Flushing the streams"):
                 sys.stdout.flush()
@@ -83,7 +89,8 @@ class Card:
         return {"data": bundle(report), "metadata": {}, "transient": {"display_id": self._id}}
 
     def _put(self, report: Report, content: Content) -> None:
-        outputs, last = self._outputs, report.state != "running"
+        outputs = self._outputs
+        last = report.state != "running"
         wiped_by_the_panel = last and report.alarms and outputs.clears_next
         if outputs.has_card and not wiped_by_the_panel:
             outputs.update_card(content)

@@ -16,7 +16,8 @@ class CellFiles:
     """The file that IPython has made of each cell, and that cell's number."""
 
     def __init__(self, shell: Any) -> None:
-        self._shell, self._read = shell, 1
+        self._shell = shell
+        self._read = 1
         self._own = not hasattr(shell.compile, "_filename_map")  # IPython 7 keeps no such list
         self._numbers: dict[str, int] = {} if self._own else shell.compile._filename_map
 
@@ -24,7 +25,8 @@ class CellFiles:
     def numbers(self) -> dict[str, int]:
         """Oldest first."""
         history = self._shell.history_manager.input_hist_raw if self._own else ()
-        start, self._read = self._read, len(history)
+        start = self._read
+        self._read = len(history)
         for number, source in enumerate(history[start:], start):
             # The history has dropped the newlines that a cell ended with.
             files = (self._file(source + "\n" * count, number) for count in range(4))
@@ -37,7 +39,8 @@ class CellFiles:
 
     def running(self, source: str) -> tuple[str, int]:
         """Of the cell that has begun, or is about to."""
-        file, history = self._file(source, self._shell.execution_count), self._shell.history_manager
+        file = self._file(source, self._shell.execution_count)
+        history = self._shell.history_manager
         stored = history.input_hist_raw if history else [""]
         number = len(stored) - (stored[-1] == source.rstrip("\n") and file in linecache.cache)
         if self._own:

@@ -36,7 +36,8 @@ _unloaded: tuple[int, Extension] | None = None  # and by which cell: %reload_ext
 
 class Extension:
     def __init__(self, shell: Any) -> None:
-        self.shell, self.config = shell, NbGuard(parent=shell)
+        self.shell = shell
+        self.config = NbGuard(parent=shell)
         self._auto_flags: dict[str, Any] = {}
         self._told = False
         self._hooks = Installer()
@@ -66,7 +67,8 @@ class Extension:
         return Session(self.shell, self.config, self._stderr, self._rewriter.plan)
 
     def register(self) -> None:
-        shell, install = self.shell, self._hooks.install
+        shell = self.shell
+        install = self._hooks.install
         install(registry.CONFIGURABLES, shell, "configurables", self.config)
         cleanup = shell.input_transformer_manager, "cleanup_transforms"
         install(registry.INPUT_TRANSFORMER, *cleanup, self._transformer, first=True)
@@ -84,7 +86,8 @@ class Extension:
             self._hooks.remove()
 
     def take_over_from(self, former: Extension) -> None:
-        self._auto_flags, self._told = former._auto_flags, former._told
+        self._auto_flags = former._auto_flags
+        self._told = former._told
         for name in self.config.trait_names(config=True):
             self.config.set_trait(name, getattr(former.config, name))
 
@@ -105,7 +108,8 @@ class Extension:
                 print("nbguard is busy with another cell, so this one runs unguarded.", file=sys.stderr)
             return
         if identity.is_a_rerun(self.shell):
-            given, always = given | {"workers": 0, "rerun": True}, True
+            given = given | {"workers": 0, "rerun": True}
+            always = True
         self.session.begin(self.config.options(**given), self.cell_source, always).begin()
 
     def _end_if_owner(self, error: BaseException | None) -> None:
@@ -115,7 +119,8 @@ class Extension:
 
     def _end_abandoned_cells(self) -> None:
         """An interrupt that lands in IPython's own code makes it skip the event that ends a cell."""
-        thread, request = threading.get_ident(), identity.request_of(self.shell)
+        thread = threading.get_ident()
+        request = identity.request_of(self.shell)
         if not request or request == self._requests.get(thread):
             return
         while self._running:
@@ -219,7 +224,8 @@ class Extension:
             self._auto_flags = {k: v for k, v in given.items() if v is not None}
             self.config.auto = True
         elif command == "off" and not rest:
-            self._auto_flags, self.config.auto = {}, False
+            self._auto_flags = {}
+            self.config.auto = False
         elif command == "report" and not rest:
             from nbguard.notebook.reports import show_last
 
@@ -271,7 +277,9 @@ def load(shell: Any) -> None:
     global _extension, _unloaded
     with interrupts.delayed():
         unload(shell)
-        _extension, unloaded, _unloaded = Extension(shell), _unloaded, None
+        _extension = Extension(shell)
+        unloaded = _unloaded
+        _unloaded = None
         if unloaded and unloaded[0] == shell.execution_count:
             _extension.take_over_from(unloaded[1])
         _extension.register()
@@ -282,7 +290,8 @@ def load(shell: Any) -> None:
 def unload(shell: Any) -> None:
     global _extension, _unloaded
     with interrupts.delayed():
-        extension, _extension = _extension, None
+        extension = _extension
+        _extension = None
         if extension:
             _unloaded = shell.execution_count, extension
             extension.unregister()

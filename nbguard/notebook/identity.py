@@ -86,7 +86,8 @@ class Cells:
         """The cell that is about to run, and then those that a stack could point into, newest first."""
         from nbguard.record.flight import Cell  # not before a guard needs it
 
-        (current, number), files = self._files.running(source), self._files.numbers
+        current, number = self._files.running(source)
+        files = self._files.numbers
         yield Cell(current, f"Cell In[{number}]", source)
         new = list(itertools.islice(reversed(files), max(0, len(files) - self._sorted)))
         self._sorted = len(files)

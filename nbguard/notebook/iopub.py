@@ -20,7 +20,9 @@ _SHORT = 400  # bytes; an Output widget's word that it captures is shorter
 
 class IoPub:
     def __init__(self, kernel: Any) -> None:
-        self._session, self._socket, self._pid = kernel.session, kernel.iopub_socket, os.getpid()
+        self._session = kernel.session
+        self._socket = kernel.iopub_socket
+        self._pid = os.getpid()
         self._listeners: dict[str, Listener] = {}  # by request
         self._captures: dict[str, str] = {}  # an Output widget's comm, to the request whose outputs it takes
         self._send, self._schedule, self.close = compat.intercept_iopub(kernel, self._overhear)

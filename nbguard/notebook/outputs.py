@@ -8,14 +8,16 @@ import time
 from nbguard.notebook.iopub import Content, IoPub
 
 _LONGEST_LINE = 2000
-_MOST_KEPT, _MOST_BYTES = 100, 8 * 2**20  # of outputs that may have to be shown again
+_MOST_KEPT = 100
+_MOST_BYTES = 8 * 2**20  # of outputs that may have to be shown again
 
 
 class Outputs:
     """For the sending thread alone."""
 
     def __init__(self, iopub: IoPub, parent: Content) -> None:
-        self._iopub, self._parent = iopub, parent
+        self._iopub = iopub
+        self._parent = parent
         self.has_card = False
         self.was_cleared = False
         self.clears_next = False  # after clear_output(wait=True), the next output replaces all
@@ -47,12 +49,15 @@ class Outputs:
 
     def _wipe(self) -> None:
         self.has_card = self.clears_next = False
-        self._line, self._kept, self._bytes = "", [], 0
+        self._line = ""
+        self._kept = []
+        self._bytes = 0
 
     def _note_line(self, stream: Content) -> None:
         before = self._line if stream["name"] == self._stream else ""
         self._line = (before + stream["text"]).rpartition("\n")[2][-_LONGEST_LINE:]
-        self._stream, self._line_at = stream["name"], time.monotonic()
+        self._stream = stream["name"]
+        self._line_at = time.monotonic()
 
     def update_card(self, card: Content) -> None:
         self._iopub.insert(self._parent, ("update_display_data", card))

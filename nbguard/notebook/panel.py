@@ -32,7 +32,8 @@ def _rerun_row(shell: Any, source: str) -> Any:
 
     def clicked(_: object) -> None:
         if not button.disabled:
-            button.disabled, label.value = True, "Running the cell again, without workers…"
+            button.disabled = True
+            label.value = "Running the cell again, without workers…"
             rerun.start(done)
 
     button.on_click(clicked)

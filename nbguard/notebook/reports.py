@@ -24,7 +24,8 @@ def _publish(shell: Any, data: dict[str, Any]) -> None:
 
 def show_last(session: Session) -> None:
     if error := session.failure:
-        session.failure, findings = None, diagnose(Evidence(error=error))
+        session.failure = None
+        findings = diagnose(Evidence(error=error))
         session.last = Report(findings, "failed", environment=environment(), error=exception_words(error))
     if session.last is None:
         print("nbguard has no report yet. Put %%guarded_train at the top of a cell, and run it.")

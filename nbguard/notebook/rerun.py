@@ -14,7 +14,8 @@ class Rerun:
     would not reach the training and torch could not watch its workers."""
 
     def __init__(self, shell: Any, source: str) -> None:
-        self._kernel, self._source = shell.kernel, source
+        self._kernel = shell.kernel
+        self._source = source
         request = shell.parent_header
         self._parent = request | {"metadata": request.get("metadata", {}) | {identity.RERUN: True}}
         self._loop = compat.event_loop(self._kernel)
@@ -24,7 +25,8 @@ class Rerun:
         self._future = asyncio.run_coroutine_threadsafe(self._run(clicker, done), self._loop)
 
     async def _run(self, clicker: Any, done: Callable[[bool], None]) -> None:
-        kernel, succeeded = self._kernel, False
+        kernel = self._kernel
+        succeeded = False
         kernel.set_parent(clicker, self._parent)
         self._status("busy")
         kernel.pre_handler_hook()  # an idle kernel ignores interrupts

@@ -29,9 +29,11 @@ _SHOW_EVERY_S = 0.5
 
 
 def _parse(line: str) -> tuple[str, int, float | None]:
-    flags, name = dict(_FLAG.findall(line)), _FLAG.sub("", line).strip()
+    flags = dict(_FLAG.findall(line))
+    name = _FLAG.sub("", line).strip()
     try:
-        workers, timeout = int(flags.get("workers", 1)), float(flags.get("timeout", 1))
+        workers = int(flags.get("workers", 1))
+        timeout = float(flags.get("timeout", 1))
         simple = isinstance(ast.parse(name, mode="eval").body, (ast.Name, ast.Attribute, ast.Subscript))
     except (SyntaxError, ValueError):
         raise UsageError(USAGE) from None

@@ -40,12 +40,14 @@ class Session:
         stderr: KernelStderr | None = None,
         plan: Callable[[], Any] = lambda: None,
     ) -> None:
-        self.shell, self._plan = shell, plan
+        self.shell = shell
+        self._plan = plan
         self.config = config or NbGuard(parent=shell)
         self.last: Report | None = None
         self.failure: Error | None = None  # of a later cell, which had no guard
         self.in_kernel = in_kernel(shell)
-        self.resources, self._stderr = Resources(), stderr or compat.stderr_of(shell)
+        self.resources = Resources()
+        self._stderr = stderr or compat.stderr_of(shell)
         if self.in_kernel:
             self.resources = Resources(
                 self._stderr,
@@ -140,14 +142,18 @@ class Session:
         return owed
 
     def _finish(self, error: BaseException | None) -> None:
-        guard, surface, self._guard, self._surface = self._guard, self._surface, None, None
+        guard = self._guard
+        surface = self._surface
+        self._guard = None
+        self._surface = None
         if guard is None or surface is None:
             return
         report = guard.finish(error)
         if isinstance(surface, Card):
             surface.close(report)
         if surface.shown or (report.error and not (self.last and self.last.alarms)):
-            self.last, self.failure = report, None
+            self.last = report
+            self.failure = None
         # nbclient and papermill take no input, and nothing will be there to answer a button.
         if report.alarms and self.in_kernel and compat.takes_input(self.shell):
             self.show_panel(report)

@@ -19,7 +19,8 @@ def sources_for(pid: int, files: Iterable[str], notebook: Path | None) -> Source
     wanted = {
         PurePath(file).stem: file for file in files if PurePath(file).parent.name.startswith("ipykernel_")
     }
-    texts, labels = {}, dict.fromkeys(wanted.values(), "a cell")
+    texts = {}
+    labels = dict.fromkeys(wanted.values(), "a cell")
     with contextlib.suppress(psutil.Error, OSError, ValueError, LookupError, TypeError, ImportError):
         from ipykernel.compiler import murmur2_x86
 
@@ -29,5 +30,6 @@ def sources_for(pid: int, files: Iterable[str], notebook: Path | None) -> Source
         for number, cell in enumerate(cells, 1):
             text = "".join(cell["source"])
             if file := wanted.get(str(murmur2_x86(text, _SEED))):
-                texts[file], labels[file] = text, f"Cell {number} of {path.name}"
+                texts[file] = text
+                labels[file] = f"Cell {number} of {path.name}"
     return Sources(lambda file: labels.get(file, ""), texts)

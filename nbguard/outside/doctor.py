@@ -30,7 +30,8 @@ from nbguard.record.files import read_json
 from nbguard.record.place import default_root
 from nbguard.views import status
 
-_FEWEST_DESCRIPTORS, _LEAST_SHM = 1024, 2**30
+_FEWEST_DESCRIPTORS = 1024
+_LEAST_SHM = 2**30
 _GPU_DEADLINE_S = 10
 _INSTALL = (
     "python -m pip install --force-reinstall --no-deps PATH_OR_URL_OF_NBGUARD  # in Jupyter's environment"
@@ -156,7 +157,8 @@ def _setting(files: tuple[str, ...], *keys: str) -> Any:
 
 
 def _server() -> Check:
-    name, running = "server extension", servers.running()
+    name = "server extension"
+    running = servers.running()
     parent = os.getenv("JPY_PARENT_PID", "")
     loaded = running.get(int(parent)) if parent.isdecimal() else None
     if loaded or (loaded is None and running and all(running.values())):

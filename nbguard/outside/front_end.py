@@ -37,7 +37,9 @@ def find() -> FrontEnd:
         return FrontEnd("Colab", f"{_NO_SIDEBAR}, unless the whole runtime was replaced")
     if "__vsc_ipynb_file__" in vars(sys.modules["__main__"]) or os.getenv("VSCODE_PID"):
         return FrontEnd("VS Code", _NO_SIDEBAR)
-    launcher, lab, notebook = _launcher(), version_of("jupyterlab"), version_of("notebook")
+    launcher = _launcher()
+    lab = version_of("jupyterlab")
+    notebook = version_of("notebook")
     classic = notebook.startswith(("5.", "6."))
     if "nbclassic" in launcher or (classic and ("notebook" in launcher or not lab)):
         return FrontEnd(f"the classic notebook {notebook * classic}".strip(), _NO_SIDEBAR)

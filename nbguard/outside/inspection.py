@@ -24,7 +24,8 @@ from nbguard.probes.processes import ProcessProbe
 from nbguard.probes.sources import Sources
 
 LOOK_S = 4.0
-_MOST_CHILDREN, _RETRIES = 32, 6
+_MOST_CHILDREN = 32
+_RETRIES = 6
 
 
 @dataclass(frozen=True)

@@ -51,8 +51,10 @@ def with_other_waits(
     evidence: Evidence, before: Process, helping: list[Process], variables: dict[str, Any]
 ) -> Evidence:
     """`before` is the kernel as it was when the look began, and `helping` has multiprocessing's children."""
-    kernel, seconds = evidence.kernel, evidence.glimpse
-    frames, earlier = kernel.threads[0].frames, before.threads[0].frames
+    kernel = evidence.kernel
+    seconds = evidence.glimpse
+    frames = kernel.threads[0].frames
+    earlier = before.threads[0].frames
     own = own_frame(frames)
     stayed = own is not None and any((f.file, f.line) == (own.file, own.line) for f in earlier)
     evidence = replace(

@@ -23,7 +23,8 @@ def saved_sources(record: Record) -> Sources:
 
 def last_evidence(record: Record) -> Evidence:
     """As of the last tick, but with the exact batch."""
-    evidence, pulse = record.evidence if record.in_a_cell else Evidence(), record.pulse
+    evidence = record.evidence if record.in_a_cell else Evidence()
+    pulse = record.pulse
     loaders = evidence.loaders
     if record.running and pulse[layout.EPOCH]:
         latest = loaders[0] if loaders else Loader(0, "")

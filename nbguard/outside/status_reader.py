@@ -48,7 +48,9 @@ class StatusReader:
         return sorted(filter(None, statuses), key=lambda status: status.age)
 
     def _look(self, record: Record, exit_code: int | None, unasked: bool, now: float) -> KernelStatus | None:
-        owner, state, spell = record.owner, record.state, self._freezes.pop(record.folder, None)
+        owner = record.owner
+        state = record.state
+        spell = self._freezes.pop(record.folder, None)
         status = KernelStatus(
             owner.pid,
             "not-guarded",
@@ -63,10 +65,8 @@ class StatusReader:
         if not record.alive(now):
             report = post_mortem(record, exit_code, unasked)
             if not record.running:
-                cell_id, run = (
-                    record.run.cell_id if record.recording else "",
-                    layout.run_name(record.folder.name, 0),
-                )
+                cell_id = record.run.cell_id if record.recording else ""
+                run = layout.run_name(record.folder.name, 0)
                 status = replace(status, run=run, cell_id=cell_id, timeline=())
             return replace(status, state="died", report=replace(report, run=status.run)) if report else None
         if not record.running:

@@ -8,7 +8,8 @@ import time
 import psutil
 
 # To read what is shared walks every page, so the pause after a reading is a multiple of its cost.
-_PAUSE, _URGENT_PAUSE = 4000, 200
+_PAUSE = 4000
+_URGENT_PAUSE = 200
 _CHANGED = 0.25
 
 
@@ -16,7 +17,9 @@ class Footprint:
     def __init__(self) -> None:
         self._shared: dict[int, int] = {}  # by pid: its resident bytes that another already accounts for
         self._overlap = 0.0  # the same, as a share, for one that has not been read
-        self._read_at, self._cost, self._resident = 0.0, 0.0, 0
+        self._read_at = 0.0
+        self._cost = 0.0
+        self._resident = 0
 
     def total(self, now: float, root: tuple[int, int], others: dict[int, int], urgent: bool = False) -> int:
         """`root` and `others` are pids with their resident bytes. Growth between readings counts in full."""
@@ -25,7 +28,9 @@ class Footprint:
         if resident and now - self._read_at >= self._cost * (_URGENT_PAUSE if urgent else _PAUSE):
             began = time.thread_time()
             self._read(root[0], others)
-            self._read_at, self._cost, self._resident = now, time.thread_time() - began, resident
+            self._read_at = now
+            self._cost = time.thread_time() - began
+            self._resident = resident
         self._shared = {
             pid: self._shared.get(pid, int(self._overlap * rss)) for pid, rss in others.items() if rss
         }

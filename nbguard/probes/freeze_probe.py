@@ -27,7 +27,9 @@ class FreezeProbe:
     """One spell of it. `observe` never waits: stacks are fetched on a thread."""
 
     def __init__(self, record: Record, now: float, sources: Sources) -> None:
-        self._heartbeat, self._began, self._read_at = record.heartbeat, now, now
+        self._heartbeat = record.heartbeat
+        self._began = now
+        self._read_at = now
         self._sources = sources
         self._probe = ProcessProbe(record.owner.pid, now, gil_held=True)
         self._probe.observe(now, io=False)  # ZeroMQ's threads answer Jupyter all the while
@@ -61,7 +63,8 @@ class FreezeProbe:
             self._fetcher.join()
 
     def _fetch(self, record: Record, still: bool) -> None:
-        pid, number = record.owner.pid, record.pulse[layout.STACK_SIGNAL]
+        pid = record.owner.pid
+        number = record.pulse[layout.STACK_SIGNAL]
         found = None
         with contextlib.suppress(pyspy.Unavailable):
             found = next((t for t in pyspy.dump(pid) if t.holds_gil and t.frames), None)

@@ -17,7 +17,8 @@ def descriptors(pid: int) -> tuple[int, int] | None:
 
     try:
         if sys.platform == "linux":  # this is read at every tick, and psutil takes longer
-            limit, folder = resource.prlimit(pid, resource.RLIMIT_NOFILE)[0], f"/proc/{pid}/fd"
+            limit = resource.prlimit(pid, resource.RLIMIT_NOFILE)[0]
+            folder = f"/proc/{pid}/fd"
             used = os.stat(folder).st_size or len(os.listdir(folder))  # its size is the count, from Linux 6.2
         else:
             limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]  # workers inherit it

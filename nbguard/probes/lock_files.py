@@ -42,7 +42,8 @@ def _open_files(process: psutil.Process) -> list[str]:
 
 def _holders(path: str, by_existence: bool) -> list[int] | None:
     """None where it cannot be known. Whoever makes a lock of the first kind keeps the file open."""
-    status, real = os.stat(path), os.path.normcase(os.path.realpath(path))
+    status = os.stat(path)
+    real = os.path.normcase(os.path.realpath(path))
     if not by_existence:  # then it has a holder, which may be out of sight
         return (sorted(lock_holders(status) - {0, -1}) or None) if sys.platform == "linux" else None
     found = []
@@ -71,7 +72,8 @@ class LockProbe:
         self._wait = LockWait(path, 0, by_existence=by_existence, shared_disk=_on_a_shared_disk(path))
         self._kernel = kernel
         self._holders: list[int] | None = None
-        self._surveyed_at, self._since = -_SURVEY_EVERY_S, 0.0
+        self._surveyed_at = -_SURVEY_EVERY_S
+        self._since = 0.0
         self._file: object = None
         self._holder: ProcessProbe | None = None
 
@@ -81,7 +83,8 @@ class LockProbe:
         try:
             status = os.stat(wait.path)
             if now - self._surveyed_at >= _SURVEY_EVERY_S:
-                self._holders, self._surveyed_at = _holders(wait.path, wait.by_existence), now
+                self._holders = _holders(wait.path, wait.by_existence)
+                self._surveyed_at = now
             file = self._holders, status.st_ino, status.st_mtime * wait.by_existence
             if file != self._file:
                 self._file, self._since = file, now - waited * (self._file is None)

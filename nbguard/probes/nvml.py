@@ -106,13 +106,15 @@ class Nvml:
 
     def _read(self, gpu: Gpu, handle: Any, instance: Any) -> Gpu:
         ask = self._ask
-        rates, memory = ask("nvmlDeviceGetUtilizationRates", handle), ask("nvmlDeviceGetMemoryInfo", instance)
+        rates = ask("nvmlDeviceGetUtilizationRates", handle)
+        memory = ask("nvmlDeviceGetMemoryInfo", instance)
         memory = memory if memory and memory.total else None  # unified memory reads as 0
         processes = ask("nvmlDeviceGetComputeRunningProcesses", instance) or []
         users = sorted((GpuUser(p.pid, p.usedGpuMemory) for p in processes), key=lambda u: -(u.memory or 0))
         reasons = ("nvmlDeviceGetCurrentClocksEventReasons", "nvmlDeviceGetCurrentClocksThrottleReasons")
         bits = self._first(reasons, handle) or 0
-        power, limit = ask("nvmlDeviceGetPowerUsage", handle), ask("nvmlDeviceGetEnforcedPowerLimit", handle)
+        power = ask("nvmlDeviceGetPowerUsage", handle)
+        limit = ask("nvmlDeviceGetEnforcedPowerLimit", handle)
         return replace(
             gpu,
             utilisation=None if rates is None else rates.gpu,

@@ -15,11 +15,13 @@ from nbguard.model.process import Process
 from nbguard.probes import proc
 from nbguard.probes.threads import POLLING_SHARE, all_threads, may_have_alarm
 
-_WATCHFUL_S, _RELAXED_S = 0.35, 1.9  # between samples
+_WATCHFUL_S = 0.35
+_RELAXED_S = 1.9  # between samples
 _JUST_NOW_S = 0.1
 # CPU time is counted in steps of 10 to 16 ms, and idle threads that poll use a little. Activity is
 # _BURST_S more than _IDLE_SHARE of a core. Both are judgement calls.
-_BURST_S, _IDLE_SHARE = 0.035, 0.01
+_BURST_S = 0.035
+_IDLE_SHARE = 0.01
 _HELPERS = (
     ".resource_tracker",
     "multiprocessing.forkserver",
@@ -53,7 +55,8 @@ class ProcessProbe:
         name: str = "",
     ) -> None:
         self.pid = pid
-        self._ignores, self._gil_held = ignores, gil_held
+        self._ignores = ignores
+        self._gil_held = gil_held
         self._marker: object = None
         self._active_at = self._compared_at = now
         self._moved_at: float | None = None
@@ -63,7 +66,9 @@ class ProcessProbe:
         self._io = 0
         self._bursts: dict[int, float] = {}
         self._cpu_percent = 0.0
-        self._rss, self._stopped, self._name = 0, False, name
+        self._rss = 0
+        self._stopped = False
+        self._name = name
         self._children: dict[int, ProcessProbe | None] = {}
         self._parents: dict[int, int] = {}
         self._process: psutil.Process | None = None
@@ -71,7 +76,9 @@ class ProcessProbe:
     def note(self, now: float, marker: object) -> None:
         """`marker` is anything that changes when the process makes progress."""
         if marker != self._marker:
-            self._marker, self._cpu, self._bursts = marker, None, {}
+            self._marker = marker
+            self._cpu = None
+            self._bursts = {}
             self._active_at = self._moved_at = now
 
     def observe(
@@ -80,7 +87,8 @@ class ProcessProbe:
         self.note(now, marker)
         moving = self._moved_at is not None and now - self._moved_at < _JUST_NOW_S
         if now - self._sampled_at >= (_WATCHFUL_S if watchful and not moving else _RELAXED_S):
-            interval, self._sampled_at = now - self._sampled_at, now
+            interval = now - self._sampled_at
+            self._sampled_at = now
             try:
                 self._read_figures(interval)
                 if not moving:  # else it needs no proof of life, which takes a file for each thread
@@ -98,7 +106,8 @@ class ProcessProbe:
 
     def _seek_activity(self, now: float, interval: float, io: bool) -> None:
         process = self._process = self._process or psutil.Process(self.pid)
-        cpu, polling = self._cpu_by_thread(process), POLLING_SHARE
+        cpu = self._cpu_by_thread(process)
+        polling = POLLING_SHARE
         if 0 in cpu:
             polling *= _POLLING_THREADS
         moved = self._io
@@ -107,15 +116,18 @@ class ProcessProbe:
                 moved = sum(process.io_counters()[:2])
         if self._cpu is not None:
             used = {thread: max(0.0, seconds - self._cpu.get(thread, 0)) for thread, seconds in cpu.items()}
-            self._cpu_percent, self._compared_at = round(100 * sum(used.values()) / interval, 1), now
+            self._cpu_percent = round(100 * sum(used.values()) / interval, 1)
+            self._compared_at = now
             used, idle = (used, polling) if self._gil_held else ({0: sum(used.values())}, _IDLE_SHARE)
             self._bursts = {
                 key: max(0.0, self._bursts.get(key, 0) + seconds - idle * interval)
                 for key, seconds in used.items()
             }
             if max(self._bursts.values(), default=0) > _BURST_S or moved != self._io:
-                self._active_at, self._bursts = now, {}
-        self._cpu, self._io = cpu, moved
+                self._active_at = now
+                self._bursts = {}
+        self._cpu = cpu
+        self._io = moved
 
     def _cpu_by_thread(self, process: psutil.Process) -> dict[int, float]:
         """macOS shows only a process's own threads, and numbers them from 1. The total then stands at 0."""
@@ -154,10 +166,8 @@ class ProcessProbe:
 
     def with_threads(self, now: float, root: int, marker: object = None) -> Process:
         """For a process whose Python stacks are not known. A `marker` stands in for its I/O."""
-        process, found = (
-            self.observe(now, marker, io=marker is None),
-            all_threads(self.pid, (), root, most=16),
-        )
+        process = self.observe(now, marker, io=marker is None)
+        found = all_threads(self.pid, (), root, most=16)
         return replace(process, threads=found, expects_signal=may_have_alarm(self.pid))
 
     def _observe_child(self, child: psutil.Process, now: float, root: int) -> list[Process]:

@@ -63,7 +63,8 @@ def _function(frame: dict[str, Any]) -> str:
 
 def _thread(thread: dict[str, Any]) -> Thread:
     frames = tuple(Frame(f["filename"], f["line"], _function(f)) for f in reversed(thread["frames"]))
-    name, native_id = thread["thread_name"] or "", thread["os_thread_id"] or 0
+    name = thread["thread_name"] or ""
+    native_id = thread["os_thread_id"] or 0
     return Thread(name, frames, native_id=native_id, holds_gil=thread["owns_gil"])
 
 

@@ -19,8 +19,12 @@ from typing import NamedTuple
 
 import psutil
 
-_KEEP_S, _KEEP_TIMES = 1.5, 50  # a survey is good for that long, or for so many times what it took
-_SOCK_DIAG, _BY_FAMILY, _SHOW_PEER, _ANY = 4, 20, 4, 0xFFFFFFFF
+_KEEP_S = 1.5
+_KEEP_TIMES = 50  # a survey is good for that long, or for so many times what it took
+_SOCK_DIAG = 4
+_BY_FAMILY = 20
+_SHOW_PEER = 4
+_ANY = 0xFFFFFFFF
 
 _surveys: dict[tuple[int, Callable[[int], Iterator[str]]], tuple[float, set[str], set[str]]] = {}
 
@@ -59,7 +63,9 @@ def _family(root: int) -> set[int]:
 def _only_family_holds(name: str, root: int, holdings: Callable[[int], Iterator[str]]) -> bool:
     began = time.monotonic()
     if _surveys.get((root, holdings), (0,))[0] < began:
-        family, inside, outside = _family(root), set[str](), set[str]()
+        family = _family(root)
+        inside: set[str] = set()
+        outside: set[str] = set()
         for pid in psutil.pids():
             with contextlib.suppress(OSError):
                 (inside if pid in family else outside).update(holdings(pid))
@@ -103,7 +109,8 @@ def is_exposed(pid: int, first_argument: int | None, futex: bool, root: int) -> 
             names = [each.name for each in shared_maps(pid) if first_argument in each.span]
             return not all(_only_family_holds(name, root, _mapped) for name in names)
         path = f"/proc/{pid}/fd/{first_argument}"
-        name, status = os.readlink(path), os.stat(path)
+        name = os.readlink(path)
+        status = os.stat(path)
         if stat.S_ISREG(status.st_mode):
             holders = lock_holders(status, awaited=True)
             return not (holders and holders <= _family(root))

@@ -36,13 +36,16 @@ def of_socket(link: socket.socket, wanted: Any = None) -> Connection | None:
     with contextlib.suppress(OSError, struct.error):
         if link.family not in (socket.AF_INET, socket.AF_INET6) or link.type != socket.SOCK_STREAM:
             return None
-        state, sent, received = 0, None, None
+        state = 0
+        sent = None
+        received = None
         if sys.platform == "linux":
             state, sent, received = _TCP_INFO.unpack(
                 link.getsockopt(socket.SOL_TCP, socket.TCP_INFO, _TCP_INFO.size)
             )
         connecting = type(wanted) is tuple and state in (0, _SYN_SENT)
-        remote, name = wanted if connecting else link.getpeername(), getattr(link, "server_hostname", "")
+        remote = wanted if connecting else link.getpeername()
+        name = getattr(link, "server_hostname", "")
         local = ("", 0) if connecting else link.getsockname()[:2]
         return Connection(local, remote[:2], name or "", sent, received, connecting, bool(link.gettimeout()))
     return None

@@ -52,7 +52,8 @@ class Sources:
         self, cell_label: Callable[[str], str] = lambda file: "", cells: dict[str, str] | None = None
     ) -> None:
         """`cells` has the text of another process's cells, by their file names."""
-        self._cell_label, self._cells = cell_label, cells or {}
+        self._cell_label = cell_label
+        self._cells = cells or {}
         self._files: dict[str, tuple[Origin, str]] = {}
 
     def frame(self, frame: Frame) -> Frame:

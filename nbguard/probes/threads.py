@@ -60,8 +60,10 @@ def is_service(thread: Thread) -> bool:
 def with_wait(pid: int, thread: Thread, root: int = 0) -> Thread:
     """With `root`, the kernel's pid, also whether a stranger to it could end the wait."""
     wchan = _read(pid, thread.native_id, "wchan").removeprefix("0")
-    thread, first = replace(thread, state=_read(pid, thread.native_id, "stat"), wchan=wchan), None
-    futex, shared = "futex" in wchan, bool(_ON_A_DESCRIPTOR.search(wchan))
+    thread = replace(thread, state=_read(pid, thread.native_id, "stat"), wchan=wchan)
+    first = None
+    futex = "futex" in wchan
+    shared = bool(_ON_A_DESCRIPTOR.search(wchan))
     # Only multiprocessing's sockets count as pipes, and the others are not worth a survey.
     shared |= bool(wchan and thread.frames) and thread.frames[-1].within("/multiprocessing/connection.py")
     shared &= not re.search("poll|select", wchan)  # these wait for several, and name none

@@ -67,7 +67,8 @@ class FlightRecord:
         """`small` is for a rank, which has no cells to keep."""
         make_root(root)
         self.folder = Path(tempfile.mkdtemp(prefix=f"{owner.pid}-", dir=root)).absolute()
-        self.ranks, self.mailbox = self.folder / layout.RANKS, self.folder / layout.MAILBOX
+        self.ranks = self.folder / layout.RANKS
+        self.mailbox = self.folder / layout.MAILBOX
         self._owner = json.dumps({"format": layout.FORMAT, **codec.encode(owner)})
         self._slots = itertools.count()
         self._saved: dict[str, int] = {}  # a cell's file, to the journal's cursor at its note
@@ -122,7 +123,9 @@ class FlightRecord:
 
     def _begin(self, cells: Iterable[Cell], began: float) -> str:
         """`cells` has the running one first, whose file this gives. Nothing here needs room on the disk."""
-        journal, start, first = self.journal, self.journal.written, ""
+        journal = self.journal
+        start = self.journal.written
+        first = ""
         for cell in cells:
             first = first or cell.file
             if journal.written - start > layout.RING_CAPACITY // 4:
@@ -139,7 +142,8 @@ class FlightRecord:
         file = self._begin(cells, began)
         run = self.journal.words[layout.RUN] + 1
         self.journal.note("run", run=run, cell_id=cell_id, file=file, began=began, options=options)
-        self.journal.words[layout.RUN], self.journal.words[layout.RUNNING] = run, 1
+        self.journal.words[layout.RUN] = run
+        self.journal.words[layout.RUNNING] = 1
         return run
 
     def begin_plain(self, cells: Iterable[Cell], cell_id: str, began: float) -> None:

@@ -27,7 +27,9 @@ MOST_SLOTS = 96  # at a time
 RUN = 0  # counts guards, from 1
 RUNNING = 1
 HEARTBEAT = 2
-EPOCH, BATCH, TOTAL = 3, 4, 5  # of the loader that delivered last; TOTAL is 0 when unknown
+EPOCH = 3
+BATCH = 4
+TOTAL = 5  # of the loader that delivered last; TOTAL is 0 when unknown
 WATCHDOG_THREAD = 6
 STACK_SIGNAL = 7
 INTERRUPTED_AT = 8
@@ -38,8 +40,10 @@ PLAIN_AT = 12  # the stderr ring's cursor at that time
 IN_VS_CODE = 13  # whose Restart is a plain SIGTERM
 
 # The stderr ring's words.
-BEGUN, ENDED = 0, 1  # how many guards have begun and ended, as the companion has heard
-BEGIN_AT, END_AT = 2, 3  # the ring's cursor at the latest of each
+BEGUN = 0
+ENDED = 1  # how many guards have begun and ended, as the companion has heard
+BEGIN_AT = 2
+END_AT = 3  # the ring's cursor at the latest of each
 HEARD_AT = 4  # when the latest text came
 BURST_AT = 5  # the cursor where text last began after a pause
 PASSED_ON = 6  # how often the companion has said that all text so far has been passed on

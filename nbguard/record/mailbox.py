@@ -18,7 +18,8 @@ from nbguard.model import codec
 from nbguard.record import layout
 from nbguard.record.files import read_json, write_whole
 
-ACKNOWLEDGE_S, ANSWER_S = 3.0, 8.0
+ACKNOWLEDGE_S = 3.0
+ANSWER_S = 8.0
 _STALE_S = 10.0
 
 
@@ -59,7 +60,8 @@ class Mailbox:
     """The watchdog's side."""
 
     def __init__(self, box: Path, run: int) -> None:
-        self._box, self._run = box, run
+        self._box = box
+        self._run = run
 
     def is_empty(self) -> bool:
         with contextlib.suppress(OSError):

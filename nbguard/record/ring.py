@@ -14,16 +14,19 @@ WORDS = 32  # native 64-bit integers at the start of the file
 _HEAD = WORDS * 8
 # The writer raises _CLAIMED before it copies and _WRITTEN after, so a reader can tell which of
 # the bytes that it has just read were being overwritten.
-_CLAIMED, _WRITTEN = WORDS - 2, WORDS - 1
+_CLAIMED = WORDS - 2
+_WRITTEN = WORDS - 1
 
 
 class RingFile:
     def __init__(self, path: str, writable: bool = True) -> None:
-        self.path, self._writable = path, writable
+        self.path = path
+        self._writable = writable
         self._open()
 
     def _open(self) -> None:
-        path, writable = self.path, self._writable
+        path = self.path
+        writable = self._writable
         with open(path, "r+b" if writable else "rb") as file:
             self._map = mmap.mmap(
                 file.fileno(), 0, access=mmap.ACCESS_WRITE if writable else mmap.ACCESS_READ
@@ -71,7 +74,8 @@ class RingFile:
         """What is left of the bytes written since `cursor`, and the next cursor."""
         end = self.written
         start = max(cursor, end - self._capacity)
-        at, length = start % self._capacity, end - start
+        at = start % self._capacity
+        length = end - start
         first = min(length, self._capacity - at)
         data = self._map[_HEAD + at : _HEAD + at + first] + self._map[_HEAD : _HEAD + length - first]
         overwritten = self.words[_CLAIMED] - self._capacity - start

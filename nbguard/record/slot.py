@@ -28,7 +28,8 @@ RECOVERS = 11  # 1: tell the kernel of a batch that cannot be sent, so that it l
 # In a pool's worker, TASK is the job (-1 while it is being unpickled), POSITION the task's place in that
 # job, and SENT counts items. Two runs of words hold text, by byte offset and length.
 GUARDED = RECOVERS  # in a pool's worker: 1 while the kernel runs a guard
-FUNCTION, ITEM = (12 * 8, 32), (16 * 8, 112)
+FUNCTION = 12 * 8, 32
+ITEM = 16 * 8, 112
 
 PHASES: tuple[Phase, ...] = ("starting", "init", "idle", "loading", "collating", "done", "interrupted")
 STARTING, INIT, IDLE, LOADING, COLLATING, DONE, INTERRUPTED = range(len(PHASES))
@@ -48,7 +49,8 @@ class Slot(Notes):
     def wipe(self) -> None:
         """For another worker. Only one that has left nothing in its fault file can be used again."""
         self.words[:] = memoryview(bytes(self.words.nbytes)).cast("q")
-        self._cursor, self.latest = 0, None
+        self._cursor = 0
+        self.latest = None
 
     def new_faults(self) -> str:
         """What faulthandler has written since the last call."""

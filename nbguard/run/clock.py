@@ -12,7 +12,8 @@ class RunClock:
     def __init__(
         self, wall: Callable[[], float] = time.monotonic, cpu: Callable[[], float] = time.process_time
     ) -> None:
-        self._wall, self._cpu = wall, cpu
+        self._wall = wall
+        self._cpu = cpu
         self._began = self._last_wall = wall()
         self._last_cpu = cpu()
         self.now = 0.0
@@ -23,9 +24,12 @@ class RunClock:
         return self._wall() - self._began
 
     def advance(self, paused: bool = False) -> float:
-        wall, cpu = self._wall(), self._cpu()
-        gap, worked = wall - self._last_wall, cpu - self._last_cpu
-        self._last_wall, self._last_cpu = wall, cpu
+        wall = self._wall()
+        cpu = self._cpu()
+        gap = wall - self._last_wall
+        worked = cpu - self._last_cpu
+        self._last_wall = wall
+        self._last_cpu = cpu
         if not paused:
             # A gap that the kernel spent computing with the GIL held did pass.
             self.now += gap if gap <= _LONGEST_STEP_S else min(gap, worked)

@@ -22,11 +22,9 @@ class Stranded:
         outdated: frozenset[int] = frozenset(),
         held: object = None,
     ) -> None:
-        self.by_name, self.outdated, self.held = (
-            by_name or {},
-            outdated,
-            held,
-        )  # outdated: the run before's, by id
+        self.by_name = by_name or {}
+        self.outdated = outdated
+        self.held = held  # outdated: the run before's, by id
 
 
 stranded = Stranded()

@@ -49,7 +49,9 @@ class Interrupts:
     def give_back(self) -> bool:
         """Gives whether an interrupt was put off, and has not been delivered."""
         self._hooks.remove()
-        owed, self._owed, self.on_arrival = self._owed, False, lambda: None
+        owed = self._owed
+        self._owed = False
+        self.on_arrival = lambda: None
         return owed
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
@@ -109,7 +111,8 @@ def must_wait(frame: FrameType | None) -> bool:
     while frame:
         if frame.f_code in _uninterrupted:
             return True
-        inner, frame = frame, frame.f_back
+        inner = frame
+        frame = frame.f_back
         if frame and (frame.f_globals.get("__name__"), frame.f_code.co_name) == _FORKING:
             # Python discards what a fork hook raises. A forked child's whole life is under this frame too.
             return inner.f_code.co_name != "_bootstrap"

@@ -53,7 +53,8 @@ class KernelProcesses:
         kernels = {}
         self._count_kills()
         for kernel_id in self._manager.list_kernel_ids():
-            known, process = self._kernels.get(kernel_id), self._process(kernel_id)
+            known = self._kernels.get(kernel_id)
+            process = self._process(kernel_id)
             pid = process.pid if process else known.pid if known else 0
             if pid and not (known and known.pid):
                 self._manager.add_restart_callback(kernel_id, functools.partial(self._died, kernel_id))
@@ -65,7 +66,8 @@ class KernelProcesses:
                 )
                 known = Managed(kernel_id, pid, self._scanned, last)
             kernels[kernel_id] = self._with_activity(known)
-        self._kernels, self._scanned = kernels, time.time()
+        self._kernels = kernels
+        self._scanned = time.time()
         return kernels
 
     def _with_activity(self, kernel: Managed) -> Managed:
@@ -73,7 +75,8 @@ class KernelProcesses:
             return replace(kernel, busy_for=0)
         if kernel.busy_for is None:
             return kernel
-        busy_for, ended = kernel.busy_for + time.time() - self._scanned, kernel.last_exit
+        busy_for = kernel.busy_for + time.time() - self._scanned
+        ended = kernel.last_exit
         if ended and ended.pid != kernel.pid and busy_for > _AT_WORK_S:
             ended = replace(ended, left_behind=True)
         return replace(kernel, busy_for=busy_for, last_exit=ended)
@@ -99,8 +102,10 @@ class KernelProcesses:
     def _died(self, kernel_id: str) -> None:
         """The restarter calls this only for a death that it did not expect, and before it tidies up."""
         with contextlib.suppress(KeyError):
-            known, process = self._kernels[kernel_id], self._process(kernel_id)
-            before, kills = self._kills[0][1], self._cgroups.oom_kills()
+            known = self._kernels[kernel_id]
+            process = self._process(kernel_id)
+            before = self._kills[0][1]
+            kills = self._cgroups.oom_kills()
             killed = None if before is None or kills is None else kills - before
             ended = Exit(known.pid, process.returncode if process else None, known.born, time.time(), killed)
             self._kernels[kernel_id] = replace(known, last_exit=ended)

@@ -71,13 +71,15 @@ class KernelService:
         )
 
     def _status(self, kernel: Managed) -> tuple[KernelStatus, Path | None]:
-        made, ended = self._records_of(kernel), kernel.last_exit
+        made = self._records_of(kernel)
+        ended = kernel.last_exit
         since = max(kernel.born - 1, ended.at if ended else 0)
         # A process may have begun and died within that second's margin.
         fresh = (folder for at, folder in reversed(made) if at >= since and not self._deaths.get(folder))
         folder = next(fresh, None)
         self._dismiss(older for at, older in made if at < since and not ended)
-        status, death = self._reader.look(folder) if folder else None, self._death(kernel)
+        status = self._reader.look(folder) if folder else None
+        death = self._death(kernel)
         if status is None and death and ended and not ended.left_behind:
             status, folder = death
         status = status or KernelStatus(kernel.pid, "not-guarded" if kernel.pid else "remote", idle=True)

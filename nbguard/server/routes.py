@@ -36,7 +36,10 @@ class Handler(APIHandler):
         quick: ThreadPoolExecutor,
         slow: ThreadPoolExecutor,
     ) -> None:
-        self.processes, self.service, self.quick, self.slow = processes, service, quick, slow
+        self.processes = processes
+        self.service = service
+        self.quick = quick
+        self.slow = slow
 
     def prepare(self, *args: Any, **kwargs: Any) -> Any:
         # Polling is no sign of life, and must not keep an idle server from being shut down.
@@ -88,7 +91,8 @@ class Card(Handler):
     @web.authenticated
     @authorized(action="read")  # type: ignore[untyped-decorator]
     async def post(self) -> None:
-        run, kernels = self.named_run(), list(self.processes.scan().values())
+        run = self.named_run()
+        kernels = list(self.processes.scan().values())
         try:
             given = (self.get_json_body() or {}).get("report")
             shown = None if given is None else Report.from_json(given)

@@ -9,7 +9,8 @@ from nbguard.model import codec
 from nbguard.model.report import Report
 from nbguard.views import markdown
 
-MIME, SCHEMA = "application/vnd.nbguard.panel+json", 1
+MIME = "application/vnd.nbguard.panel+json"
+SCHEMA = 1
 _LABELS = {
     "experiment": "Insert a cell that sets CUDA_LAUNCH_BLOCKING",
     "save": "Insert a cell that saves the model",

@@ -10,7 +10,9 @@ from nbguard.model.units import counted, duration, size
 # Each state has its own shape, so that none depends on colour.
 DOTS = {"busy": "●", "idle": "○", "stuck": "▲", "dead": "✕", "ended": "◌", UNKNOWN: "?"}
 MARKS = {"error": "✕ Error", "warning": "▲ Warning", "note": "Note", UNKNOWN: "? Unknown severity"}
-_MOST_DOTS, _MOST_GPUS, _MOST_RANKS = 32, 2, 16
+_MOST_DOTS = 32
+_MOST_GPUS = 2
+_MOST_RANKS = 16
 
 
 def verdict(report: Report) -> str:

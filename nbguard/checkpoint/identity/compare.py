@@ -113,7 +113,8 @@ class Comparison:
             self.differences.append(Difference(Aspect.ENTRY, old, new, is_read, Attribute(name), before, now))
 
     def _compare_nodes(self, old: int, new: int) -> None:
-        before, now = self._old[old], self._new[new]
+        before = self._old[old]
+        now = self._new[new]
         is_read = new in self._today.reads.nodes
         for name in {**now.attributes, **before.attributes}:
             self._compare_attribute(old, new, name, is_read and name != FUNCTION_GLOBALS)
@@ -124,7 +125,8 @@ class Comparison:
             self.differences += found
 
     def _differences_in_values(self, old: int, new: int, is_read: bool) -> list[Difference]:
-        before, now = self._old[old], self._new[new]
+        before = self._old[old]
+        now = self._new[new]
         if before.kind is Kind.FUNCTION:
             is_same = before.facts.get("code") == now.facts.get("code")
             return [] if is_same else [Difference(Aspect.CODE, old, new, is_read)]
@@ -146,7 +148,8 @@ class Comparison:
         return self._compare_sequences(old, new, is_read)
 
     def _compare_sequences(self, old: int, new: int, is_read: bool) -> list[Difference]:
-        before, now = self._old[old], self._new[new]
+        before = self._old[old]
+        now = self._new[new]
         found = [
             Difference(Aspect.ENTRY, old, new, is_read, index, *pair)
             for index, pair in enumerate(zip(before.items, now.items, strict=True))
@@ -162,7 +165,8 @@ class Comparison:
         return found
 
     def _compare_mappings(self, old: int, new: int, is_read: bool) -> list[Difference]:
-        before, now = self._old[old], self._new[new]
+        before = self._old[old]
+        now = self._new[new]
         old_keys = _canonical_keys(before)
         new_keys = _canonical_keys(now)
         has_same_keys = set(old_keys) == set(new_keys)

@@ -30,7 +30,8 @@ _LOADING = (
     "_DataLoader__multiprocessing_context",
 )
 _TRANSIENT = ("grad", "_iterator", "_IterableDataset_len_called", "_torchdynamo_wrapper_id")
-_OWN, _WHOLE = 0, 1  # the two hashes of a variable's origin
+_OWN = 0
+_WHOLE = 1  # the two hashes of a variable's origin
 
 
 class Judge:
@@ -134,7 +135,8 @@ class Judge:
         return {self._old[number].digest for number in self._saved.weights}
 
     def _judge_code(self, difference: Difference) -> None:
-        before, now = self._old[difference.old].facts, self._new[difference.new].facts
+        before = self._old[difference.old].facts
+        now = self._new[difference.new].facts
         words = f"the code of {wording.function_name(self._today.walk, difference.new)} was edited"
         if before.get("trains") and now.get("trains"):
             lines = self._saved.code.get(now["name"], []), self._today.inputs.code.get(now["name"], [])
@@ -223,7 +225,8 @@ class Judge:
                     self._add(Meaning.OTHER, f"{self._path(difference)} was edited")
 
     def _judge_entry(self, difference: Difference) -> None:
-        before, now = difference.old_value, difference.new_value
+        before = difference.old_value
+        now = difference.new_value
         name = difference.key.name if isinstance(difference.key, Attribute) else difference.key
         owner = self._today.walk.objects[difference.new]
         if self._is_incidental(difference, name):
@@ -242,7 +245,8 @@ class Judge:
             self._other_values.append(difference)
 
     def _is_incidental(self, difference: Difference, name: Value) -> bool:
-        before, now = difference.old_value, difference.new_value
+        before = difference.old_value
+        now = difference.new_value
         if isinstance(difference.key, Attribute) and name in _TRANSIENT:
             return True
         is_a_variable = self._new[difference.new].kind is Kind.SCOPE

@@ -18,14 +18,16 @@ def of_lines(before: Sequence[Line], now: Sequence[Line]) -> Iterator[Change]:
     matcher = difflib.SequenceMatcher(None, before, now, autojunk=False)
     for operation, old_start, old_end, new_start, new_end in matcher.get_opcodes():
         if operation != "equal":
-            old, new = before[old_start:old_end], now[new_start:new_end]
+            old = before[old_start:old_end]
+            new = now[new_start:new_end]
             is_dropped = {line.setting for line in old} - {line.setting for line in now} - {""}
             is_added = {line.setting for line in new} - {line.setting for line in before} - {""}
             yield Meaning.OTHER if is_dropped and is_added else Meaning.CODE, wording.edit(old, new)
 
 
 def of_loop(saved: Inputs, today: Inputs) -> Iterator[Change]:
-    before, now = saved.site, today.site
+    before = saved.site
+    now = today.site
     yield from of_lines(before.lines, now.lines)
     dropped = set(saved.objects_read) - set(today.objects_read) - set(before.assigns)
     added = set(today.objects_read) - set(saved.objects_read) - set(now.assigns)

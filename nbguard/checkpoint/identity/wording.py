@@ -59,7 +59,8 @@ def _shape(node: Node, other: Node) -> str:
 def difference(found: Difference, saved: Graph, today: Walk) -> str:
     path = path_to(today, found.new, found.key)
     if found.aspect is Aspect.SHAPE:
-        before, now = saved.nodes[found.old], today.graph.nodes[found.new]
+        before = saved.nodes[found.old]
+        now = today.graph.nodes[found.new]
         return f"{path}: {_shape(before, now)}, now {_shape(now, before)}"
     if found.new_value == ABSENT:
         return f"there is no {path}"

@@ -127,7 +127,8 @@ def _reads(statements: list[ast.stmt], assigned: set[str]) -> set[str]:
             reads |= _reads(statement.body + statement.orelse, assigned | _stores([statement.target]))
         elif isinstance(statement, (ast.While, ast.If)):
             reads |= _loads(statement.test) - assigned
-            first, second = set(assigned), set(assigned)
+            first = set(assigned)
+            second = set(assigned)
             reads |= _reads(statement.body, first) | _reads(statement.orelse, second)
             assigned |= first & second
         elif isinstance(statement, ast.With):

@@ -39,7 +39,8 @@ class Maker(abc.ABC):
 
     def _devices_of_optimizer_state(self) -> dict[int, Any]:
         """Where a weight is on another device today, its gradient and its optimizer's state follow it."""
-        start, partners = self._known.start.nodes, self._known.partners
+        start = self._known.start.nodes
+        partners = self._known.partners
         moved = {
             number: partners[number].device
             for number in self._known.pairs
@@ -70,7 +71,8 @@ class Maker(abc.ABC):
         """With all that it holds in place, for one that is about to be read or hashed."""
         if type(value) is not Ref:
             return self._known.decode(value)
-        outer, self._unfilled = self._unfilled, []
+        outer = self._unfilled
+        self._unfilled = []
         try:
             found = self.object_for(value)
             self.finish()

@@ -25,7 +25,8 @@ class _Extent(NamedTuple):
 
 
 def _extent_of(number: int, value: Any, node: Node, is_new: bool) -> _Extent | None:
-    shape, strides = node.facts["shape"], node.facts["strides"]
+    shape = node.facts["shape"]
+    strides = node.facts["strides"]
     if 0 in shape or any(stride < 0 for stride in strides):
         return None
     start = tensors.address_of(value)

@@ -62,7 +62,8 @@ class TrainerDriver(abc.ABC):
 
     def run(self, stock: Any) -> Any:
         __tracebackhide__ = True
-        keeper, context = self.keeper, self.context
+        keeper = self.keeper
+        context = self.context
         if self.has_ranks():
             keeper.refuse_ranks()
         elif self.arguments.arguments.get(self.own_argument):

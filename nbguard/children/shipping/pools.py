@@ -44,7 +44,8 @@ def _server_address() -> str:
 def stop_server() -> None:
     global _server
     with _server_lock:
-        server, _server = _server, None
+        server = _server
+        _server = None
     if server:
         server.close()
 
@@ -107,7 +108,8 @@ class PoolShipment(ProcessShipment):
             return self._view_of[definition]
 
     def _pack_new_view(self, definition: Any) -> int:
-        main, mentions = main_namespace(), mentions_of(definition)
+        main = main_namespace()
+        mentions = mentions_of(definition)
         names = {name for name in mentions.names - self._assigned if name in main}
         view = {name: main[name] for name in sorted(names)}
         key = frozenset((name, id(value)) for name, value in view.items())
@@ -119,7 +121,8 @@ class PoolShipment(ProcessShipment):
     def pack_initializer(self, initializer: Any, arguments: Any) -> int:
         with self._lock:
             if self._initializer is None:
-                main, mentions = main_namespace(), mentions_of(initializer)
+                main = main_namespace()
+                mentions = mentions_of(initializer)
                 self._assigned |= mentions.assigned
                 # It is usual to open a database there, say, under a name that the kernel uses too.
                 for name in mentions.assigned:

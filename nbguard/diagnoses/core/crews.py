@@ -10,7 +10,8 @@ from nbguard.model.children import Crew, Helper
 from nbguard.model.evidence import Evidence
 
 BROKEN = ("BrokenProcessPool", "TerminatedWorkerError")
-_FAILED_STARTS, _MOST_FAILED_STARTS = 6, 48
+_FAILED_STARTS = 6
+_MOST_FAILED_STARTS = 48
 _SETTLE_S = 0.3  # for a message that was already on its way
 
 

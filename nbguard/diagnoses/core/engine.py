@@ -29,7 +29,8 @@ def _logged(name: str, step: str, call: Callable[[], Any], fallback: Any) -> Any
 
 def diagnose(evidence: Evidence, attempt: Attempt = _logged) -> tuple[Finding, ...]:
     """At most one finding for each code, the root cause first."""
-    explain, found = functools.partial(_explain, attempt), []
+    explain = functools.partial(_explain, attempt)
+    found = []
     if not (evidence.ending or evidence.freeze):  # else all but that is out of date
         found = root_failures(evidence, explain, order)
         for name, watch in _distinct("watch"):

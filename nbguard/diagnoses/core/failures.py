@@ -79,7 +79,8 @@ class Failure:
 
 def cell_waits_for(loader: Loader, evidence: Evidence) -> bool:
     """Itself, or through a background thread that it is blocked on."""
-    wait, kernel = loader.wait, evidence.kernel
+    wait = loader.wait
+    kernel = evidence.kernel
     if wait is None or wait.by_cell:
         return wait is not None
     others = tuple(thread for thread in kernel.threads if not waits.at_result_queue(thread.frames))

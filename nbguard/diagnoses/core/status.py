@@ -80,7 +80,8 @@ def exception_words(error: Error) -> str:
 
 
 def memory_figures(evidence: Evidence, findings: tuple[Finding, ...]) -> tuple[int, ...]:
-    gauge, at_issue = evidence.host.gauge("memory"), any(each.code == "out-of-memory" for each in findings)
+    gauge = evidence.host.gauge("memory")
+    at_issue = any(each.code == "out-of-memory" for each in findings)
     return (gauge.used, gauge.limit) if gauge and (at_issue or gauge.used >= _TIGHT * gauge.limit) else ()
 
 

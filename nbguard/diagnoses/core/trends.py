@@ -8,9 +8,12 @@ from dataclasses import dataclass
 from nbguard.model.evidence import Gauge, Loader
 from nbguard.model.units import counted, duration, size
 
-_FEWEST_BATCHES, _FEWEST_READINGS = 20, 5
-_LATELY_S, _LATELY_BATCHES = 5.0, 8
-_TIME_TO_ACT_S, _EARLY_SHARE = 60.0, 0.3
+_FEWEST_BATCHES = 20
+_FEWEST_READINGS = 5
+_LATELY_S = 5.0
+_LATELY_BATCHES = 8
+_TIME_TO_ACT_S = 60.0
+_EARLY_SHARE = 0.3
 _PARTS = 4  # of the recent history; each must show growth
 # The share of the limit that must be in use: when this epoch is enough to reach the limit, and
 # when growth has merely gone on from one epoch to the next, or with no end in sight.
@@ -40,7 +43,8 @@ def forecast(gauge: Gauge, loader: Loader | None, early: bool = False) -> Foreca
     if loader is None or not gauge.ours or len(history) < _FEWEST_READINGS:
         return None
     marks = [history[(len(history) - 1) * part // _PARTS] for part in range(_PARTS + 1)]
-    first, last = marks[0], marks[-1]
+    first = marks[0]
+    last = marks[-1]
     steps = [(b.used - a.used, b.batches - a.batches) for a, b in itertools.pairwise(marks)]
     if last.batches - first.batches < _FEWEST_BATCHES or any(min(step) <= 0 for step in steps):
         return None

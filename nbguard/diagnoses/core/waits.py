@@ -13,7 +13,9 @@ from nbguard.model.process import Process
 
 Kind = Literal["lock", "pipe", "child", "sleep", "socket", "disk", "person", "running", "unknown"]
 BLOCKING = ("lock", "pipe", "child")
-BLOCKED_S, BUSY_S, TIMES_USUAL = 10.0, 60.0, 5  # before a wait is a warning
+BLOCKED_S = 10.0
+BUSY_S = 60.0
+TIMES_USUAL = 5  # before a wait is a warning
 _RECENT_S = 2.0  # a process that was active this recently may be about to release something
 
 LAUNCHERS = (

@@ -71,7 +71,8 @@ def sentence(evidence: Evidence) -> str:
     if where is None or not (own := own_frame(frames) or (frames and frames[-1])):
         return ""
     doing = _activity(where, evidence)
-    doing, length = doing[0].upper() + doing[1:], duration(where.seconds)
+    doing = doing[0].upper() + doing[1:]
+    length = duration(where.seconds)
     call = _library_call(frames)
     there = own.quoted + (call.removeprefix(",") if own.quoted.endswith(":") else call)
     if where.loop:

@@ -10,7 +10,8 @@ class Reach:
     """The guard's own thread and, if that is the main one, the threads that are started under it."""
 
     def __init__(self) -> None:
-        self._own, self._older = threading.current_thread(), weakref.WeakSet(threading.enumerate())
+        self._own = threading.current_thread()
+        self._older = weakref.WeakSet(threading.enumerate())
 
     @property
     def here(self) -> bool:

@@ -87,7 +87,8 @@ def rebuild(state: dict[str, Any], pool: Pool, workers: int) -> None:
     state.update(_workers_done_event=context.Event(), _workers=[], _index_queues=[])
     if recipe.pin:
         state.update(_data_queue=queue.Queue(), _pin_memory_thread_done_event=threading.Event())
-    earlier, context.recipes = context.recipes, []
+    earlier = context.recipes
+    context.recipes = []
     pool.renew()
     for target, options in earlier[:workers]:
         tasks = context.Queue()
@@ -118,7 +119,8 @@ def _reopen_books(state: dict[str, Any], workers: int) -> None:
         books[task] = (worker % workers, *arrived)
     # torch asserts that no more than this product is on order.
     state["_prefetch_factor"] = -(-state["_prefetch_factor"] * state["_num_workers"] // workers)
-    state["_num_workers"], state["_workers_status"] = workers, [True] * workers
+    state["_num_workers"] = workers
+    state["_workers_status"] = [True] * workers
     state["_worker_queue_idx_cycle"] = itertools.cycle(
         [(state["_send_idx"] + n) % workers for n in range(workers)]
     )

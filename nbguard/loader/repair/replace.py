@@ -27,7 +27,10 @@ _VERDICT_S = 4.0  # how long the loop waits for the watchdog to rule on a death
 
 class Replacer:
     def __init__(self, track: Track, pool: Pool, state: dict[str, Any], key: int) -> None:
-        self.track, self.pool, self._state, self._key = track, pool, state, key
+        self.track = track
+        self.pool = pool
+        self._state = state
+        self._key = key
         self.automatic = False
         self.due = False  # the workers are to be replaced, or are being
         self._reading = self._resumed = False
@@ -50,7 +53,9 @@ class Replacer:
     def order(self, room: tuple[int, int] | None) -> None:
         """In the watchdog's thread."""
         self.track.room = room or self.track.room
-        members, old, begun = list(self.pool.members), dict(self._state), threading.Event()
+        members = list(self.pool.members)
+        old = dict(self._state)
+        begun = threading.Event()
 
         def clear_the_way() -> None:
             begun.wait()
@@ -95,7 +100,9 @@ class Replacer:
         return self.due
 
     def _replace_workers(self) -> None:
-        state, pool, track = self._state, self.pool, self.track
+        state = self._state
+        pool = self.pool
+        track = self.track
         track.replacements += 1  # here and below, which begins a new wait
         if self._waker:
             self._waker.join(5)
@@ -113,12 +120,14 @@ class Replacer:
         for _ in range(max(1, limit - (len(books) - len(self._backlog)))):
             self._release_one()
         track.replacements += 1
-        self._resumed, self.due = pool.resuming, False
+        self._resumed = pool.resuming
+        self.due = False
 
     def _release_one(self) -> bool:
         if not self._backlog:
             return False
-        task, state = self._backlog.popleft(), self._state
+        task = self._backlog.popleft()
+        state = self._state
         state["_index_queues"][state["_task_info"][task][0]].put((task, self.pool.indices[task]))
         return True
 
@@ -132,7 +141,8 @@ class Replacer:
 
     def _loaded_here(self, answer: tuple[int, Any]) -> tuple[int, Any]:
         task, wrapper = answer
-        state, samples = self._state, self.pool.samples(task)
+        state = self._state
+        samples = self.pool.samples(task)
         if self.pool.resuming:  # of the epoch before
             return answer
         lost = LostBatch(state["_task_info"][task][0], task, samples, *getattr(wrapper, UNSENT))

@@ -22,7 +22,8 @@ from nbguard.loader.track import Track
 from nbguard.loader.worker_handle import WorkerHandle
 from nbguard.model.report import Finding
 
-_JOIN_S, _GRACE_S = 2.0, 0.5
+_JOIN_S = 2.0
+_GRACE_S = 0.5
 _EXIT_S = 5.0  # for a failed worker to unload torch and exit
 _SIGNS_OF_DEATH = (
     "ConnectionResetError",
