@@ -180,7 +180,7 @@ def _parser() -> argparse.ArgumentParser:
     saved.add_argument("action", nargs="?", choices=["delete"])
     saved.add_argument("name", nargs="?", metavar="RUN")
     saved.add_argument("--checkpoint-dir", default=store.DEFAULT_FOLDER, metavar="PATH")
-    add("doctor", examine, "check the set-up, and say what mends it")
+    add("doctor", examine, "check the set-up, and say how to fix each problem")
     add("enable", functools.partial(switch, True), "guard every cell of your future kernels")
     add("disable", functools.partial(switch, False), "undo enable")
     return parser

@@ -35,7 +35,7 @@ def impatient(kernel):
     """A block is a warning, and the search for a sample gives up, after 3 s."""
     kernel.ok("""
         from unittest import mock
-        _short = ["diagnoses.core.waits.BLOCKED_S", "culprit.child.FORK_DEADLINE_S"]
+        _short = ["patterns.waits.BLOCKED_S", "culprit.child.FORK_DEADLINE_S"]
         _short = [mock.patch(f"nbguard.{name}", 3) for name in _short]
         [each.start() for each in _short];
     """)

@@ -214,7 +214,7 @@ class Kernel:
     def ask(self, command):
         """As the sidebar does."""
         (folder,) = self.records
-        return mailbox.send(folder, Record(folder).pulse[layout.RUN], command)
+        return mailbox.send(folder, Record(folder).counters[layout.RUN], command)
 
     def restart(self, now=False):
         """As a front end does it. Gives the cell that loads nbguard in the new kernel."""

@@ -13,11 +13,11 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from nbguard.culprit import child, search
-from nbguard.diagnoses.bad_values import kinds_in
 from nbguard.loader.launch import Wiring
 from nbguard.loader.slots import Slots
 from nbguard.loader.tap import Tap
 from nbguard.loader.variables import Variable
+from nbguard.patterns.bad_values import kinds_in
 
 ASSERTS = {"label": "Assertion `t >= 0 && t < n_classes` failed.", "index": "srcIndex < srcSelectDimSize"}
 PAD_AND_SPECIALS = [(0, 1, 2), (1, 0, 2), (0, 2, 3)]  # padding, first and last token

@@ -5,9 +5,10 @@ from __future__ import annotations
 from dataclasses import replace
 
 from nbguard.actions.action import Action, Findings
-from nbguard.diagnoses.core.diagnosis import Trait, has, order
+from nbguard.diagnoses.core.diagnosis import has, order
 from nbguard.model.evidence import Evidence
 from nbguard.model.report import Report, State
+from nbguard.model.traits import Trait
 
 _LEAVING_S = 30.0  # torch gives each stuck worker 5 s to end
 

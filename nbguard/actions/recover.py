@@ -8,13 +8,14 @@ from dataclasses import replace
 from nbguard.actions import recovery_policy as policy
 from nbguard.actions.action import Action, Findings, Handler
 from nbguard.actions.recovery_policy import Recovery
-from nbguard.diagnoses.core.diagnosis import Trait, has, order
+from nbguard.diagnoses.core.diagnosis import has, order
 from nbguard.diagnoses.core.engine import diagnose
 from nbguard.loader.repair import teardown
 from nbguard.loader.repair.replace import Replacer
 from nbguard.loader.track import Track
 from nbguard.model.evidence import Evidence, Loader
 from nbguard.model.report import Finding, Report, State
+from nbguard.model.traits import Trait
 from nbguard.run.scene import Scene
 
 _KEPT = 200
@@ -75,7 +76,7 @@ class Recover(Action):
                 why = policy.NOT_RESUMABLE
                 dead = [f for f in findings if f.loader == loader.key and has(f, Trait.TAINTS)]
                 findings = tuple(policy.given_up(f, why) if f in dead else f for f in findings)
-            elif own and (replacer or loader.iterable or track.key in self._tap.repairs.mended):
+            elif own and (replacer or loader.iterable or track.key in self._tap.repairs.recovered):
                 kept = [] if final else self._act(own[0], loader, track, replacer, evidence)
                 harmless = (
                     not final

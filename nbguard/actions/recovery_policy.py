@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from nbguard.diagnoses.core import waits
-from nbguard.diagnoses.core.diagnosis import Trait, has
+from nbguard.diagnoses.core.diagnosis import has
 from nbguard.model.evidence import Loader
 from nbguard.model.report import Finding, State
+from nbguard.model.traits import Trait
 from nbguard.model.units import counted
+from nbguard.patterns import waits
 
 TRIES = 3  # for one sample, in one epoch
 TRIES_WITHOUT_PROGRESS = 8
@@ -31,7 +31,7 @@ class Recovery:
 
     @property
     def line(self) -> str:
-        what = re.split(r", so |: the loop has waited|, and nothing shows", self.finding.title)[0]
+        what = self.finding.event or self.finding.title
         did = "Replaced the workers" if self.replaced else "Loaded that batch in the kernel"
         if self.room:
             did = (
@@ -45,8 +45,8 @@ class Recovery:
 def concerns(finding: Finding, loader: Loader) -> bool:
     """A worker's own failure, as opposed to an exception from the dataset or a forecast."""
     failed = loader.lost or finding.code == "worker-stuck" or any(worker.death for worker in loader.workers)
-    mendable = finding.alarm and has(finding, Trait.RECOVERABLE) and finding.worker is not None
-    return bool(mendable and failed and loader.error is None and not loader.failed_to_start)
+    is_recoverable = finding.alarm and has(finding, Trait.RECOVERABLE) and finding.worker is not None
+    return bool(is_recoverable and failed and loader.error is None and not loader.failed_to_start)
 
 
 def is_premature(finding: Finding, loader: Loader, timeout: float | None) -> bool:
@@ -54,9 +54,9 @@ def is_premature(finding: Finding, loader: Loader, timeout: float | None) -> boo
     worker = next((each for each in loader.workers if each.id == finding.worker), None)
     if finding.stop != "timeout" or worker is None or worker.process.stopped:
         return False
-    return worker.task_for < (
-        waits.BUSY_S if worker.phase in ("starting", "unknown") else (timeout or 0) * 0.9
-    )
+    if worker.phase in ("starting", "unknown"):
+        return worker.task_for < waits.BUSY_S
+    return worker.task_for < (timeout or 0) * 0.9
 
 
 def smaller(room: Room) -> Room | None:
@@ -95,16 +95,18 @@ def with_notes(
     yield from (finding for finding in findings if finding.code not in counts)
     for code, count in counts.items():
         listed = [each for each in recoveries if each.finding.code == code][-_MOST_LISTED:]
-        lines = [f"{counted(count - len(listed), 'earlier one')} not listed"] * (count > len(listed))
+        lines = []
+        if count > len(listed):
+            lines.append(f"{counted(count - len(listed), 'earlier one')} not listed")
         lines += [each.line for each in listed]
         if alarm := next((finding for finding in findings if finding.code == code and finding.alarm), None):
             yield replace(alarm, evidence=(*alarm.evidence, *(f"Earlier: {line}" for line in lines)))
         elif listed:
             last = listed[-1].finding
             # The sample did load in the end, so there is no need to leave it out.
-            fixes = [fix for fix in last.fixes if "a Subset" not in fix.summary]
+            fixes = [fix for fix in last.fixes if fix.kind != "leave-out"]
             # A deadlock that comes back with each fork is cured by spawn, which is the user's choice to make.
-            fixes.sort(key=lambda fix: not (count > 1 and '"spawn"' in fix.summary))
+            fixes.sort(key=lambda fix: not (count > 1 and fix.kind == "spawn"))
             title = (
                 f"Recovered {'once' if count == 1 else f'{count:,} times'}, and every sample still arrives"
             )

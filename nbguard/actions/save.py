@@ -29,13 +29,13 @@ class OfferSave(Action):
     def conclude(self, report: Report, error: BaseException | None) -> Report:
         scene = self.scene
         if scene.tap.delivered > _A_PEEK:  # so the notebook has moved on from any earlier stop
-            current.stranded = current.Stranded()
+            current.local_models = current.LocalModels()
         root, *rest = report.findings or (None,)
         offered = root is not None and (report.alarms or report.state == "stopped")
         if not (error and scene.context.cell and (offered or scene.tap.steps)) or current.context_killed_by:
             return report
         # The next error replaces the traceback, which is all that holds a function's variables.
-        if not note_stranded(scene.context.namespace, user_frames(error), hold=bool(offered)):
+        if not note_local_models(scene.context.namespace, user_frames(error), hold=bool(offered)):
             return report
         if root is None or not offered:
             return replace(report, can_save=True)
@@ -46,7 +46,7 @@ class OfferSave(Action):
         )
 
 
-def note_stranded(namespace: dict[str, Any], frames: Sequence[FrameType], hold: bool) -> bool:
+def note_local_models(namespace: dict[str, Any], frames: Sequence[FrameType], hold: bool) -> bool:
     """Note what only an error's frames can reach. Gives whether there is anything at all to save."""
     names = list(variables(namespace, frames))
     local = stateful(nested(each for each in reversed(names) if each.local))
@@ -57,12 +57,13 @@ def note_stranded(namespace: dict[str, Any], frames: Sequence[FrameType], hold: 
     taken = {node.path for node in named.values()}
     found: dict[str, Any] = {}
     for node in (node for key, node in local.items() if key not in named and key not in layers):
-        free = (node.path + f" ({count})" * (count > 1) for count in itertools.count(1))
+        free = itertools.chain([node.path], (f"{node.path} ({count})" for count in itertools.count(2)))
         found[next(name for name in free if name not in found and name not in taken)] = node.value
     if found:
         references = {name: weakref.ref(value) for name, value in found.items()}
         earlier = frozenset(id(namespace[name]) for name in outdated if name in namespace)
-        current.stranded = current.Stranded(references, earlier, list(found.values()) * hold)
+        held = list(found.values()) if hold else []
+        current.local_models = current.LocalModels(references, earlier, held)
     return bool(local or named)
 
 

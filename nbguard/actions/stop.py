@@ -10,11 +10,12 @@ from types import FrameType
 from nbguard.actions.action import Action, Findings, Handler
 from nbguard.actions.stopper import Stopper
 from nbguard.children.ending import awaited_processes, end_children, end_processes
-from nbguard.diagnoses.core.diagnosis import Trait, has, order
-from nbguard.diagnoses.core.waits import is_blocked
+from nbguard.diagnoses.core.diagnosis import has, order
 from nbguard.model.evidence import Evidence
 from nbguard.model.report import Finding, Report, State
+from nbguard.model.traits import Trait
 from nbguard.model.units import duration
+from nbguard.patterns.waits import is_blocked
 from nbguard.run.scene import Scene
 
 _FIRE_EVERY_S = 1.0
@@ -28,11 +29,13 @@ def _beyond_reach(evidence: Evidence, finding: Finding) -> list[int]:
     script = evidence.script
     stuck = finding.code == "worker-stuck" and finding.loader is None
     pids = [process.pid for process in script.processes] if script and script.own_terminal else []
-    crews = [crew for crew in evidence.crews if stuck and crew.awaited and crew.kind == "executor"]
+    groups = [
+        group for group in evidence.worker_groups if stuck and group.awaited and group.kind == "executor"
+    ]
     return pids + [
         each.process.pid
-        for crew in crews
-        for each in crew.helpers
+        for group in groups
+        for each in group.workers
         if not each.death and is_blocked(each.process)
     ]
 
@@ -106,7 +109,9 @@ class Stop(Action):
             fire("Stopped at your request.", next(iter(report.alarms), None), None)
         elif self._reason and not options.observe:
             polls = (
-                has(self._reason, Trait.POLLS) or evidence.script or any(c.awaited for c in evidence.crews)
+                has(self._reason, Trait.POLLS)
+                or evidence.script
+                or any(c.awaited for c in evidence.worker_groups)
             )
             fire("", self._reason, None if polls else self._position)
         # Whatever is off may be what times a wait for a batch.

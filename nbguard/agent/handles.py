@@ -122,7 +122,11 @@ class HandleWatch:
 
 def _among(node: Node) -> str:
     held: Any = node.parent.value if node.parent else None
-    items = held.values() if type(held) is dict else held if type(held) in (list, tuple) else ()
+    items: Any = ()
+    if type(held) is dict:
+        items = held.values()
+    elif type(held) in (list, tuple):
+        items = held
     return type(held).__name__ if items and all(type(item) is type(node.value) for item in items) else ""
 
 

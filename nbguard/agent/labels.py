@@ -33,9 +33,10 @@ def label(item: Any, room: int = _LONGEST) -> str:
     if kind in (tuple, list, dict) and room == _LONGEST:
         parts = itertools.islice(item.values() if kind is dict else item, _MOST_PARTS)
         share = room // min(_MOST_PARTS, len(item) + 0.5) - 4
-        return (
-            f"({', '.join([label(part, int(share)) for part in parts] + ['…'] * (len(item) > _MOST_PARTS))})"
-        )
+        labels = [label(part, int(share)) for part in parts]
+        if len(item) > _MOST_PARTS:
+            labels.append("…")
+        return f"({', '.join(labels)})"
     package = str(kind.__module__).partition(".")[0]
     if package == "pathlib" or (package == "numpy" and kind.__name__ == "str_"):
         return label(str(item), room)

@@ -25,7 +25,9 @@ def _family(cls: type) -> str:
         return "a number"
     if issubclass(cls, (dict, collections.UserDict)):
         return "a dict"
-    return "list" if issubclass(cls, (list, tuple)) else "None" if cls is type(None) else f"a {cls.__name__}"
+    if issubclass(cls, (list, tuple)):
+        return "list"
+    return "None" if cls is type(None) else f"a {cls.__name__}"
 
 
 def parts(value: Any, path: str = "sample", depth: int = _DEPTH) -> Iterator[tuple[str, Form, Any]]:

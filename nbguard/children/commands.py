@@ -83,7 +83,7 @@ class Commands:
     def remove(self) -> None:
         self._hooks.remove()
 
-    def sweep(self) -> None:
+    def note_ended(self) -> None:
         """For those in the background, which nobody waits for."""
         for command in list(self._running.values()):
             if (child := command.child()) is None:

@@ -12,7 +12,7 @@ import psutil
 
 from nbguard.agent.facts import frames_from
 from nbguard.agent.objects import attributes, is_a, walk
-from nbguard.diagnoses.core.waits import LAUNCHERS
+from nbguard.patterns.waits import LAUNCHERS
 from nbguard.probes.processes import family
 from nbguard.probes.sources import origin_of
 from nbguard.record import reading

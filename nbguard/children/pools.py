@@ -12,7 +12,7 @@ from typing import Any
 
 from nbguard.agent import libraries
 from nbguard.children.awaited import Awaited
-from nbguard.model.children import CrewKind
+from nbguard.model.children import GroupKind
 
 _MOST_PENDING = 1024  # of an executor's futures, to look among for those that are awaited
 _PIPES = ("multiprocessing.connection", "multiprocess.connection", "selectors")
@@ -21,7 +21,7 @@ _HANDLERS = (libraries.POOL_WORKER_HANDLER, libraries.POOL_TASK_HANDLER, librari
 
 @dataclass
 class RunningPool:
-    kind: CrewKind
+    kind: GroupKind
     queue: Any  # of tasks
     jobs: dict[int, Any]  # results or work items that are not yet complete
     processes: list[Any]

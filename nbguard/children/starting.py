@@ -16,8 +16,8 @@ from typing import Any
 from nbguard.agent import libraries, tasks
 from nbguard.agent.cell_globals import main_namespace
 from nbguard.agent.labels import name_of
-from nbguard.children import helpers, traps
-from nbguard.children.helpers import HelperHandle
+from nbguard.children import handles, traps
+from nbguard.children.handles import ChildHandle
 from nbguard.children.shipping.shipper import Shipper
 from nbguard.hooks import registry
 from nbguard.hooks.installer import Installer
@@ -30,7 +30,7 @@ from nbguard.record.slot import Slot
 _LOCKS = type(threading.Lock()), type(threading.RLock())
 _SIGKILL = 9  # Windows has no name for it
 _SIGTERM = 15
-_SWEEP_EVERY_S = 0.02
+_LOOK_EVERY_S = 0.02
 _BRIEF_S = 1.0
 _BRIEF_TRIALS = 4  # a guard of its own costs a child some 15 ms, which only such trials notice
 _MOST_VARIABLES = 1000  # at each end of the namespace, so that a start costs the same however many there are
@@ -53,7 +53,7 @@ def _is_launched(process: Any) -> bool:
 
 def _runs_the_users_work(process: Any, package: str, caller: str) -> bool:
     """A library's own processes, a DataLoader's among them, are that library's business."""
-    if helpers.kind_of(process) != "process" or origin_of(caller) == "user":
+    if handles.kind_of(process) != "process" or origin_of(caller) == "user":
         return True
     return _is_launched(process) and _start_method(process, package) == "fork"
 
@@ -82,8 +82,8 @@ class Starter:
         self._shipper = shipper
         self._is_guarded = is_guarded
         self._pid = os.getpid()
-        self._swept_at = 0.0
-        self._trials: collections.deque[tuple[float, HelperHandle]] = collections.deque(maxlen=16)
+        self._looked_at = 0.0
+        self._trials: collections.deque[tuple[float, ChildHandle]] = collections.deque(maxlen=16)
         self._spare: Slot | None = None
         self._hooks = Installer()
 
@@ -104,7 +104,7 @@ class Starter:
 
     def _tell_workers(self, is_guarded: bool) -> None:
         if self._is_guarded:
-            for handle in list(helpers.living.values()):
+            for handle in list(handles.living.values()):
                 handle.set_guarded(is_guarded)
 
     def _wrap_start(self, stock: Any) -> Any:
@@ -125,27 +125,27 @@ class Starter:
         brief = (not handle.died and handle.ended_at - began < _BRIEF_S for began, handle in ended)
         return len(ended) >= _BRIEF_TRIALS and all(brief)
 
-    def _sweep(self) -> None:
-        if time.monotonic() - self._swept_at > _SWEEP_EVERY_S:
-            self._swept_at = time.monotonic()
-            helpers.sweep()
+    def _note_ended(self) -> None:
+        if time.monotonic() - self._looked_at > _LOOK_EVERY_S:
+            self._looked_at = time.monotonic()
+            handles.note_ended()
 
     def _prepare_for_the_next(self) -> None:
         """While this trial runs, so that the cell does not wait for it."""
-        self._sweep()
-        if self._hooks and not self._spare and len(helpers.living) < helpers.MOST_EQUIPPED:
+        self._note_ended()
+        if self._hooks and not self._spare and len(handles.living) < handles.MOST_EQUIPPED:
             self._spare = self._new_slot()
 
     def _equip(self, process: Any, package: str, undo: contextlib.ExitStack) -> None:
         if process._popen is not None or "run" in vars(process):
             return
-        kind = helpers.kind_of(process)
+        kind = handles.kind_of(process)
         method = _start_method(process, package)
         if brief := kind == "process" and method == "fork" and self._trials_are_brief():
             undo.callback(traps.set_next_grace, 0)
             traps.set_next_grace(_BRIEF_S)
         else:
-            self._sweep()
+            self._note_ended()
         pooled = kind != "process"
         queue = process._args[0] if pooled else None
         # joblib and multiprocess send definitions themselves.
@@ -154,11 +154,11 @@ class Starter:
                 self._shipper.ship_to_pool(queue)
             else:
                 undo.enter_context(self._shipper.shipping_to_a_process())
-        if len(helpers.living) >= helpers.MOST_KNOWN:
+        if len(handles.living) >= handles.MOST_KNOWN:
             return
         slot = self._spare
         self._spare = None
-        slot = slot or (self._new_slot() if len(helpers.living) < helpers.MOST_EQUIPPED else None)
+        slot = slot or (self._new_slot() if len(handles.living) < handles.MOST_EQUIPPED else None)
         function = process._args[0] if _is_launched(process) else vars(process).get("_target")
         target = "" if pooled else name_of(function or type(process))
         variables = _oldest_and_newest_variables()
@@ -169,10 +169,10 @@ class Starter:
             if process._popen is None:  # it failed to start
                 return slot.remove() if slot else None
             with optional("Enrolling a process"):
-                handle = HelperHandle(process, kind, queue, slot)
+                handle = ChildHandle(process, kind, queue, slot)
                 handle.target = target
                 handle.held_locks = held
-                helpers.living[handle.pid] = handle
+                handles.living[handle.pid] = handle
                 handle.channels.update(channels)
                 if not pooled:
                     self._trials.append((time.monotonic(), handle))
@@ -203,7 +203,7 @@ def _wrap_end(stock: Any, number: int) -> Any:
     def end(process: Any) -> None:
         __tracebackhide__ = True
         with optional("Noting that a process is ended on purpose"):
-            handle = helpers.living[process._popen.pid]
+            handle = handles.living[process._popen.pid]
             handle.sent = number
             handle.dismiss()
         stock(process)

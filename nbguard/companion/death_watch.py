@@ -90,20 +90,20 @@ def _outlives_a_pause(kernel: int, ending: int | None) -> bool:
     return _lives(kernel)
 
 
-def _watch_for_freezes(kernel: int, ending: int | None, pulse: memoryview) -> None:
+def _watch_for_freezes(kernel: int, ending: int | None, counters: memoryview) -> None:
     """Until it dies. A frozen kernel gets restarted, so have it write its stacks while it still can."""
     still = beat = 0
     before: dict[int, float] = {}
     while _outlives_a_pause(kernel, ending):
-        in_a_cell = pulse[layout.RUNNING] or pulse[layout.RECORDING]
-        silent = pulse[layout.HEARTBEAT] == beat and in_a_cell
-        beat = pulse[layout.HEARTBEAT]
+        in_a_cell = counters[layout.RUNNING] or counters[layout.RECORDING]
+        silent = counters[layout.HEARTBEAT] == beat and in_a_cell
+        beat = counters[layout.HEARTBEAT]
         cpu = _cpu_by_thread(kernel) if silent else {}
         idle = all(used - before.get(thread, used) < _IDLE_S for thread, used in cpu.items())
         still = still + 1 if silent and idle and proc.stat(kernel).state == "S" else 0
         before = cpu
-        if still == _STILL_LOOKS and (number := pulse[layout.STACK_SIGNAL]):
-            signal_through(kernel, pulse[layout.WATCHDOG_THREAD], number)
+        if still == _STILL_LOOKS and (number := counters[layout.STACK_SIGNAL]):
+            signal_through(kernel, counters[layout.WATCHDOG_THREAD], number)
 
 
 def _cpu_by_thread(pid: int) -> dict[int, float]:

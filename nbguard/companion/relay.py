@@ -79,7 +79,10 @@ class StderrRelay:
         while self.companion:
             began = time.monotonic()
             self._keep_running(self.companion)
-            self._failures = (self._failures + 1) * (time.monotonic() - began < _LASTING_S)
+            if time.monotonic() - began < _LASTING_S:
+                self._failures += 1
+            else:
+                self._failures = 0
             asked = self._restoring
             self._restoring = False
             # On Windows, the pause lets a kernel that is shutting down see that it has no child left.
@@ -88,7 +91,8 @@ class StderrRelay:
             with contextlib.suppress(OSError):
                 self._ring.restore()
             self._launch()
-            self.replaced += bool(self.companion) and not asked
+            if self.companion and not asked:
+                self.replaced += 1
         self.has_companion = False
         terminal = main.sink(self._terminal)
         former = main.sink(self._former)

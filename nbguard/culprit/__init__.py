@@ -6,6 +6,6 @@ argument   on a CPU, the tensor that the failing call was given
 child      a disposable process, cut off from the kernel's connections, which runs
 samples    fetching samples again, and either
 matching   on a CPU: which part of which batch is that argument (`alignment`), or
-scan       on a GPU: each part against each bound, for
+bounds_check  on a GPU: each part against each bound, for
 judge      which part feeds which layer, and so which sample broke it
 """

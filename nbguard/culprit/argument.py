@@ -73,7 +73,11 @@ def _of_a_functional(
         size = given.shape[min(1, given.dim() - 1)]
         # Without a graph, as in validation, it is named only if the code uses no other of that width.
         alike = [layer for layer in heads(used) if layer.width == size]
-        head = maker_of(given, size, layers) if given.grad_fn else alike[0] if len(alike) == 1 else None
+        head = None
+        if given.grad_fn:
+            head = maker_of(given, size, layers)
+        elif len(alike) == 1:
+            head = alike[0]
         name, recipe = (head.name, head.recipe) if head else ("", "")
         return _readable(Bound(kind, size, name, (names.get("ignore_index", -100),), recipe), names["target"])
     if "target" in message:

@@ -70,8 +70,10 @@ def live_bounds(
         any(is_a(layer.module, "torch", "BCELoss") for layer in layers) or "binary_cross_entropy(" in source
     )
     if "probability" in kinds and (said or binary):
-        bounds += [Bound("probability", layer=LOSS_TARGET)] * ("input" not in said)
-        bounds += [Bound("probability", layer=LOSS_INPUT)] * ("target" not in said)
+        if "input" not in said:
+            bounds.append(Bound("probability", layer=LOSS_TARGET))
+        if "target" not in said:
+            bounds.append(Bound("probability", layer=LOSS_INPUT))
     return sorted(bounds, key=lambda bound: not bound.suspect)[:_MOST]
 
 

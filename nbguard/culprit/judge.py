@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 from nbguard.culprit.blame import RANDOM, Blame, is_named_for
 from nbguard.culprit.bounds import Bound
-from nbguard.culprit.scan import Fit, Scanned
+from nbguard.culprit.bounds_check import Checked, Fit
 
 _AS_CLOSE = 0.05  # two bounds that a part fills within this share of each other suit it equally
 _RARE = 0.05  # of the samples
@@ -25,12 +25,12 @@ class Pairing:
 
     part: str
     bound: Bound
-    fits: list[tuple[Scanned, Fit]] = field(default_factory=list)
+    fits: list[tuple[Checked, Fit]] = field(default_factory=list)
     routine: set[str] = field(default_factory=set)  # bad values that the loop must be dealing with
 
     @property
-    def offences(self) -> list[tuple[Scanned, Fit]]:
-        return [(scanned, fit) for scanned, fit in self.fits if fit.values.keys() - self.routine]
+    def offences(self) -> list[tuple[Checked, Fit]]:
+        return [(checked, fit) for checked, fit in self.fits if fit.values.keys() - self.routine]
 
     @property
     def clean(self) -> bool:
@@ -59,16 +59,16 @@ class Pairing:
 
     def find_routine(self, many_passed: bool) -> None:
         """Padding that the loop masks, say. It is in most samples, or would have failed long before."""
-        batches = len({scanned.batch for scanned, _ in self.fits})
+        batches = len({checked.batch for checked, _ in self.fits})
         samples: dict[str, list[int]] = collections.defaultdict(list)
-        for scanned, fit in self.fits:
+        for checked, fit in self.fits:
             for value in fit.values:
-                samples[value].append(scanned.batch)
+                samples[value].append(checked.batch)
         usual = {value for value, seen in samples.items() if len(seen) > max(2, len(self.fits) / 2)}
         self.routine = usual if len(usual) == 1 < len(samples) else set()
         if many_passed and batches >= 4:
             self.routine |= {value for value, seen in samples.items() if len(set(seen)) > batches / 2}
-            if len({scanned.batch for scanned, _ in self.offences}) > batches / 2:
+            if len({checked.batch for checked, _ in self.offences}) > batches / 2:
                 self.routine = set(samples)
 
     @property
@@ -77,12 +77,12 @@ class Pairing:
         return self.bound.suspect and bool(self.offences) and self.share_bad <= limit
 
 
-def _pairings(results: list[Scanned], bounds: list[Bound], many_passed: bool) -> list[Pairing]:
+def _pairings(results: list[Checked], bounds: list[Bound], many_passed: bool) -> list[Pairing]:
     found: dict[tuple[str, int], Pairing] = {}
-    for scanned in results:
-        for fit in scanned.fits:
+    for checked in results:
+        for fit in checked.fits:
             found.setdefault((fit.part, fit.bound), Pairing(fit.part, bounds[fit.bound])).fits.append(
-                (scanned, fit)
+                (checked, fit)
             )
     for pairing in found.values():
         pairing.find_routine(many_passed)
@@ -118,7 +118,7 @@ def _weigh(suspect: Pairing, pairings: list[Pairing]) -> bool | None:
     return suspect.rare or (not others and not suspect.sprawls) or (named and suspect.scalar)
 
 
-def blame(results: list[Scanned], bounds: list[Bound], many_passed: bool) -> Blame | None:
+def blame(results: list[Checked], bounds: list[Bound], many_passed: bool) -> Blame | None:
     pairings = _pairings(results, bounds, many_passed)
     best: dict[str, Pairing] = {}
     # A part that breaks several bounds is meant for the one that it breaks least.
@@ -130,20 +130,22 @@ def blame(results: list[Scanned], bounds: list[Bound], many_passed: bool) -> Bla
         return None
     (clear, first), *rest = weighed
     offences = _earliest(first)
-    rows = tuple(scanned.row for scanned, _ in offences if scanned.row is not None)
-    places = [(scanned.batch, scanned.row) for scanned, _ in offences]
+    rows = tuple(checked.row for checked, _ in offences if checked.row is not None)
+    places = [(checked.batch, checked.row) for checked, _ in offences]
     for _, other in rest:
-        agrees = [(scanned.batch, scanned.row) for scanned, _ in _earliest(other)] == places
+        agrees = [(checked.batch, checked.row) for checked, _ in _earliest(other)] == places
         clear &= agrees or (first.rare and not other.rare)
-    scanned, fit = offences[0]
+    checked, fit = offences[0]
     value = next(value for value in fit.values if value not in first.routine)
-    doubt = RANDOM if scanned.repeatable is False else "" if clear else _UNSURE
+    doubt = "" if clear else _UNSURE
+    if checked.repeatable is False:
+        doubt = RANDOM
     return Blame(
-        first.bound, scanned.batch, rows, first.part, value, fit.values[value], doubt, scanned.repeatable
+        first.bound, checked.batch, rows, first.part, value, fit.values[value], doubt, checked.repeatable
     )
 
 
-def _earliest(pairing: Pairing) -> list[tuple[Scanned, Fit]]:
+def _earliest(pairing: Pairing) -> list[tuple[Checked, Fit]]:
     """The offences of the oldest batch that has any, which is the one that failed."""
-    oldest = max(scanned.batch for scanned, _ in pairing.offences)
+    oldest = max(checked.batch for checked, _ in pairing.offences)
     return [offence for offence in pairing.offences if offence[0].batch == oldest]

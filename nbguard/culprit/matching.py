@@ -10,14 +10,14 @@ from nbguard.culprit.alignment import WHOLE, Aligner, Match
 from nbguard.culprit.argument import Argument
 from nbguard.culprit.blame import RANDOM, Blame, is_named_for
 from nbguard.culprit.bounds import as_text
-from nbguard.culprit.scan import Scanned, bad_values
+from nbguard.culprit.bounds_check import Checked, bad_values
 from nbguard.loader.recent import Source
 
 _UNSURE = "this part of the batch is only much like what the failing call was given"
 _MOST_PLACES = 100_000
 
 
-def match(source: Source, batches: list[list[Any]], argument: Argument) -> Iterator[Scanned | Blame]:
+def match(source: Source, batches: list[list[Any]], argument: Argument) -> Iterator[Checked | Blame]:
     """It is the newest batch that failed, unless a wrapper reads ahead. The surest blame comes last."""
     surest = None
     for number, indices in enumerate(batches):
@@ -28,10 +28,10 @@ def match(source: Source, batches: list[list[Any]], argument: Argument) -> Itera
             key=lambda pair: (pair[1].closeness, not pair[1].sure, not is_named_for(pair[0], argument.bound))
         )
         if not number:
-            yield Scanned(
+            yield Checked(
                 0, 0, (), samples.repeats(source, indices[0], samples.fetch(source, indices[:1]), set())
             )
-        yield from (Scanned(number, row) for row in range(not number, len(indices)))
+        yield from (Checked(number, row) for row in range(not number, len(indices)))
         for path, each in found[:1]:
             if surest is None or each.sure:
                 yield (surest := _blame(source, number, indices, argument, path, parts[path], each))
@@ -65,7 +65,9 @@ def _blame(
         position = held[rows[0]][value]
     else:
         rows = []
-    doubt = RANDOM if not repeatable else "" if found.sure else _UNSURE
+    doubt = "" if found.sure else _UNSURE
+    if not repeatable:
+        doubt = RANDOM
     whole = found.closeness == WHOLE or argument.tensor.numel() * 2 > part.numel()
     return Blame(bound, number, tuple(rows), path, value, position, doubt, repeatable, whole)
 

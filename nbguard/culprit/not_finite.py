@@ -7,12 +7,12 @@ from collections.abc import Iterator
 from nbguard.agent import shapes
 from nbguard.culprit import records
 from nbguard.loader.recent import Source
-from nbguard.model.training import Spoiler
+from nbguard.model.training import NonFiniteSamples
 
 
 def search(
     source: Source, suspects: list[tuple[int, ...]], passed: list[tuple[int, ...]]
-) -> Iterator[Spoiler]:
+) -> Iterator[NonFiniteSamples]:
     """`passed` are batches whose loss was finite, so a part that is not finite there is masked."""
     reader = records.Reader(source.dataset)
 
@@ -30,5 +30,5 @@ def search(
             masked = {key for each in passed for key in holders(each)} if masked is None else masked
             is_a_mask = name == "-inf" and len(samples) * 2 > len(batch) > 1
             if (path, name) not in masked and not is_a_mask:
-                yield Spoiler(tuple(samples), path, name, reader.files[samples[0]])
+                yield NonFiniteSamples(tuple(samples), path, name, reader.files[samples[0]])
                 return

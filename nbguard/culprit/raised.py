@@ -57,7 +57,8 @@ def find(error: BaseException, track: Track, cancelled: Callable[[], bool]) -> B
     if found.alike * 3 >= max(found.tried, 6) or (
         found.stage == "collate" and own_collate and not found.repeats
     ):
-        return replace(found, samples=(), differs="", file=found.file * (found.stage == "load"))
+        file = found.file if found.stage == "load" else ""
+        return replace(found, samples=(), differs="", file=file)
     if found.samples:
         dataset, index = records.beneath(source.dataset, found.samples[0])
         inner = "" if dataset is source.dataset else f"item {index} of its {type(dataset).__name__}"

@@ -11,11 +11,11 @@ from typing import Any
 
 from nbguard.agent.handles import handle_kind
 from nbguard.agent.objects import functions_of, names_in, walk
-from nbguard.culprit import child, judge, layers, matching, samples, scan
+from nbguard.culprit import bounds_check, child, judge, layers, matching, samples
 from nbguard.culprit.argument import Argument, of_failing_call
 from nbguard.culprit.blame import Blame
 from nbguard.culprit.bounds import Bound, live_bounds, outside
-from nbguard.culprit.scan import Scanned
+from nbguard.culprit.bounds_check import Checked
 from nbguard.loader.contents import subset_chain
 from nbguard.loader.pool import as_samples, index_below
 from nbguard.loader.recent import LATE_BY, Source
@@ -99,14 +99,16 @@ def _search(track: Track, search: _Search, nothing: Culprit) -> Culprit:
     if argument and not argument.bound.nan_only:
         job: child.Job = functools.partial(matching.match, source, batches, argument)
     else:
-        job = functools.partial(scan.scan, source, batches[:2] if argument else batches, search.bounds)
+        job = functools.partial(
+            bounds_check.check, source, batches[:2] if argument else batches, search.bounds
+        )
     results, trouble = child.run(job, source, search.cancelled)
-    scanned = [each for each in results if isinstance(each, Scanned)]
-    singles = [each for each in scanned if each.row is not None]
+    checked = [each for each in results if isinstance(each, Checked)]
+    singles = [each for each in checked if each.row is not None]
     nothing = replace(nothing, examined=len(singles), reader=_reader(source.dataset))
     blame = next((each for each in reversed(results) if isinstance(each, Blame)), None)
     many_passed = argument is None and track.delivered > LATE_BY
-    for among in (_could_spoil(singles, argument, batches), [each for each in scanned if each.row is None]):
+    for among in (_could_cause(singles, argument, batches), [each for each in checked if each.row is None]):
         blame = blame or judge.blame(among, search.bounds, many_passed)
         if argument:
             break
@@ -115,16 +117,16 @@ def _search(track: Track, search: _Search, nothing: Culprit) -> Culprit:
     return _surveyed(_culprit(blame, source, batches[blame.batch], nothing), blame, source, search)
 
 
-def _could_spoil(
-    singles: list[Scanned], argument: Argument | None, batches: list[list[Any]]
-) -> list[Scanned]:
+def _could_cause(
+    singles: list[Checked], argument: Argument | None, batches: list[list[Any]]
+) -> list[Checked]:
     """On a CPU, a sample's NaN is to blame only if the loss's input has one in that sample's row."""
     if argument is None:
         return singles
-    spoilt = outside(argument.bound, argument.tensor)
-    if spoilt.dim() == 0 or len(spoilt) != len(batches[0]):
-        return singles if spoilt.any() else []
-    rows = spoilt.reshape(len(spoilt), -1).any(1).tolist()
+    out_of_range = outside(argument.bound, argument.tensor)
+    if out_of_range.dim() == 0 or len(out_of_range) != len(batches[0]):
+        return singles if out_of_range.any() else []
+    rows = out_of_range.reshape(len(out_of_range), -1).any(1).tolist()
     return [each for each in singles if each.row is not None and any(rows[each.row : each.row + 1])]
 
 

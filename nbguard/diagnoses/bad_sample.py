@@ -24,33 +24,42 @@ def _scan(loader: Loader) -> list[Fix]:
     )
 
 
+def _about_the_sample(bad: BadSample, loader: Loader) -> list[str]:
+    sample = wording.sample_of(loader, bad.samples[0])
+    lines = [f"It is {sample}, which is {bad.inner}" if bad.inner else f"It is {sample}"]
+    if bad.file:
+        lines.append(f"Its file is {bad.file}")
+    if bad.differs:
+        lines.append(f"{'The' if bad.differs.startswith('sample ') else 'Its'} {bad.differs}")
+    if len(bad.samples) > 1:
+        lines.append(f"Samples {', '.join(map(str, bad.samples[1:16]))} of that batch are odd too")
+    if bad.tried:
+        lines.append(f"{bad.tried - bad.alike} of {bad.tried} other samples load well")
+    if bad.repeats is False:
+        lines.append("It did not fail when it was read again, so the fault comes and goes")
+    return lines
+
+
 def _blamed(bad: BadSample, loader: Loader) -> Story:
     first = bad.samples[0]
-    loads = bad.stage == "load"
-    lines = [f"It is {wording.sample_of(loader, first)}" + f", which is {bad.inner}" * bool(bad.inner)]
-    lines += [f"Its file is {bad.file}"] * bool(bad.file) + [
-        f"{'The' if bad.differs.startswith('sample ') else 'Its'} {bad.differs}"
-    ] * bool(bad.differs)
-    lines += [f"Samples {', '.join(map(str, bad.samples[1:16]))} of that batch are odd too"] * (
-        len(bad.samples) > 1
-    )
-    lines += [f"{bad.tried - bad.alike} of {bad.tried} other samples load well"] * bool(bad.tried)
-    lines += ["It did not fail when it was read again, so the fault comes and goes"] * (bad.repeats is False)
-    mend = "Mend or replace it" if loads else "Make it like the others as it is loaded"
+    if bad.stage == "load":
+        title = f"Sample {first} could not be loaded"
+        why = "The error comes from this one sample's data."
+        repair = "Fix or replace it"
+    else:
+        title = f"Sample {first} does not fit in a batch with the others"
+        why = "A batch is made by stacking samples, so all must have the same form."
+        repair = "Make it like the others as it is loaded"
+    if bad.file:
+        title += f": {bad.file}"
     if "has shape [1, " in bad.differs or "has shape [4, " in bad.differs:
-        mend += ': for an image, with .convert("RGB")'
-    leave = Fix("Or train without it, by giving the loader a Subset", wording.without_sample(loader, first))
-    title = (
-        f"Sample {first} could not be loaded"
-        if loads
-        else f"Sample {first} does not fit in a batch with the others"
+        repair += ': for an image, with .convert("RGB")'
+    leave = Fix(
+        "Or train without it, by giving the loader a Subset",
+        wording.without_sample(loader, first),
+        kind="leave-out",
     )
-    why = (
-        "The error came of this one sample's data."
-        if loads
-        else "A batch is made by stacking samples, so all must have the same form."
-    )
-    return title + f": {bad.file}" * bool(bad.file), why, lines, [Fix(mend), *_scan(loader), leave]
+    return title, why, _about_the_sample(bad, loader), [Fix(repair), *_scan(loader), leave]
 
 
 def _nobodys(bad: BadSample, loader: Loader, error: Error) -> Story:
@@ -70,9 +79,9 @@ def _nobodys(bad: BadSample, loader: Loader, error: Error) -> Story:
             "The collate function raised, and no one sample is to blame",
             "",
             lines,
-            [Fix(f"Mend {own.place if own else 'the collate_fn'}")],
+            [Fix(f"Fix {own.place if own else 'the collate_fn'}")],
         )
-    lines = [f"It was reading {bad.file}"] * bool(bad.file)
+    lines = [f"It was reading {bad.file}"] if bad.file else []
     if bad.alike:
         lines.append(f"{bad.alike} of {bad.tried} other samples fail in the same way")
         why = "So the code or the path is at fault, and no one sample."
@@ -112,7 +121,7 @@ def _explain(failure: Failure, evidence: Evidence) -> Finding | None:
 
 BAD_SAMPLE = Diagnosis(
     "bad-sample",
-    rank=315,
+    priority=315,
     section="Data",
     manual="""The dataset or the collate function raised, and that ended the cell. The finding has the index,
     the file, and for a collate error how the odd one differs. 24 other samples are tried in a disposable

@@ -6,21 +6,17 @@ import re
 from dataclasses import replace
 
 from nbguard.diagnoses.core import cuda_context, wording
-from nbguard.diagnoses.core.diagnosis import Diagnosis, Trait
-from nbguard.diagnoses.core.error_patterns import CUDA, says
+from nbguard.diagnoses.core.diagnosis import Diagnosis
 from nbguard.diagnoses.core.failures import Failure
 from nbguard.model.code import own_frame
 from nbguard.model.culprit import ONE_HOT, Culprit, Kind
 from nbguard.model.evidence import Evidence, Loader
 from nbguard.model.report import Finding, Fix
+from nbguard.model.traits import Trait
 from nbguard.model.units import counted
+from nbguard.patterns.bad_values import ANY_INDEX, PHRASES, kinds_in
+from nbguard.patterns.errors import CUDA, says
 
-# gather, one_hot and compiled code check a label as they would any index.
-_ANY_INDEX = (
-    "Assertion …index out of bounds",
-    "Assertion …indexValue >= 0",
-    "Assertion …idx_dim >= 0 && idx_dim <",
-)
 _GENERAL: dict[Kind, tuple[str, str]] = {
     "index": (
         "An index is outside an embedding, or another tensor",
@@ -36,12 +32,6 @@ _GENERAL: dict[Kind, tuple[str, str]] = {
     ),
 }
 _LATE = " A GPU reports this late, so the traceback may point at an innocent line."
-
-
-def kinds_in(text: str) -> tuple[Kind, ...]:
-    """The kinds of bad value that an error, or a device-side assert, may complain of, the likeliest first."""
-    named = [kind for kind, diagnosis in _BY_KIND.items() if says(text, diagnosis.phrases)]
-    return (named[0],) if named else ("index", "label") if says(text, _ANY_INDEX) else ()
 
 
 def explain(failure: Failure, evidence: Evidence) -> Finding | None:
@@ -76,7 +66,7 @@ def explain(failure: Failure, evidence: Evidence) -> Finding | None:
     finding = failure.finding(
         _BY_KIND[kind].code,
         re.sub(r"^(the|sample) ", lambda word: word[0].capitalize(), title),
-        explanation + _LATE * on_gpu,
+        explanation + _LATE if on_gpu else explanation,
         [*(_search_lines(culprit, loader) if evidence.culprit else []), *lines],
         [
             *_fixes(culprit, loader, on_gpu),
@@ -135,8 +125,10 @@ def _search_lines(culprit: Culprit, loader: Loader | None) -> list[str]:
         lines.append(f"That sample is item {culprit.inner_sample} of the whole {loader.dataset}")
     if len(culprit.samples) > 1 and not culprit.by_collate:
         lines.append(f"The same batch has {counted(len(culprit.samples) - 1, 'more such sample')}")
-    lines += ["None of them is 0, so they seem to be counted from 1"] * culprit.from_one
-    lines += [f"It is only a candidate: {culprit.doubt}"] * (not culprit.certain)
+    if culprit.from_one:
+        lines.append("None of them is 0, so they seem to be counted from 1")
+    if not culprit.certain:
+        lines.append(f"It is only a candidate: {culprit.doubt}")
     if culprit.repeatable and not shared:
         lines.append(f"It reads the same each time, so it is in the data, and {reader} is not implicated")
     return lines + suspect
@@ -145,9 +137,10 @@ def _search_lines(culprit: Culprit, loader: Loader | None) -> list[str]:
 def _fixes(culprit: Culprit, loader: Loader | None, on_gpu: bool) -> list[Fix]:
     value = culprit.value
     reachable = loader is not None and bool(loader.data)
-    summary = "Look at the sample" + " after the restart" * on_gpu + ", and mend it or leave it out"
+    when = " after the restart" if on_gpu else ""
+    summary = f"Look at the sample{when}, and fix it or leave it out"
     look = [
-        Fix(summary, wording.sample_of(loader, sample) * reachable)
+        Fix(summary, wording.sample_of(loader, sample) if reachable else "")
         for sample in culprit.samples[:1]
         if not culprit.by_collate
     ]
@@ -202,14 +195,11 @@ def _enlarge(culprit: Culprit, unit: str, value: str) -> Fix:
 
 INDEX_OUT_OF_RANGE = Diagnosis(
     "index-out-of-range",
-    rank=130,
+    priority=130,
     section="Data",
     manual="""An id is outside an embedding's rows, or an index from a sample is outside a tensor.""",
-    phrases=(
-        *("index out of range in self", "index out of range: Tried to access index", "idx < num_embeddings"),
-        *("srcIndex < srcSelectDimSize", "which is not in the valid range [0,", "input_idx < numRows"),
-    ),
-    details=_ANY_INDEX,
+    phrases=PHRASES["index"],
+    details=ANY_INDEX,
     infer=explain,
     traits=Trait.NEEDS_RESTART,
 )
@@ -217,16 +207,11 @@ INDEX_OUT_OF_RANGE = Diagnosis(
 
 LABEL_OUT_OF_RANGE = Diagnosis(
     "label-out-of-range",
-    rank=140,
+    priority=140,
     section="Data",
     manual="""A label is outside 0 to N - 1. The finding says when labels seem to be counted from 1, and
     offers `ignore_index` for padding values.""",
-    phrases=(
-        "Target … is out of bounds.",
-        "t >= 0 && … < n_classes",
-        "target out of range",
-        "Class values must be",
-    ),
+    phrases=PHRASES["label"],
     infer=explain,
     traits=Trait.NEEDS_RESTART,
 )
@@ -234,14 +219,11 @@ LABEL_OUT_OF_RANGE = Diagnosis(
 
 BCE_OUT_OF_RANGE = Diagnosis(
     "bce-out-of-range",
-    rank=150,
+    priority=150,
     section="Data",
     manual="""Binary cross-entropy got a value outside 0 to 1. Use `BCEWithLogitsLoss` for raw scores. If
     the value is NaN, no sigmoid cures it.""",
-    phrases=(
-        *("all elements of … should be between 0 and 1", "input value should be between 0~1"),
-        *("input_val >= zero", "target_val >= zero", "input >= 0. &&"),
-    ),
+    phrases=PHRASES["probability"],
     infer=explain,
     traits=Trait.NEEDS_RESTART,
 )

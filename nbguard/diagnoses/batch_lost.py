@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from nbguard.diagnoses.core import wording
-from nbguard.diagnoses.core.diagnosis import Diagnosis, Trait
-from nbguard.diagnoses.core.error_patterns import UNPICKLABLE
+from nbguard.diagnoses.core.diagnosis import Diagnosis
 from nbguard.diagnoses.core.failures import Failure
 from nbguard.model.evidence import Evidence
 from nbguard.model.report import Finding, Fix
+from nbguard.model.traits import Trait
+from nbguard.patterns.errors import UNPICKLABLE
 
 
 def explain(failure: Failure, evidence: Evidence) -> Finding | None:
@@ -47,12 +48,13 @@ def explain(failure: Failure, evidence: Evidence) -> Finding | None:
         "one up, it drops that batch and carries on, and nothing tells the loop.",
         lines + wording.sample_lines(loader, lost.samples),
         [fix, wording.workers_zero(evidence, loader)],
+        event=wording.could_not_send(lost),
     )
 
 
 BATCH_LOST = Diagnosis(
     "batch-lost",
-    rank=220,
+    priority=220,
     section="Loader",
     manual="""A worker loaded a batch and could not send it, most often because it holds a lock, an open
     file, a generator or a tensor that requires a gradient. The worker drops it, and the loop waits for ever.

@@ -26,11 +26,10 @@ def _explain(failure: Failure, evidence: Evidence) -> Finding | None:
     ]
     if not killed:
         why, fixes = deaths.likely_cause(death, child.last_words)
-        find = [Fix("To learn the line, run it with `python -X faulthandler`")] * (
-            "python" in child.command and not death.frames
-        )
+        if "python" in child.command and not death.frames:
+            fixes = (*fixes, Fix("To learn the line, run it with `python -X faulthandler`"))
         return failure.finding(
-            "child-died", f"{child.command} crashed with {death.signal}", why, lines, [*fixes, *find]
+            "child-died", f"{child.command} crashed with {death.signal}", why, lines, fixes
         )
     if death.signal == "SIGKILL" and child.oom_kills == 0:
         lines.append("The system recorded no kill for lack of memory")
@@ -54,7 +53,7 @@ def _review(findings: list[Finding], evidence: Evidence, explain: Explain) -> li
 
 CHILD_DIED = Diagnosis(
     "child-died",
-    rank=275,
+    priority=275,
     section="Commands, locks and the network",
     manual="""A signal ended a command that the cell started (`!python train.py`, `subprocess`, `os.system`),
     or a `Process`. One that the cell ended itself, SIGPIPE and an ordinary exit status are no finding. Where

@@ -6,9 +6,10 @@ import re
 from collections.abc import Iterator
 
 from nbguard.diagnoses.core import stuck, wording
-from nbguard.diagnoses.core.diagnosis import Diagnosis, Trait
+from nbguard.diagnoses.core.diagnosis import Diagnosis
 from nbguard.model.evidence import Evidence
 from nbguard.model.report import Finding, Fix
+from nbguard.model.traits import Trait
 from nbguard.model.units import duration
 
 _SECRET = re.compile(r"passw|passphrase|token|username|login|api.?key", re.IGNORECASE)
@@ -60,7 +61,7 @@ def _watch(evidence: Evidence) -> Iterator[Finding]:
 
 CHILD_WANTS_INPUT = Diagnosis(
     "child-wants-input",
-    rank=292,
+    priority=292,
     section="Commands, locks and the network",
     manual="""A command that the cell waits for is at a prompt, as when `!unzip` asks whether to replace a
     file. The finding has the command and its question. Only Linux shows this; elsewhere the status line says

@@ -5,16 +5,16 @@ from __future__ import annotations
 import re
 from dataclasses import replace
 
-from nbguard.diagnoses import gpu_state
 from nbguard.diagnoses.core import cuda_context, wording
-from nbguard.diagnoses.core.diagnosis import Diagnosis, Trait
-from nbguard.diagnoses.core.error_patterns import CUDA, STICKY, says
+from nbguard.diagnoses.core.diagnosis import Diagnosis
 from nbguard.diagnoses.core.failures import Failure
-from nbguard.diagnoses.gpu_hardware import XID, xid_line
+from nbguard.diagnoses.core.gpu_wording import XID, silence, xid_line
 from nbguard.model.evidence import Evidence
 from nbguard.model.gpu import Gpu
 from nbguard.model.report import Finding, Fix
+from nbguard.model.traits import Trait
 from nbguard.model.units import size
+from nbguard.patterns.errors import CUDA, STICKY, says
 
 _STATUS = re.compile(r"CU(?:DNN|BLAS|SOLVER|SPARSE)_STATUS_\w+")
 _NOT_A_FAULT = re.compile(
@@ -47,7 +47,9 @@ def _fault(failure: Failure, evidence: Evidence) -> Finding | None:
         return None
     fixes = [] if gpu.launch_blocking else [cuda_context.LAUNCH_BLOCKING]
     fixes.append(Fix("Run the same batches on the CPU, where such errors are exact"))
-    lines = [wording.headline(error), *wording.whereabouts(error.frames)[:1] * gpu.launch_blocking]
+    lines = [wording.headline(error)]
+    if gpu.launch_blocking:
+        lines += wording.whereabouts(error.frames)[:1]
     late = "A GPU reports errors late, so the traceback may point at an innocent line."
     if "device-side assert" in text or gpu.asserts:
         words = gpu.asserts or ["The check's own text was not seen; it goes to the terminal"]
@@ -92,7 +94,7 @@ def _searched(evidence: Evidence) -> list[str]:
 def _ruled_in_and_out(evidence: Evidence, failure: Failure) -> list[str]:
     state = evidence.gpu
     lines = [line for gpu in state.devices if not gpu.assumed for line in _readings(gpu)]
-    lines += gpu_state.silence(state)
+    lines += silence(state)
     lines += [xid_line(int(xid)) for error in evidence.logged for xid in XID.findall(error.text)]
     if all(gpu.assumed for gpu in state.devices):
         lines.append("Unknown: the GPU's memory, heat and power at the time")
@@ -124,7 +126,7 @@ def _readings(gpu: Gpu) -> list[str]:
 
 DEVICE_ASSERT = Diagnosis(
     "device-assert",
-    rank=180,
+    priority=180,
     section="GPU",
     manual="""A check in a GPU kernel failed, its text is unknown or missing, and no bad sample was found.""",
     phrases=("] Assertion `", *CUDA),
@@ -135,7 +137,7 @@ DEVICE_ASSERT = Diagnosis(
 
 CUDA_FAULT = Diagnosis(
     "cuda-fault",
-    rank=190,
+    priority=190,
     section="GPU",
     manual="""An illegal access, a launch failure or timeout, or a cuDNN or cuBLAS status. The finding
     lists what memory, heat, power, Xid events and the batch rule in or out. Next, set

@@ -7,12 +7,13 @@ from collections.abc import Iterator
 
 from nbguard.diagnoses.core import wording
 from nbguard.diagnoses.core.cuda_context import AFTER_FORK, is_a_forked_ranks
-from nbguard.diagnoses.core.diagnosis import Diagnosis, Trait
-from nbguard.diagnoses.core.error_patterns import CUDA, says
+from nbguard.diagnoses.core.diagnosis import Diagnosis
 from nbguard.diagnoses.core.failures import Failure
 from nbguard.model.code import Frames, own_frame
 from nbguard.model.evidence import Evidence, Loader
 from nbguard.model.report import Finding, Fix
+from nbguard.model.traits import Trait
+from nbguard.patterns.errors import CUDA, says
 
 _SHARING = *CUDA, "_share_cuda_", "cudaIpc"
 _PINNED = ("cannot pin 'torch.cuda.",)
@@ -35,8 +36,10 @@ def explain(failure: Failure, evidence: Evidence) -> Finding | None:
     if loader is None or error is None or not loader.num_workers or is_a_forked_ranks(failure, evidence):
         return None
     lines = tuple(frame for frame in loader.cuda_lines if frame.origin == "user")
+    event = ""
     if lost and says(failure.text, _SHARING):
-        title = f"{wording.could_not_send(lost, 'GPU tensors in ')}, {failure.consequence}"
+        event = wording.could_not_send(lost, "GPU tensors in ")
+        title = f"{event}, {failure.consequence}"
         why = _FRAGILE
     elif says(failure.text, CUDA) and says(failure.text, _NOT_SHARED):
         title = "A GPU tensor could not be passed between a worker and the main process"
@@ -60,6 +63,7 @@ def explain(failure: Failure, evidence: Evidence) -> Finding | None:
             *wording.sample_lines(loader, lost.samples if lost else ()),
         ],
         [_move_to_loop(loader, lines), wording.workers_zero(evidence, loader)],
+        event,
     )
 
 
@@ -79,7 +83,7 @@ def watch(evidence: Evidence) -> Iterator[Finding]:
 
 CUDA_IN_WORKER = Diagnosis(
     "cuda-in-worker",
-    rank=120,
+    priority=120,
     section="Loader",
     manual="""A worker used CUDA after fork, or could not send GPU tensors. Move `.to(device)` from the
     dataset into the loop; the finding names the line. It is a note while sending them still works.""",

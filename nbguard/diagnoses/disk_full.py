@@ -6,16 +6,13 @@ from collections.abc import Iterator
 
 from nbguard.diagnoses.core import wording
 from nbguard.diagnoses.core.diagnosis import Diagnosis
-from nbguard.diagnoses.core.error_patterns import says
 from nbguard.diagnoses.core.failures import Failure
 from nbguard.model.evidence import Evidence
 from nbguard.model.report import Finding, Fix
 from nbguard.model.training import Disk
 from nbguard.model.units import size
+from nbguard.patterns.errors import NO_ROOM, SAVE_CUT_SHORT, says
 
-_NO_ROOM = ("No space left on device", "[Errno 28]", "Disk quota exceeded", "[WinError 112]")
-# torch.save drops the system's reason, and says only that its file came out short.
-_CUT_SHORT = ("PytorchStreamWriter failed writing file", "] . unexpected pos")
 _NEXT_TO_NOTHING = 2**20
 _SAFELY = Fix(
     "In future, save under another name first, and then call os.replace, so that a good file is never lost"
@@ -31,13 +28,12 @@ def _explain(failure: Failure, evidence: Evidence) -> Finding | None:
     if any(frame.within("/multiprocessing/synchronize.py") for frame in error.frames):
         return None
     disk = evidence.disk if not (evidence.ending or (evidence.disk and evidence.disk.next_needs)) else None
-    certain = says(failure.text, _NO_ROOM) or (disk and disk.free < _NEXT_TO_NOTHING)
+    certain = says(failure.text, NO_ROOM) or (disk and disk.free < _NEXT_TO_NOTHING)
     why = "" if certain else "The usual cause is a full disk, or a quota that is used up. "
     why += "The file that was being written is incomplete"
     why += "." if disk else ", and may have replaced an earlier one of that name."
-    why += " Your model is still in memory, so nothing is lost while this kernel runs." * bool(
-        evidence.cell and not evidence.ending
-    )
+    if evidence.cell and not evidence.ending:
+        why += " Your model is still in memory, so nothing is lost while this kernel runs."
     return failure.finding(
         "disk-full",
         "The disk is full, or your quota is used up" if certain else "torch.save could not finish its file",
@@ -97,13 +93,13 @@ def _watch(evidence: Evidence) -> Iterator[Finding]:
 
 DISK_FULL = Diagnosis(
     "disk-full",
-    rank=55,
+    priority=55,
     section="Host",
     manual="""A write failed for lack of space or quota. `torch.save` says only "unexpected pos" or "failed
     writing file". The finding has the path, the space left, what this cell has written near there, and
     whether an earlier checkpoint was destroyed. It is a warning when the next file of a series from
     `torch.save` will not fit.""",
-    phrases=(*_NO_ROOM, *_CUT_SHORT),
+    phrases=(*NO_ROOM, *SAVE_CUT_SHORT),
     explain=_explain,
     watch=_watch,
 )

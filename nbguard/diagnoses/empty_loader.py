@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from nbguard.diagnoses.core import stuck, wording
-from nbguard.diagnoses.core.diagnosis import Diagnosis, Trait
+from nbguard.diagnoses.core.diagnosis import Diagnosis
 from nbguard.model.evidence import Emptiness, Evidence, Loader
 from nbguard.model.report import Finding, Fix, Severity
+from nbguard.model.traits import Trait
 from nbguard.model.units import counted
 
 
@@ -36,7 +37,7 @@ def _reason(loader: Loader, empty: Emptiness) -> tuple[str, list[Fix]]:
         fix = Fix(
             f"Check what {wording.loading_method(loader)} reads. A generator that has been used once is empty"
         )
-        return f"its dataset gave no sample{short}", [fix, *[keep] * empty.drop_last]
+        return f"its dataset gave no sample{short}", [fix, keep] if empty.drop_last else [fix]
     return "", [Fix("Check its sampler")]
 
 
@@ -65,7 +66,7 @@ def _watch(evidence: Evidence) -> Iterator[Finding]:
 
 EMPTY_LOADER = Diagnosis(
     "empty-loader",
-    rank=294,
+    priority=294,
     section="Loader",
     manual="""A loader gave no batch. The finding says why: `drop_last` with too few samples, an empty
     dataset, or an iterator or generator that was used up. `--timeout` ends a loop that spins on it.""",

@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
 from dataclasses import replace
 
-from nbguard.diagnoses import gpu_memory
 from nbguard.diagnoses.core import cuda_context, wording
 from nbguard.diagnoses.core.diagnosis import Diagnosis
-from nbguard.diagnoses.core.error_patterns import CUDA, says
 from nbguard.diagnoses.core.failures import Failure
+from nbguard.diagnoses.core.gpu_wording import HARDWARE_XIDS, WEAR_XIDS, XID, name_of, xid_line
 from nbguard.model.evidence import Evidence
-from nbguard.model.gpu import Gpu, GpuState
+from nbguard.model.gpu import GpuState
 from nbguard.model.report import Finding, Fix
 from nbguard.model.units import counted
+from nbguard.patterns.errors import CUDA, GPU_OUT_OF_MEMORY, says
 
 _UNSUPPORTED = (
     "no kernel image is available",
@@ -22,24 +21,6 @@ _UNSUPPORTED = (
     "PyTorch no longer supports this GPU",
 )
 _HARDWARE = ("uncorrectable ECC error", "uncorrectable NVLink error", "has fallen off the bus", "GPU is lost")
-XID = re.compile(r"NVRM: Xid \(.{0,40}?\): (\d{1,4})")
-_PROGRAM_XIDS = {
-    13: "an exception in a kernel",
-    31: "a bad memory address",
-    43: "a stopped channel",
-    45: "tidying up",
-}
-_XIDS = {
-    48: "a double-bit memory error",
-    64: "bad memory that could not be retired",
-    74: "an NVLink error",
-    79: "the GPU has fallen off the bus",
-    94: "a contained memory error",
-    95: "an uncontained memory error",
-    119: "the GPU's firmware timed out",
-    120: "an error in the GPU's firmware",
-}
-_WEAR_XIDS = {63: "a page of bad memory was retired", 92: "many single-bit memory errors"}
 _FIXES = (
     Fix(
         "This is no fault of your code. Reboot the machine, or ask for another node, and go on from a "
@@ -53,20 +34,12 @@ _FIXES = (
 _WHY = "The GPU, or its driver, reports a fault of its own. Results computed since then may be wrong."
 
 
-def xid_line(xid: int) -> str:
-    if xid in _PROGRAM_XIDS:
-        return f"Xid {xid} ({_PROGRAM_XIDS[xid]}) points to a program, not to the hardware"
-    if meaning := _XIDS.get(xid) or _WEAR_XIDS.get(xid):
-        return f"Xid {xid}: {meaning}"
-    return f"Xid {xid}, which could be a program's fault or the hardware's"
-
-
 def hardware_faults(state: GpuState, assumed: bool = False) -> list[str]:
     """Of the GPUs that the kernel is known to use, or else of those that it only may."""
     lines = []
     for gpu in (gpu for gpu in state.devices if gpu.assumed == assumed):
         lines += [f"{name_of(gpu)} no longer answers: {gpu.lost}"] if gpu.lost else []
-        lines += [f"{name_of(gpu)} reports {xid_line(xid)}" for xid in gpu.xids if xid in _XIDS]
+        lines += [f"{name_of(gpu)} reports {xid_line(xid)}" for xid in gpu.xids if xid in HARDWARE_XIDS]
         if gpu.ecc_errors:
             lines.append(
                 f"{name_of(gpu)} had {counted(gpu.ecc_errors, 'uncorrected ECC error')} during this run"
@@ -74,14 +47,10 @@ def hardware_faults(state: GpuState, assumed: bool = False) -> list[str]:
     return lines
 
 
-def name_of(gpu: Gpu) -> str:
-    return f"GPU {gpu.index}" + (f" ({gpu.name})" if gpu.name else "")
-
-
 def watch(evidence: Evidence) -> Iterator[Finding]:
     state = evidence.gpu
     worn = [
-        f"{name_of(gpu)} reports {xid_line(x)}" for gpu in state.devices for x in gpu.xids if x in _WEAR_XIDS
+        f"{name_of(gpu)} reports {xid_line(x)}" for gpu in state.devices for x in gpu.xids if x in WEAR_XIDS
     ]
     if faults := hardware_faults(state):
         yield Finding("gpu-hardware", "warning", faults[0], tuple(faults[1:]), _FIXES, _WHY)
@@ -100,9 +69,9 @@ def _hardware(failure: Failure, evidence: Evidence) -> Finding | None:
     if error is None or failure.printed:
         return None
     faults = hardware_faults(evidence.gpu) if says(text, CUDA) else []
-    faults += [xid_line(int(xid)) for xid in XID.findall(text) if int(xid) in _XIDS]
+    faults += [xid_line(int(xid)) for xid in XID.findall(text) if int(xid) in HARDWARE_XIDS]
     # An Xid names no process. An error that states its own cause is not explained by another tenant's.
-    own_cause = evidence.gpu.asserts or says(text, ("device-side assert", *gpu_memory.PHRASES, *_UNSUPPORTED))
+    own_cause = evidence.gpu.asserts or says(text, ("device-side assert", *GPU_OUT_OF_MEMORY, *_UNSUPPORTED))
     if not ((faults and not own_cause) or says(text, _HARDWARE)):
         return None
     lines = [*faults, wording.headline(error)]
@@ -130,7 +99,7 @@ def _unsupported(failure: Failure, evidence: Evidence) -> Finding | None:
 
 GPU_HARDWARE = Diagnosis(
     "gpu-hardware",
-    rank=10,
+    priority=10,
     section="GPU",
     manual="""A lost device, a new uncorrected ECC error, or Xid 48, 64, 74, 79, 94, 95, 119 or 120. Xid
     63 and 92 are wear, and a note. Xid 13, 31, 43 and 45 point to a program, and never raise this.""",
@@ -142,7 +111,7 @@ GPU_HARDWARE = Diagnosis(
 
 GPU_UNSUPPORTED = Diagnosis(
     "gpu-unsupported",
-    rank=80,
+    priority=80,
     section="GPU",
     manual="""This build of torch has no code for the card. Install one whose `torch.cuda.get_arch_list()`
     has it.""",

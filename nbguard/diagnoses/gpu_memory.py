@@ -5,30 +5,15 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from nbguard.diagnoses.core import trends, wording
+from nbguard.diagnoses.core import wording
 from nbguard.diagnoses.core.diagnosis import Diagnosis
 from nbguard.diagnoses.core.failures import Failure
 from nbguard.model.evidence import Evidence
 from nbguard.model.gpu import Gpu
 from nbguard.model.report import Finding, Fix
 from nbguard.model.units import size
+from nbguard.patterns import errors, trends
 
-PHRASES = (
-    *(f"{device} out of memory" for device in ("CUDA", "HIP", "XPU", "MPS backend")),
-    *(
-        "CUDA error: out of memory",
-        "CUDA driver error: out of memory",
-        "cuda runtime error (2)…: out of memory",
-    ),
-    *(
-        "Cuda failure 2 'out of memory'",
-        "CUBLAS_STATUS_ALLOC_FAILED",
-        "CUDNN_STATUS_ALLOC_FAILED",
-        "DEVICE_ALLOCATION_FAILED",
-        "NVML_SUCCESS == r INTERNAL ASSERT FAILED",  # on MIG
-        "Triton Error [CUDA]: out of memory",
-    ),
-)
 _WHY = "This is the GPU's own memory. The kernel needs no restart, and its variables are intact."
 _NUMBERS = Fix(
     "Keep numbers from each step, with loss.item(), not tensors: a loss keeps all that was used to compute it"
@@ -57,9 +42,10 @@ def _who_holds(evidence: Evidence) -> list[str]:
         lines += [f"Another program, {who}, holds {size(amount)}" for amount, who in _others(gpu)[:3]]
         lines += [gpu.unknown] if gpu.memory_ours is None and gpu.unknown else []
     for holder in evidence.gpu.holders:
-        lines.append(
-            f"{holder.path} holds {size(holder.size)}" + ", and the graph behind each tensor" * holder.graph
-        )
+        line = f"{holder.path} holds {size(holder.size)}"
+        if holder.graph:
+            line += ", and the graph behind each tensor"
+        lines.append(line)
     if kept := evidence.gpu.kept_by_traceback:
         lines.append(f"The stored traceback of this error holds at least {size(kept)}")
     return lines
@@ -72,7 +58,9 @@ def explain(failure: Failure, evidence: Evidence) -> Finding | None:
     crowded = any(
         sum(n for n, _ in _others(gpu)) > (gpu.memory_total or 0) / 5 for gpu in evidence.gpu.devices
     )
-    fixes = [Fix("Shut down the other kernels or programs that hold this GPU", "!nvidia-smi")] * crowded
+    fixes = []
+    if crowded:
+        fixes.append(Fix("Shut down the other kernels or programs that hold this GPU", "!nvidia-smi"))
     smaller = [wording.smaller_batches(failure.loader), _NO_GRAD]
     fixes += (
         [_NUMBERS, *smaller] if any(each.graph for each in evidence.gpu.holders) else [*smaller, _NUMBERS]
@@ -112,12 +100,12 @@ def watch(evidence: Evidence) -> Iterator[Finding]:
 
 GPU_OUT_OF_MEMORY = Diagnosis(
     "gpu-out-of-memory",
-    rank=170,
+    priority=170,
     section="GPU",
     manual="""The finding says which variables and which other programs hold the memory. *Free GPU
     memory*, or `%nbguard free`, drops what the error's traceback keeps. It is a warning when tensors pile up
     on one GPU.""",
-    phrases=PHRASES,
+    phrases=errors.GPU_OUT_OF_MEMORY,
     details=("Tried to allocate",),
     explain=explain,
     watch=watch,

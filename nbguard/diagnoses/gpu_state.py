@@ -5,29 +5,24 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from nbguard.diagnoses.core import cuda_context, wording
-from nbguard.diagnoses.core.diagnosis import Diagnosis, Trait, in_a_log
-from nbguard.diagnoses.gpu_hardware import name_of, xid_line
+from nbguard.diagnoses.core.diagnosis import Diagnosis, in_a_log
+from nbguard.diagnoses.core.gpu_wording import name_of, silence, xid_line
 from nbguard.model.code import own_frame
 from nbguard.model.evidence import Evidence
 from nbguard.model.gpu import Gpu, GpuState, GpuWait
 from nbguard.model.report import Finding, Fix
+from nbguard.model.traits import Trait
 from nbguard.model.units import duration
 
 STUCK_S = 60.0
 TIMES_LONGEST = 10
 _THROTTLED_S = 3.0
-_SILENT_S = 5.0
 
 _SLOWER = "The results are still right, but the training takes longer."
 COOLING = Fix(
     "Clear the vents and fans, keep a laptop on mains power, and check the card's power cables",
     "!nvidia-smi -q -d PERFORMANCE,TEMPERATURE",
 )
-
-
-def silence(state: GpuState) -> list[str]:
-    line = f"The NVIDIA driver has not answered a query for {duration(state.silent_for)}"
-    return [line] if state.silent_for >= _SILENT_S else []
 
 
 def watch(evidence: Evidence) -> Iterator[Finding]:
@@ -42,11 +37,17 @@ def watch(evidence: Evidence) -> Iterator[Finding]:
 
 
 def _throttled(gpu: Gpu) -> Finding:
-    hot = "heat" in gpu.throttles or "hardware heat" in gpu.throttles
-    cause = "heat" if hot else "a power brake" if "power brake" in gpu.throttles else "its hardware"
-    readings = [f"{gpu.temperature} °C"] * (gpu.temperature is not None) + [f"{gpu.power or 0:.0f} W"] * bool(
-        gpu.power
-    )
+    if "heat" in gpu.throttles or "hardware heat" in gpu.throttles:
+        cause = "heat"
+    elif "power brake" in gpu.throttles:
+        cause = "a power brake"
+    else:
+        cause = "its hardware"
+    readings = []
+    if gpu.temperature is not None:
+        readings.append(f"{gpu.temperature} °C")
+    if gpu.power:
+        readings.append(f"{gpu.power:.0f} W")
     return Finding(
         "gpu-throttled",
         # A laptop lowers its clocks in software as a matter of course. The hardware's brake halves them.
@@ -75,7 +76,10 @@ def _stuck(wait: GpuWait, state: GpuState) -> Finding:
         f"The cell has waited {duration(wait.seconds)} for the GPU" + (f" at {own.place}" if own else ""),
         (*lines, *silence(state)),
         (
-            Fix("Restart the kernel: an interrupt cannot end this wait. If the GPU stays busy, reboot"),
+            Fix(
+                "Restart the kernel: an interrupt cannot end this wait. If the GPU stays busy, reboot",
+                kind="restart",
+            ),
             cuda_context.LAUNCH_BLOCKING,
         ),
         "Work that was sent to the GPU earlier has not finished. A busy GPU and a busy core are no sign of "
@@ -85,7 +89,7 @@ def _stuck(wait: GpuWait, state: GpuState) -> Finding:
 
 GPU_STUCK = Diagnosis(
     "gpu-stuck",
-    rank=240,
+    priority=240,
     section="GPU",
     manual="""The cell has waited [too long](usage.md#slow-or-stuck) in one CUDA synchronisation.
     `--timeout` does not apply, since nothing can end that wait but a restart.""",
@@ -96,7 +100,7 @@ GPU_STUCK = Diagnosis(
 
 GPU_THROTTLED = Diagnosis(
     "gpu-throttled",
-    rank=320,
+    priority=320,
     section="GPU",
     manual="""Heat or a power brake has slowed the GPU for 3 s or more. It is a note when the driver does
     it, as on most laptops, and a warning when the hardware does. The ordinary power cap is neither.""",

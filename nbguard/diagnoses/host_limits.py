@@ -6,14 +6,16 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from nbguard.diagnoses.core import crews, growth, trends, wording
-from nbguard.diagnoses.core.diagnosis import Diagnosis, Trait
-from nbguard.diagnoses.core.error_patterns import says
+from nbguard.diagnoses.core import growth, wording, worker_groups
+from nbguard.diagnoses.core.diagnosis import Diagnosis
 from nbguard.diagnoses.core.failures import Failure
 from nbguard.model.evidence import Evidence, Holder, Loader, Resource
 from nbguard.model.process import Death
 from nbguard.model.report import Finding, Fix
+from nbguard.model.traits import Trait
 from nbguard.model.units import counted, size
+from nbguard.patterns import trends
+from nbguard.patterns.errors import says
 
 _NO_SHM = re.compile(r"No space left|\((28|0|11)\)|unable to write to file <[^>]*>$|insufficient shared")
 _RAISED = re.compile(
@@ -175,8 +177,8 @@ class _Limit:
         lines.append(proof or words.partition(". Communication with")[0])  # torch's advice only delays it
         if failure.lost:
             lines.append(f"{wording.could_not_send(failure.lost)}, so the loop will never get it")
-        if failure.helper:
-            lines += crews.task_lines(failure.helper)
+        if failure.member:
+            lines += worker_groups.task_lines(failure.member)
             fixes = [
                 Fix("Give the pool fewer workers or smaller pieces of work: each worker needs its own memory")
             ]
@@ -216,9 +218,8 @@ def _explain_shm(failure: Failure, evidence: Evidence) -> Finding | None:
 
 def _explain_memory(failure: Failure, evidence: Evidence) -> Finding | None:
     if says(failure.text, _NATIVE):
-        return _MEMORY.explain(
-            failure, evidence, "Native code asked for memory and got none" * bool(evidence.ending)
-        )
+        proof = "Native code asked for memory and got none" if evidence.ending else ""
+        return _MEMORY.explain(failure, evidence, proof)
     told = _RAISED.search(failure.text) or (failure.logged and says(failure.text, _BY_THE_SYSTEM))
     return _MEMORY.explain(failure, evidence) if told else None
 
@@ -233,11 +234,13 @@ def _died_of_a_limit(failure: Failure, evidence: Evidence) -> Finding | None:
         return _MEMORY.explain(failure, evidence, "Native code asked for memory and got none")
     death = failure.death or Death(None)
     child = failure.child
-    helper = failure.helper
-    victim = child.command if child else helper.name if helper else who.lower()
+    member = failure.member
+    victim = member.name if member else who.lower()
+    if child:
+        victim = child.command
     if death.signal == "SIGKILL" and (child.oom_kills if child else evidence.host.oom_kills):
         return _MEMORY.explain(failure, evidence, f"The system killed {victim} (SIGKILL) to free memory")
-    if child or helper:
+    if child or member:
         return (
             _COMMIT.explain(failure, evidence, f"{victim} ended with {death.signal}")
             if death.signal == "STATUS_COMMITMENT_LIMIT"
@@ -257,7 +260,7 @@ def _died_of_a_limit(failure: Failure, evidence: Evidence) -> Finding | None:
 
 TOO_MANY_OPEN_FILES = Diagnosis(
     "too-many-open-files",
-    rank=20,
+    priority=20,
     section="Host",
     manual="""Each tensor from a worker counts as an open file while you keep it, even after `.numpy()`.
     The finding names the variable. Keep `tensor.clone()`. Raising the limit only delays the failure.""",
@@ -272,7 +275,7 @@ TOO_MANY_OPEN_FILES = Diagnosis(
 
 SHARED_MEMORY_FULL = Diagnosis(
     "shared-memory-full",
-    rank=30,
+    priority=30,
     section="Host",
     manual="""Batches wait in `/dev/shm`, and Docker allows 64 MB of it. Use `--shm-size`, less prefetch
     or fewer workers.""",
@@ -290,7 +293,7 @@ SHARED_MEMORY_FULL = Diagnosis(
 
 WINDOWS_COMMIT_LIMIT = Diagnosis(
     "windows-commit-limit",
-    rank=40,
+    priority=40,
     section="Host",
     manual="""Windows error 1455. Each worker loads torch again, and Windows sets memory aside for all of
     it. Use fewer workers, or enlarge the paging file.""",
@@ -304,7 +307,7 @@ WINDOWS_COMMIT_LIMIT = Diagnosis(
 
 OUT_OF_MEMORY = Diagnosis(
     "out-of-memory",
-    rank=50,
+    priority=50,
     section="Host",
     manual="""Main memory ran out, against the cgroup's limit or the machine's. A kill counts only if the
     system's own counter of such kills rose. The warning names the variable that grows and the line that adds

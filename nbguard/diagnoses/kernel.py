@@ -5,16 +5,18 @@ from __future__ import annotations
 import re
 from dataclasses import replace
 
-from nbguard.diagnoses.core import deaths, waits, wording
-from nbguard.diagnoses.core.diagnosis import Diagnosis, Explain, Trait, has, in_a_log
-from nbguard.diagnoses.core.error_patterns import says
+from nbguard.diagnoses.core import deaths, wording
+from nbguard.diagnoses.core.diagnosis import Diagnosis, Explain, has, in_a_log
 from nbguard.diagnoses.core.failures import Failure
 from nbguard.model.code import Error, Frame, own_frame
 from nbguard.model.evidence import Ending, Evidence, Freeze
 from nbguard.model.process import Death
 from nbguard.model.report import Finding, Fix
+from nbguard.model.traits import Trait
 from nbguard.model.units import counted, duration, size
 from nbguard.model.waits import LastSeen
+from nbguard.patterns import waits
+from nbguard.patterns.errors import says
 
 FROZEN_S = 10.0
 _HOLDS_THE_GIL = (
@@ -51,7 +53,10 @@ def _frozen(freeze: Freeze, evidence: Evidence) -> Finding:
         f"The kernel has been frozen for {length}" + (f" at {own.place}" if own else ""),
         (*lines, f"It is {waits.doing(kernel)}, and has done no work in that time"),
         (
-            Fix("Restart the kernel. An interrupt seldom gets through, and the variables cannot be saved"),
+            Fix(
+                "Restart the kernel. An interrupt seldom gets through, and the variables cannot be saved",
+                kind="restart",
+            ),
             _unfreeze(own),
         ),
         _HOLDS_THE_GIL,
@@ -137,7 +142,15 @@ def _post_mortem(ending: Ending, evidence: Evidence, explain: Explain) -> Findin
     faulted = bool(death.signal and not deaths.from_outside(death))
     froze = ending.silent_for >= FROZEN_S and (ending.frozen_at or death.signal != "SIGKILL")
     crashed = faulted or (known and words)
-    cause = cause or (_crashed if crashed else _froze if froze else _killed if known else _unknown)(ending)
+    if cause is None:
+        if crashed:
+            cause = _crashed(ending)
+        elif froze:
+            cause = _froze(ending)
+        elif known:
+            cause = _killed(ending)
+        else:
+            cause = _unknown(ending)
     unrecorded = [
         Fix("Load nbguard first, to learn the line and the last words next time", "%load_ext nbguard")
     ]
@@ -156,10 +169,13 @@ def _resuming(evidence: Evidence) -> list[Fix]:
         return [
             Fix(summary, f"%%guarded_train {kept.flags}", f"%%guarded_train {kept.flags}\n{evidence.cell}")
         ]
-    trained = evidence.loaders and evidence.cell and not kept
-    return [
-        Fix("So that a death costs a minute of training at most, add --checkpoint to the cell's first line")
-    ] * bool(trained)
+    if evidence.loaders and evidence.cell and not kept:
+        return [
+            Fix(
+                "So that a death costs a minute of training at most, add --checkpoint to the cell's first line"
+            )
+        ]
+    return []
 
 
 def _crashed(ending: Ending) -> Finding:
@@ -183,13 +199,15 @@ def _froze(ending: Ending) -> Finding:
 
 
 def _unknown(ending: Ending) -> Finding:
-    kills = counted(ending.oom_kills or 0, "kill")
+    lines = []
+    if ending.oom_kills:
+        kills = counted(ending.oom_kills, "kill")
+        lines.append(f"The system recorded {kills} for lack of memory, of this process or another")
     return Finding(
         "kernel-killed",
         "error",
         "The kernel died, and how is unknown",
-        (f"The system recorded {kills} for lack of memory, of this process or another",)
-        * bool(ending.oom_kills),
+        tuple(lines),
         (Fix("Read Jupyter's log, in the terminal that started it"), deaths.FIND_THE_SENDER),
         "The program that started the kernel took its exit status before nbguard could read it, so a "
         "crash cannot be told from a kill.",
@@ -210,7 +228,7 @@ def _killed(ending: Ending) -> Finding:
         title,
         ("The system recorded no kill for lack of memory",) if ending.oom_kills == 0 else (),
         (fix,),
-        "It left no fault and no last words. If you ended it yourself, there is nothing to mend.",
+        "It left no fault and no last words. If you ended it yourself, there is nothing to fix.",
     )
 
 
@@ -236,7 +254,7 @@ def _killed_in_a_log(failure: Failure, evidence: Evidence) -> Finding | None:
 
 KERNEL_CRASHED = Diagnosis(
     "kernel-crashed",
-    rank=260,
+    priority=260,
     section="Kernel",
     manual="""The kernel died with a fault or with last words. The finding has the signal, those words,
     your line and the batch. SIGILL, SIGFPE, SIGBUS, Qt with no screen, an assertion in Metal and a damaged
@@ -255,7 +273,7 @@ KERNEL_CRASHED = Diagnosis(
 
 KERNEL_KILLED = Diagnosis(
     "kernel-killed",
-    rank=280,
+    priority=280,
     section="Kernel",
     manual="""The kernel died with neither, or its exit status is [unknown](outside.md#with-no-sidebar). A
     kill leaves no stack, so the finding has the line and the memory that the watchdog saw last.""",
@@ -267,7 +285,7 @@ KERNEL_KILLED = Diagnosis(
 
 KERNEL_FROZEN = Diagnosis(
     "kernel-frozen",
-    rank=290,
+    priority=290,
     section="Kernel",
     manual="""Native code waits while it holds the GIL, so nothing in the kernel can run. Only the
     [sidebar or the command line](outside.md) can show this. It is a note while the kernel still computes.""",

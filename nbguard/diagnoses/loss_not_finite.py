@@ -22,9 +22,9 @@ _ANOMALY = Fix(
 
 def _story(bad: BadLoss, loader: Loader | None) -> Story:
     batch = wording.sample_lines(loader, bad.batch) if loader else []
-    if bad.spoilt_before and bad.step == 1:
+    if bad.bad_weights_before and bad.step == 1:
         return (
-            ", because the weights were spoilt before this cell",
+            ", because the weights held NaN or inf before this cell",
             "An earlier run has left them so.",
             [],
             [],
@@ -46,31 +46,36 @@ def _story(bad: BadLoss, loader: Loader | None) -> Story:
             fixes,
             (),
         )
-    if (spoiler := bad.spoiler) and loader:
-        first = spoiler.samples[0]
+    if (non_finite := bad.non_finite) and loader:
+        first = non_finite.samples[0]
         name = loader.name or loader.data
-        lines = [f"{wording.sample_of(loader, first)} has {spoiler.value} in {spoiler.part}"]
-        lines += [f"So do samples {', '.join(map(str, spoiler.samples[1:16]))}"] * (len(spoiler.samples) > 1)
-        lines += [f"Its file is {spoiler.file}"] * bool(spoiler.file)
+        lines = [f"{wording.sample_of(loader, first)} has {non_finite.value} in {non_finite.part}"]
+        if len(non_finite.samples) > 1:
+            lines.append(f"So do samples {', '.join(map(str, non_finite.samples[1:16]))}")
+        if non_finite.file:
+            lines.append(f"Its file is {non_finite.file}")
         fixes = [Fix("Fill in or drop the missing values before training")]
-        fixes += [Fix("Find every such sample at once", f"%nbguard scan {name}")] * bool(name)
+        if name:
+            fixes.append(Fix("Find every such sample at once", f"%nbguard scan {name}"))
         why = "One such value spreads through the gradient to every weight."
         return (
-            f", because sample {first} holds {spoiler.value}",
+            f", because sample {first} holds {non_finite.value}",
             why,
             [*lines, *batch],
             fixes,
-            spoiler.samples,
+            non_finite.samples,
         )
-    lines = [*batch, *["Read again, all of its values are finite or masked"] * bad.searched]
+    lines = list(batch)
+    if bad.searched:
+        lines.append("Read again, all of its values are finite or masked")
     why = "Look for a log or a root of 0 or less, a division by 0, or the mean of nothing."
-    fixes = [
-        _ANOMALY,
-        *[Fix("Or run it in float32 or bfloat16: float16 overflows at 65,504")] * bad.mixed_precision,
-    ]
-    if bad.spoilt_before:
+    fixes = [_ANOMALY]
+    if bad.mixed_precision:
+        fixes.append(Fix("Or run it in float32 or bfloat16: float16 overflows at 65,504"))
+    if bad.bad_weights_before:
         return ", because the step before had a gradient that was not finite", why, lines, fixes, ()
-    return ", in one step" + " from finite inputs" * bad.searched, why, lines, fixes, ()
+    cause = ", in one step from finite inputs" if bad.searched else ", in one step"
+    return cause, why, lines, fixes, ()
 
 
 def _watch(evidence: Evidence) -> Iterator[Finding]:
@@ -78,18 +83,21 @@ def _watch(evidence: Evidence) -> Iterator[Finding]:
         return
     loader = next((each for each in evidence.loaders if each.key == bad.loader), None)
     cause, why, lines, fixes, samples = _story(bad, loader)
-    lines += [f"The losses before it: {', '.join(f'{loss:.4g}' for loss in bad.before)}"] * bool(bad.before)
-    lines += [f"It was given to backward() at {bad.site.quoted}"] if bad.site else []
-    lines += [f"{bad.count:,} steps have had such a loss"] * (bad.count > 1)
-    spoilt = bad.spoilt or bad.spoilt_before
-    if spoilt:
-        lines.append("The weights are already spoilt, so further training is wasted")
+    if bad.before:
+        lines.append(f"The losses before it: {', '.join(f'{loss:.4g}' for loss in bad.before)}")
+    if bad.site:
+        lines.append(f"It was given to backward() at {bad.site.quoted}")
+    if bad.count > 1:
+        lines.append(f"{bad.count:,} steps have had such a loss")
+    has_bad_weights = bad.bad_weights or bad.bad_weights_before
+    if has_bad_weights:
+        lines.append("The weights already hold NaN or inf, so further training is wasted")
         fixes.append(Fix("Make the model and its optimizer again, or load a checkpoint from before this"))
     else:
         lines.append(
             "The weights are still finite"
-            if bad.spoilt is False
-            else "Whether the weights are spoilt is not yet known"
+            if bad.bad_weights is False
+            else "It is not yet known whether the weights hold NaN or inf"
         )
     title = f"The loss became {bad.value} at step {bad.step:,}{cause}"
     yield Finding("loss-not-finite", "warning", title, tuple(lines), tuple(fixes), why, samples, bad.loader)
@@ -97,11 +105,11 @@ def _watch(evidence: Evidence) -> Iterator[Finding]:
 
 LOSS_NOT_FINITE = Diagnosis(
     "loss-not-finite",
-    rank=305,
+    priority=305,
     section="Data",
     manual="""A loss that was given to `backward()` is NaN or infinite. The finding says whether a sample
     holds such a value, the loss grew until it overflowed, or one step made it, and whether the weights are
-    spoilt. It never stops the cell, though the training pauses once, while that batch is read again. Under a
+    damaged. It never stops the cell, though the training pauses once, while that batch is read again. Under a
     `GradScaler` it is the unscaled loss that counts. On CUDA it is read a step or so late, with no wait for
     the GPU; on other accelerators it is not read.""",
     watch=_watch,

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import re
 
-from nbguard.diagnoses.core.diagnosis import Diagnosis, Trait
-from nbguard.diagnoses.core.error_patterns import says
+from nbguard.diagnoses.core.diagnosis import Diagnosis
 from nbguard.diagnoses.core.failures import Failure
 from nbguard.model.evidence import Evidence
 from nbguard.model.report import Finding, Fix
+from nbguard.model.traits import Trait
+from nbguard.patterns.errors import says
 
 _LIBRARY = re.compile(
     r"(?:Could not (?:load library|locate) |Unable to load any of \{?|Cannot load symbol "
@@ -65,7 +66,7 @@ def _missing(failure: Failure, evidence: Evidence) -> Finding | None:
 
 DUPLICATE_OPENMP = Diagnosis(
     "duplicate-openmp",
-    rank=60,
+    priority=60,
     section="Kernel",
     manual="""OMP error 15: two copies of the OpenMP library. Get torch and numpy from one source.
     `KMP_DUPLICATE_LIB_OK=TRUE` hides the error and can give wrong results.""",
@@ -77,7 +78,7 @@ DUPLICATE_OPENMP = Diagnosis(
 
 CUDA_LIBRARY_MISSING = Diagnosis(
     "cuda-library-missing",
-    rank=70,
+    priority=70,
     section="Kernel",
     manual="""cuDNN or another CUDA library could not be loaded. Take other CUDA folders off the search
     path.""",

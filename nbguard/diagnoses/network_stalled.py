@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
-from nbguard.diagnoses.core import stuck, waits, wording
-from nbguard.diagnoses.core.diagnosis import Diagnosis, Trait
+from nbguard.diagnoses.core import stuck, wording
+from nbguard.diagnoses.core.diagnosis import Diagnosis
 from nbguard.model.evidence import Evidence
 from nbguard.model.report import Finding, Fix
+from nbguard.model.traits import Trait
 from nbguard.model.units import duration, size
+from nbguard.patterns import waits
 
 _AGAIN = Fix("Unless the server is known to be this slow, stop the cell and run it again")
 _A_LIMIT = Fix("Give the call a time limit, so that it fails and can be tried again: most take timeout=60")
@@ -47,7 +49,7 @@ def _watch(evidence: Evidence) -> Iterator[Finding]:
 
 NETWORK_STALLED = Diagnosis(
     "network-stalled",
-    rank=293,
+    priority=293,
     section="Commands, locks and the network",
     manual="""The cell, or a command that it runs, waits on a TCP connection where no byte moves: a note
     after 10 s, and a warning after 60 s unless the call has a timeout of its own.

@@ -36,7 +36,7 @@ def _watch(evidence: Evidence) -> Iterator[Finding]:
 
 RESUME_DIFFERS = Diagnosis(
     "resume-differs",
-    rank=306,
+    priority=306,
     section="Data",
     manual="""A run that went on from a [checkpoint](checkpoints.md#it-checks-itself) has repeated a step, and
     its loss is not the recorded one. Something that the training reads is not as it was: a file, an edit, or

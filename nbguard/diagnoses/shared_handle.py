@@ -78,14 +78,16 @@ def _reopen_in_workers(loader: Loader) -> Fix:
             held=held, new=new if handle.among else new.replace("old.", f"{held}.")
         )
     modules = sorted({"torch", *filter(None, (_REOPEN[handle.cls][0] for handle in loader.handles))})
-    first = f", first={loader.name}.worker_init_fn" * bool(loader.has_init_fn and loader.name)
+    first = f", first={loader.name}.worker_init_fn" if loader.has_init_fn and loader.name else ""
     body = [f"global {name}" for name in changes if name.isidentifier()]
     body += [
         "dataset = torch.utils.data.get_worker_info().dataset",
         *(f"{k} = {v}" for k, v in changes.items()),
     ]
     lines = [f"import {', '.join(modules)}", "", f"def open_again(worker_id{first}):"]
-    lines += [f"    {line}" for line in [*body, *["first(worker_id)"] * bool(first)]]
+    if first:
+        body.append("first(worker_id)")
+    lines += [f"    {line}" for line in body]
     lines += wording.remade(loader, worker_init_fn="open_again").splitlines()[1:]
     return Fix(
         "Have each worker open its own: give the DataLoader worker_init_fn=open_again", "\n".join(lines)
@@ -129,7 +131,7 @@ def explain(failure: Failure, evidence: Evidence) -> Finding | None:
 
 SHARED_HANDLE = Diagnosis(
     "shared-handle",
-    rank=310,
+    priority=310,
     section="Loader",
     manual="""Forked workers use one open file, zip or tar archive, sqlite connection, or writable HDF5 or
     lmdb file between them. Samples can then be wrong with no error. Open it in each worker. Memory maps,

@@ -5,16 +5,16 @@ from __future__ import annotations
 import re
 from dataclasses import replace
 
-from nbguard.diagnoses import gpu_memory
 from nbguard.diagnoses.core import wording
-from nbguard.diagnoses.core.diagnosis import Diagnosis, Trait, in_a_log
-from nbguard.diagnoses.core.error_patterns import CUDA, says
+from nbguard.diagnoses.core.diagnosis import Diagnosis, in_a_log
 from nbguard.diagnoses.core.failures import Failure
 from nbguard.model.code import Error, own_frame
 from nbguard.model.culprit import LastBatch
 from nbguard.model.evidence import Evidence, Loader
 from nbguard.model.report import Finding, Fix
+from nbguard.model.traits import Trait
 from nbguard.model.units import counted
+from nbguard.patterns.errors import CUDA, GPU_OUT_OF_MEMORY, says
 
 _ONE_VALUE = ("Expected more than 1 value per channel",)
 _OF_SHAPES = re.compile(
@@ -31,7 +31,7 @@ def drop(loader: Loader | None) -> Fix:
 
 def _could_come_of_size(error: Error) -> bool:
     """Code that runs only at the end of an epoch fails on the last batch too, for reasons of its own."""
-    if says(error.text, gpu_memory.PHRASES):
+    if says(error.text, GPU_OUT_OF_MEMORY):
         return False
     source = error.frames[-1].source if error.frames else ""
     if error.kind == "AssertionError" or (
@@ -101,7 +101,7 @@ def infer(failure: Failure, evidence: Evidence) -> Finding | None:
 
 SHORT_LAST_BATCH = Diagnosis(
     "short-last-batch",
-    rank=160,
+    priority=160,
     section="Data",
     manual="""A shape error or a CUDA error came on the first short batch, after full ones had passed. The
     finding shows the arithmetic, for each GPU under DataParallel. Use `drop_last=True`, or the batch size

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from nbguard.diagnoses.core import whereabouts, wording
-from nbguard.diagnoses.core.diagnosis import Diagnosis, Trait
+from nbguard.diagnoses.core.diagnosis import Diagnosis
 from nbguard.model.evidence import Evidence, Loader
 from nbguard.model.report import Finding, Fix
+from nbguard.model.traits import Trait
 from nbguard.model.units import counted
 
 _SLOW_SHARE = 0.5
@@ -52,7 +53,7 @@ def _slow_loader(loader: Loader, evidence: Evidence) -> Finding:
 
 SLOW_LOADER = Diagnosis(
     "slow-loader",
-    rank=330,
+    priority=330,
     section="Loader",
     manual="""A note: one batch is late, or the loop has spent over half of its time waiting for data,
     apart from its longest wait. It names the lines where the time goes, from stacks that are sampled only

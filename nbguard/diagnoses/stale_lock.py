@@ -7,13 +7,15 @@ import shlex
 from collections.abc import Iterator
 from dataclasses import replace
 
-from nbguard.diagnoses.core import stuck, waits, wording
-from nbguard.diagnoses.core.diagnosis import Diagnosis, Trait
+from nbguard.diagnoses.core import stuck, wording
+from nbguard.diagnoses.core.diagnosis import Diagnosis
 from nbguard.model.evidence import Evidence
 from nbguard.model.process import Process
 from nbguard.model.report import Finding, Fix
+from nbguard.model.traits import Trait
 from nbguard.model.units import duration
 from nbguard.model.waits import LockWait
+from nbguard.patterns import waits
 
 _LONGEST_BUILD_S = 3600.0  # on another machine, which cannot be seen from here
 
@@ -79,16 +81,17 @@ def _watch(evidence: Evidence) -> Iterator[Finding]:
     if lock.holder:
         if (story := _holders_story(lock, lock.holder, evidence)) is None:
             return
-        who = story[0]
-        seconds = min(seconds, story[1])
-        fixes = list(dict.fromkeys([story[2], *fixes * lock.by_existence]))
+        who, held_for, cure = story
+        seconds = min(seconds, held_for)
+        fixes = list(dict.fromkeys([cure, *fixes])) if lock.by_existence else [cure]
+    file = f"{lock.path}, made {duration(lock.age)} ago" if lock.by_existence else lock.path
     finding = Finding(
         "stale-lock",
         "warning",
         f"{wording.runner(evidence)} has waited {duration(lock.seconds)} for a lock file that "
         + ("is not being released" if lock.holder else f"{who} holds"),
         (
-            f"The file is {lock.path}" + f", made {duration(lock.age)} ago" * lock.by_existence,
+            f"The file is {file}",
             f"It is held by {who}",
             *wording.whereabouts(lock.frames),
         ),
@@ -97,14 +100,15 @@ def _watch(evidence: Evidence) -> Iterator[Finding]:
         + ("Its holder is not at work." if lock.holder else "One that was cut off leaves the file behind."),
     )
     if lock.shared_disk and not lock.holder and lock.age < _LONGEST_BUILD_S:
-        yield from [replace(finding, severity="note")] * (seconds >= stuck.blocked_limit(evidence))
+        if seconds >= stuck.blocked_limit(evidence):
+            yield replace(finding, severity="note")
     elif judged := stuck.judged(finding, seconds, stuck.blocked_limit(evidence), evidence):
         yield judged
 
 
 STALE_LOCK = Diagnosis(
     "stale-lock",
-    rank=291,
+    priority=291,
     section="Commands, locks and the network",
     manual="""The cell waits for a lock file of torch's extension builds, of `filelock` or of a Hugging Face
     cache. Nobody holds it, or its holder is blocked, an idle kernel, or this kernel. The finding has the

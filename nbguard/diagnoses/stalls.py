@@ -5,15 +5,16 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
-from nbguard.diagnoses import child_stalls
-from nbguard.diagnoses.core import stuck, waits, wording
-from nbguard.diagnoses.core.diagnosis import Diagnosis, Explain, Trait, has, in_a_log
+from nbguard.diagnoses.core import child_stalls, stuck, wording
+from nbguard.diagnoses.core.diagnosis import Diagnosis, Explain, has, in_a_log
 from nbguard.diagnoses.core.failures import cell_waits_for
 from nbguard.model.code import own_frame
 from nbguard.model.evidence import Evidence, Loader, Wait, Worker
 from nbguard.model.process import Process
 from nbguard.model.report import Finding, Fix
+from nbguard.model.traits import Trait
 from nbguard.model.units import counted, duration
+from nbguard.patterns import waits
 
 _CODES = ("worker-stuck", "cell-stuck", "slow-loader")
 _HEAD_START_S = 5.0  # for the cell's guard, which can tell who waits for a blocked rank
@@ -76,27 +77,29 @@ def _stuck_worker(loader: Loader, wait: Wait, worker: Worker, blocked: bool, evi
     lines += [f"Worker {worker.id} (pid {process.pid}) is {waits.doing(process)}", *([fork] if fork else [])]
     there = own.place if own else wording.loading_method(loader)
     if fork:
+        spawn = wording.with_settings(
+            loader,
+            "Spawn the workers instead of forking them (outside a guarded cell, the dataset's class must "
+            "then be in a .py file)",
+            multiprocessing_context='"spawn"',
+            persistent_workers=True,
+        )
         fixes = [
-            wording.with_settings(
-                loader,
-                "Spawn the workers instead of forking them (outside a guarded cell, the dataset's class must "
-                "then be in a .py file)",
-                multiprocessing_context='"spawn"',
-                persistent_workers=True,
-            ),
+            stuck.before_forking(process),
+            replace(spawn, kind="spawn"),
             wording.workers_zero(evidence, loader),
         ]
-        fixes.insert(0, stuck.before_forking(process))
     elif process.stopped:
         fixes = [Fix(f"Let the worker continue: run `kill -CONT {process.pid}` in a terminal")]
     else:
         fixes = [stuck.give_a_limit(there, blocked)]
     on = f" on sample {worker.samples[0]}" if len(worker.samples) == 1 else ""
     state = "is stuck" if blocked else "has delivered nothing"
+    event = f"Worker {worker.id} {state}{on}"
     return Finding(
         "worker-stuck",
         "warning",
-        f"Worker {worker.id} {state}{on}: the loop has waited {duration(wait.seconds)} for its batch",
+        f"{event}: the loop has waited {duration(wait.seconds)} for its batch",
         tuple(lines),
         tuple(fixes),
         "A worker is a helper process that loads batches. "
@@ -108,6 +111,7 @@ def _stuck_worker(loader: Loader, wait: Wait, worker: Worker, blocked: bool, evi
         worker.samples,
         loader.key,
         worker.id,
+        event=event,
     )
 
 
@@ -134,7 +138,8 @@ def _blocked_cell(evidence: Evidence) -> Finding | None:
 def _stuck_cell(evidence: Evidence, seconds: float, blocked: bool, loader: Loader | None = None) -> Finding:
     kernel = evidence.kernel
     wait = loader.wait if loader else None
-    frames = wait.frames if wait else kernel.subject.frames if kernel.subject else ()
+    waiting = wait or kernel.subject
+    frames = waiting.frames if waiting else ()
     own = own_frame(frames)
     samples = wait.samples if wait else ()
     lines = [*wording.whereabouts(frames), f"It is {waits.doing(kernel)}"]
@@ -174,7 +179,8 @@ def _stuck_cell(evidence: Evidence, seconds: float, blocked: bool, loader: Loade
 def _slow_batch(
     loader: Loader, wait: Wait, worker: Worker | None, process: Process, evidence: Evidence
 ) -> Finding:
-    frames = (process.subject.frames if process.subject else ()) if worker else wait.frames
+    waiting = process.subject if worker else wait
+    frames = waiting.frames if waiting else ()
     who = f"Worker {worker.id}" if worker else "The kernel"
     samples = worker.samples if worker else wait.samples
     return Finding(
@@ -208,7 +214,7 @@ def review(findings: list[Finding], evidence: Evidence, explain: Explain) -> lis
 
 WORKER_STUCK = Diagnosis(
     "worker-stuck",
-    rank=230,
+    priority=230,
     section="Loader",
     manual="""A worker is blocked, or has [taken far too long](usage.md#slow-or-stuck). The finding shows
     your line and the sample. It says when fork is the likely cause: fork copies a held lock, but not the
@@ -228,7 +234,7 @@ WORKER_STUCK = Diagnosis(
 
 CELL_STUCK = Diagnosis(
     "cell-stuck",
-    rank=300,
+    priority=300,
     section="Kernel",
     manual="""The cell itself is blocked, with no thread or child left that could release it, or is
     loading one batch for far too long. If a thread died earlier, its error is shown. A script that the cell

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from nbguard.diagnoses import helper_deaths
-from nbguard.diagnoses.core import wording
+from nbguard.diagnoses.core import child_deaths, wording
 from nbguard.diagnoses.core.deaths import (
     CHECK_THE_MEMORY,
     FIND_THE_SENDER,
@@ -11,18 +10,19 @@ from nbguard.diagnoses.core.deaths import (
     likely_cause,
     manner,
 )
-from nbguard.diagnoses.core.diagnosis import Diagnosis, Trait
+from nbguard.diagnoses.core.diagnosis import Diagnosis
 from nbguard.diagnoses.core.failures import Failure
 from nbguard.model.code import own_frame
 from nbguard.model.evidence import Evidence, Loader, Worker
 from nbguard.model.process import Death
 from nbguard.model.report import Finding, Fix
+from nbguard.model.traits import Trait
 from nbguard.model.units import size
 
 
 def explain(failure: Failure, evidence: Evidence) -> Finding | None:
-    if failure.crew and failure.helper:
-        return helper_deaths.explain(failure, failure.crew, failure.helper, evidence)
+    if failure.group and failure.member:
+        return child_deaths.explain(failure, failure.group, failure.member, evidence)
     worker = failure.dead
     loader = failure.loader
     if worker is None or loader is None or (death := worker.death) is None:
@@ -57,6 +57,7 @@ def explain(failure: Failure, evidence: Evidence) -> Finding | None:
                 f"Look at the data behind sample {sample}: a damaged file is a common cause. Do not load it "
                 "in the kernel, which would crash too. To train without it, give the loader a Subset",
                 wording.without_sample(loader, sample),
+                kind="leave-out",
             )
         )
     if death.signal in ("SIGILL", "SIGFPE", "SIGBUS"):
@@ -113,18 +114,20 @@ def _killed(failure: Failure, loader: Loader, worker: Worker, death: Death, evid
     ]
     if failure.logged:
         fixes.insert(0, CHECK_THE_MEMORY)
+    event = f"{wording.who(worker.id)} was killed by {name}"
     return failure.finding(
         "worker-killed",
-        f"{wording.who(worker.id)} was killed by {name}, and nothing shows why",
+        f"{event}, and nothing shows why",
         "A signal ended this helper process. A signal does not say who sent it.",
         lines + wording.worker_samples(loader, worker),
         fixes,
+        event,
     )
 
 
 WORKER_CRASHED = Diagnosis(
     "worker-crashed",
-    rank=200,
+    priority=200,
     section="Loader",
     manual="""A worker ended with a fault such as SIGSEGV, or exited by itself. The finding names the line
     and the sample, or for a [pool or a Process](usage.md#pools-and-processes) the item. A damaged file is a
@@ -138,7 +141,7 @@ WORKER_CRASHED = Diagnosis(
 
 WORKER_KILLED = Diagnosis(
     "worker-killed",
-    rank=210,
+    priority=210,
     section="Loader",
     manual="""A signal from outside ended a worker, and nothing proves why. SIGKILL alone does not prove
     that memory ran out.""",

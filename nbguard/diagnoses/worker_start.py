@@ -6,14 +6,13 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 
-from nbguard.diagnoses import helper_deaths
-from nbguard.diagnoses.core import wording
+from nbguard.diagnoses.core import wording, worker_groups
 from nbguard.diagnoses.core.diagnosis import Diagnosis
-from nbguard.diagnoses.core.error_patterns import UNPICKLABLE
 from nbguard.diagnoses.core.failures import Failure
 from nbguard.model.code import Error
 from nbguard.model.evidence import Evidence, Loader, Part
 from nbguard.model.report import Finding, Fix
+from nbguard.patterns.errors import UNPICKLABLE
 
 _BOOTSTRAPPING = re.compile(
     r"start a new process before the\s+current process has finished its bootstrapping"
@@ -35,7 +34,7 @@ def explain(failure: Failure, evidence: Evidence) -> Finding | None:
     if _BOOTSTRAPPING.search(error.message):
         return _missing_main_guard(failure, error, evidence)
     missing = _NOT_IN_MAIN.search(error.message)
-    if missing and (failure.helper or (failure.logged and _names_a_pool(error, evidence))):
+    if missing and (failure.member or (failure.logged and _names_a_pool(error, evidence))):
         return _not_in_a_pool(failure, error, missing[1] or missing[2], evidence)
     launcher_failed = evidence.error is not None and evidence.error.kind == "ProcessExitedException"
     if failure.printed and launcher_failed and evidence.cell and missing:
@@ -71,9 +70,9 @@ def _names_a_pool(error: Error, evidence: Evidence) -> bool:
 
 
 def _not_in_a_pool(failure: Failure, error: Error, name: str, evidence: Evidence) -> Finding:
-    crew = failure.crew
-    lines = [wording.headline(error), *(helper_deaths.waiting_lines(crew) if crew else ())]
-    if crew.start_method == "fork" if crew else "ipykernel_launcher" in error.message:
+    group = failure.group
+    lines = [wording.headline(error), *(worker_groups.waiting_lines(group) if group else ())]
+    if group.start_method == "fork" if group else "ipykernel_launcher" in error.message:
         return failure.finding(
             "cell-definition",
             f"The pool's workers do not know {name}, because the pool was made before it was defined",
@@ -83,16 +82,15 @@ def _not_in_a_pool(failure: Failure, error: Error, name: str, evidence: Evidence
         )
     in_a_cell = bool(evidence.cell) or "built-in" in error.message or "has no attribute" in error.message
     send = Fix("Or let nbguard send it to the workers, which it does without --observe", "%%guarded_train")
-    who = "The process" if crew and crew.kind == "process" else "The workers"
+    who = "The process" if group and group.kind == "process" else "The workers"
     where = "in a notebook cell" if in_a_cell else "where a worker does not get to"
-    return failure.finding(
-        "cell-definition",
-        f"{who} cannot load {name}, because it is defined {where}",
-        "A spawned process starts afresh, and knows only what it can import from a file. "
-        + '`if __name__ == "__main__":` cannot help in a cell, only in a script.' * in_a_cell,
-        lines,
-        [Fix(f"Move {name} to the top level of a .py file, and import it"), *[send] * in_a_cell],
-    )
+    why = "A spawned process starts afresh, and knows only what it can import from a file. "
+    fixes = [Fix(f"Move {name} to the top level of a .py file, and import it")]
+    if in_a_cell:
+        why += '`if __name__ == "__main__":` cannot help in a cell, only in a script.'
+        fixes.append(send)
+    title = f"{who} cannot load {name}, because it is defined {where}"
+    return failure.finding("cell-definition", title, why, lines, fixes)
 
 
 def _cell_function(failure: Failure, name: str) -> Finding:
@@ -144,7 +142,7 @@ def _move_to_a_file(parts: list[Part]) -> list[Fix]:
     names = ", ".join(dict.fromkeys("the lambda" if part.kind == "lambda" else part.name for part in parts))
     then = "Then import from that file, and make the dataset and the loader, or the pool, again"
     if not all(part.source for part in parts):
-        named = ". Give a lambda a name, with def" * any(part.kind == "lambda" for part in parts)
+        named = ". Give a lambda a name, with def" if any(part.kind == "lambda" for part in parts) else ""
         return [Fix(f"Move {names} to the top level of a .py file{named}"), Fix(then)]
     imports = dict.fromkeys(line for part in parts for line in part.needs)
     # A base class comes before those that derive from it.
@@ -181,19 +179,16 @@ def _cell_definition(failure: Failure, loader: Loader, part: Part, evidence: Evi
         fixes.append(
             Fix("Or let nbguard send it to the workers, which it does without --observe", "%%guarded_train")
         )
+    lines = [wording.headline(failure.error)] if failure.error else []
+    lines += [f"{other.path} needs {other.name}, from a cell" for other in parts if other.path]
+    if failure.hopeless:
+        lines.append("The worker died before reading the dataset, so starting it never returns")
     return failure.finding(
         "cell-definition",
         f"Workers cannot load {what}, because it is defined in a notebook cell",
         f"These workers start as fresh Python processes ({loader.start_method}), which know only what they "
         'can import from a file. `if __name__ == "__main__":` cannot help in a cell, only in a script.',
-        [
-            *([wording.headline(failure.error)] if failure.error else []),
-            *(f"{other.path} needs {other.name}, from a cell" for other in parts if other.path),
-            *(
-                ["The worker died before reading the dataset, so starting it never returns"]
-                * failure.hopeless
-            ),
-        ],
+        lines,
         [*fixes, wording.workers_zero(evidence, loader)],
     )
 
@@ -229,7 +224,7 @@ def _unpicklable(failure: Failure, loader: Loader, part: Part | None, evidence: 
 
 MISSING_MAIN_GUARD = Diagnosis(
     "missing-main-guard",
-    rank=90,
+    priority=90,
     section="Loader",
     manual="""A script starts workers when it is imported, and each spawned worker imports it again. Put
     its training code under `if __name__ == "__main__":`.""",
@@ -241,7 +236,7 @@ MISSING_MAIN_GUARD = Diagnosis(
 
 CELL_DEFINITION = Diagnosis(
     "cell-definition",
-    rank=100,
+    priority=100,
     section="Loader",
     manual="""A spawned worker needs a class, function or lambda from a cell. In a guarded cell nbguard
     [sends it](repairs.md), and this is a note. To do without nbguard, move it to a `.py` file. `if __name__
@@ -260,7 +255,7 @@ CELL_DEFINITION = Diagnosis(
 
 UNPICKLABLE_DATASET = Diagnosis(
     "unpicklable-dataset",
-    rank=110,
+    priority=110,
     section="Loader",
     manual="""The dataset holds something that cannot be copied to a spawned worker. The finding gives its
     path, such as `dataset.reader.lock`. Create it in the worker, on first use.""",

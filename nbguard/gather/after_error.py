@@ -7,13 +7,14 @@ from dataclasses import replace
 
 from nbguard.culprit import last_batch, raised, search
 from nbguard.culprit.argument import INDEXING
-from nbguard.diagnoses.bad_values import kinds_in
-from nbguard.diagnoses.core.error_patterns import CUDA, says
-from nbguard.diagnoses.gpu_memory import PHRASES as OUT_OF_MEMORY
 from nbguard.gather import gpu_memory
+from nbguard.gather.gpus import GpuObserver
 from nbguard.gather.observer import Observer
+from nbguard.gather.stderr_forwarder import StderrForwarder
 from nbguard.loader.variables import variables
 from nbguard.model.evidence import Evidence
+from nbguard.patterns.bad_values import kinds_in
+from nbguard.patterns.errors import CUDA, GPU_OUT_OF_MEMORY, says
 from nbguard.run import current, interrupts
 from nbguard.run.scene import user_frames
 
@@ -22,6 +23,7 @@ _MAY_HIDE_AN_ASSERT = ("device-side assert", "CUBLAS_STATUS_ALLOC_FAILED", "CUBL
 
 class GpuErrorObserver(Observer):
     name = "GPU error observer"
+    needs = (GpuObserver,)
 
     def open(self) -> None:
         current.note_earlier_error()
@@ -36,7 +38,7 @@ class GpuErrorObserver(Observer):
             blocking = os.getenv("CUDA_LAUNCH_BLOCKING") == "1"
             gpu = replace(gpu, died_earlier=current.context_killed_by, launch_blocking=blocking)
             current.note_error(error)
-        if says(text, OUT_OF_MEMORY):
+        if says(text, GPU_OUT_OF_MEMORY):
             holders = gpu_memory.find_holders(variables(namespace, user_frames(error)))
             gpu = replace(
                 gpu, holders=holders, kept_by_traceback=gpu_memory.kept_by(error, variables(namespace))
@@ -57,6 +59,7 @@ class BadSampleObserver(Observer):
 
 class CulpritObserver(Observer):
     name = "search for a bad sample"
+    needs = (GpuErrorObserver, StderrForwarder)
 
     def on_error(self, evidence: Evidence, error: Exception) -> Evidence:
         if evidence.error is None or evidence.error.worker is not None or evidence.gpu.died_earlier:
@@ -67,7 +70,7 @@ class CulpritObserver(Observer):
         recent = sorted((track for track in tracks if track.delivered), key=lambda track: -track.last_seen)
         names = self.scene.context.namespace
         late = bool(says(text, CUDA))
-        said = "\n".join(evidence.gpu.asserts) * late
+        said = "\n".join(evidence.gpu.asserts) if late else ""
         kinds = kinds_in(said or text)
         culprit = None
         # An assert that says something else is about something else. One that left no text may be any.

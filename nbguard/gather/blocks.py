@@ -4,13 +4,16 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from nbguard.diagnoses.core import waits
+from nbguard.gather.cell_thread import CellObserver
+from nbguard.gather.loaders import LoadersObserver
 from nbguard.gather.observer import Moment, Observer
 from nbguard.model.evidence import Evidence
+from nbguard.patterns import waits
 
 
 class BlockObserver(Observer):
     name = "block observer"
+    needs = (CellObserver, LoadersObserver)
     _spell = _usual = 0.0
     _delivered = _replacements = 0
 

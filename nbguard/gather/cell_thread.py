@@ -12,13 +12,18 @@ from dataclasses import replace
 from typing import Any
 
 from nbguard.agent.facts import chain, describe, python_threads
-from nbguard.diagnoses.core import waits
+from nbguard.gather.loaders import LoadersObserver
+from nbguard.gather.lock_files import LockObserver
 from nbguard.gather.observer import Moment, Observer, Poll
+from nbguard.gather.ranks import RankObserver
+from nbguard.gather.scripts import ScriptObserver
+from nbguard.gather.worker_groups import WorkerGroupObserver
 from nbguard.hooks import registry
 from nbguard.hooks.installer import Installer
 from nbguard.model.code import Error, Thread
 from nbguard.model.evidence import Evidence
 from nbguard.model.process import Process
+from nbguard.patterns import waits
 from nbguard.probes import threads
 from nbguard.probes.processes import ProcessProbe
 from nbguard.probes.sources import origin_of
@@ -44,6 +49,7 @@ def _expects_signal() -> bool:
 
 class CellObserver(Observer):
     name = "thread observer"
+    needs = (LoadersObserver, RankObserver, WorkerGroupObserver, ScriptObserver, LockObserver)
     in_every_cell = True
 
     def __init__(self, scene: Scene) -> None:

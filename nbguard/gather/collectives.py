@@ -17,11 +17,13 @@ from types import FrameType
 
 from nbguard.agent.facts import frames_from
 from nbguard.agent.frames import FrameTimer
-from nbguard.diagnoses.core import waits
+from nbguard.gather.cell_thread import CellObserver
+from nbguard.gather.gpu_waits import GpuWaitObserver
 from nbguard.gather.gpus import cuda_in_use
 from nbguard.gather.observer import Moment, Observer, Poll
 from nbguard.model.evidence import Evidence
 from nbguard.model.ranks import JOINING, ON_THE_GPU, Collective, Place
+from nbguard.patterns import waits
 from nbguard.run.scene import Scene
 
 _C10D = "torch.distributed.distributed_c10d"
@@ -33,6 +35,7 @@ _POLLING = re.compile(r"\s*while not .*\.is_completed\(\)")
 
 class PlaceObserver(Observer):
     name = "collective observer"
+    needs = (CellObserver, GpuWaitObserver)
 
     def __init__(self, scene: Scene) -> None:
         """A process that no guard has started has a place only while it is one rank of several."""
@@ -162,7 +165,12 @@ def _partners(call: FrameType) -> tuple[tuple[int, ...], str]:
         if side := {"send": "dst", "recv": "src"}.get(code.co_name[:4]):
             peer = given.get(side)
             within = given.get(f"group_{side}")
-            members = (int(peer),) if peer is not None else () if within is None else (members[within],)
+            if peer is not None:
+                members = (int(peer),)
+            elif within is not None:
+                members = (members[within],)
+            else:
+                members = ()
     except (LookupError, AttributeError, TypeError):
         return (), ""
     return members, name

@@ -16,13 +16,12 @@ from typing import Any
 
 from nbguard.agent.facts import chain
 from nbguard.agent.failing import as_path, file_in
-from nbguard.diagnoses.core.error_patterns import says
-from nbguard.diagnoses.disk_full import DISK_FULL
 from nbguard.gather.observer import Moment, Observer
 from nbguard.hooks import registry
 from nbguard.hooks.installer import Installer
 from nbguard.model.evidence import Evidence
 from nbguard.model.training import Disk
+from nbguard.patterns.errors import NO_ROOM, SAVE_CUT_SHORT, says
 from nbguard.run.scene import Scene
 
 _MOST_FILES = 50_000
@@ -95,7 +94,7 @@ class DiskObserver(Observer):
         return replace(evidence, disk=Disk(path, usage.free, usage.total, next_needs=max(sizes)))
 
     def on_error(self, evidence: Evidence, error: Exception) -> Evidence:
-        if evidence.error is None or not says(evidence.error.full_text, DISK_FULL.phrases):
+        if evidence.error is None or not says(evidence.error.full_text, (*NO_ROOM, *SAVE_CUT_SHORT)):
             return evidence
         frames = [frame for each in chain(error) for frame, _ in traceback.walk_tb(each.__traceback__)]
         saving = self._saves and any(

@@ -19,7 +19,7 @@ from types import FrameType
 
 from nbguard.agent.facts import frames_from, python_threads
 from nbguard.agent.frames import FrameTimer
-from nbguard.gather.gpus import cuda_in_use
+from nbguard.gather.gpus import GpuObserver, cuda_in_use
 from nbguard.gather.observer import Moment, Observer
 from nbguard.model.evidence import Evidence
 from nbguard.model.gpu import GpuState, GpuWait
@@ -47,6 +47,7 @@ def _line(frame: FrameType) -> str:
 
 class GpuWaitObserver(Observer):
     name = "GPU wait observer"
+    needs = (GpuObserver,)
 
     def __init__(self, scene: Scene) -> None:
         super().__init__(scene)

@@ -14,12 +14,12 @@ from dataclasses import replace
 
 import psutil
 
-from nbguard.diagnoses.core.error_patterns import CUDA, says
 from nbguard.gather.observer import Moment, Observer
 from nbguard.log import optional
 from nbguard.model import codec
 from nbguard.model.evidence import Evidence
 from nbguard.model.gpu import Gpu, GpuState, GpuUser
+from nbguard.patterns.errors import CUDA, says
 from nbguard.probes.nvml import unknowns
 from nbguard.probes.processes import family
 from nbguard.record import layout

@@ -5,12 +5,14 @@ from __future__ import annotations
 import os
 from dataclasses import replace
 
-from nbguard.diagnoses.core import trends
+from nbguard.gather.host import HostObserver
+from nbguard.gather.loaders import LoadersObserver
 from nbguard.gather.observer import Moment, Observer, Poll
 from nbguard.loader import variables
 from nbguard.loader.sizes import Size, Sizes
 from nbguard.model.evidence import Evidence
 from nbguard.model.training import Grower
+from nbguard.patterns import trends
 from nbguard.probes.processes import figures
 from nbguard.run.scene import Scene, user_frames
 
@@ -22,6 +24,7 @@ _SHARE = 0.25  # of the kernel's own growth, for a variable to be worth naming
 
 class GrowthObserver(Observer):
     name = "growth observer"
+    needs = (HostObserver, LoadersObserver)
 
     def __init__(self, scene: Scene) -> None:
         super().__init__(scene)

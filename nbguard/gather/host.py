@@ -6,12 +6,17 @@ import collections
 import os
 from dataclasses import replace
 
-from nbguard.diagnoses.core.diagnosis import Trait, has
+from nbguard.gather.cell_thread import CellObserver
+from nbguard.gather.gpus import GpuObserver
+from nbguard.gather.loaders import LoadersObserver
 from nbguard.gather.observer import Moment, Observer, Poll
+from nbguard.gather.ranks import RankObserver
+from nbguard.gather.worker_groups import WorkerGroupObserver
 from nbguard.loader import variables
 from nbguard.model.evidence import Evidence, Gauge, Holder, Host, Reading, Resource
 from nbguard.model.gpu import GpuState
 from nbguard.model.report import Finding
+from nbguard.model.traits import Trait
 from nbguard.probes import host
 from nbguard.probes.footprint import Footprint
 from nbguard.probes.memory import memory_probe
@@ -45,7 +50,9 @@ class _Series:
 def _helpers(evidence: Evidence) -> dict[int, int]:
     """The resident bytes of each worker and rank, by pid."""
     found = [w.process for loader in evidence.loaders for w in loader.workers if not w.ended]
-    found += [helper.process for crew in evidence.crews for helper in crew.helpers if not helper.death]
+    found += [
+        helper.process for group in evidence.worker_groups for helper in group.workers if not helper.death
+    ]
     resident = {process.pid: process.rss for process in found if process.pid}
     for rank in evidence.ranks:
         if rank.alive:
@@ -55,6 +62,7 @@ def _helpers(evidence: Evidence) -> dict[int, int]:
 
 class HostObserver(Observer):
     name = "host observer"
+    needs = (CellObserver, GpuObserver, LoadersObserver, RankObserver, WorkerGroupObserver)
     in_every_cell = True
 
     def __init__(self, scene: Scene) -> None:
@@ -95,7 +103,7 @@ class HostObserver(Observer):
         now = moment.now
         batches = evidence.delivered
         loaders = evidence.loaders
-        if moment.final and not (loaders or evidence.error or evidence.crews):
+        if moment.final and not (loaders or evidence.error or evidence.worker_groups):
             return evidence
         workers = [worker for loader in loaders for worker in loader.workers if not worker.ended]
         self.poll(Poll(now))
@@ -119,7 +127,7 @@ class HostObserver(Observer):
             self._memory_moves = growth > _BRISK * limit or (growth > 0 and used > _NEAR * limit)
             self._read("memory", scope, (used, limit), now, batches)
         died = any(worker.death for loader in loaders for worker in loader.workers)
-        died |= any(helper.death for crew in evidence.crews for helper in crew.helpers)
+        died |= any(helper.death for group in evidence.worker_groups for helper in group.workers)
         kills = (self._memory.oom_kills() or 0) - self.scene.oom_kills_before if died else 0
         self._read_gpu(evidence.gpu, now, batches)
         gauges = tuple(self._gauges.values())
@@ -147,9 +155,9 @@ class HostObserver(Observer):
             ours = own[-1].used - own[0].used >= (history[-1].used - history[0].used) / 3
         self._gauges[key] = Gauge(resource, *reading, history, scope, ours, now)
 
-    def follow_up(self, evidence: Evidence, findings: tuple[Finding, ...], moment: Moment) -> Evidence:
+    def follow_up(self, evidence: Evidence, findings: dict[Finding, Trait], moment: Moment) -> Evidence:
         """Only a frame's own thread can read its variables and leave no trace, so the loop is asked to."""
-        if not any(has(finding, Trait.HELD) for finding in findings):
+        if not any(Trait.HELD in traits for traits in findings.values()):
             return evidence
         if moment.final:
             self._find_holders(moment.error)

@@ -7,7 +7,6 @@ import time
 from dataclasses import replace
 
 from nbguard.agent.facts import frames_from
-from nbguard.diagnoses.core import waits
 from nbguard.gather.profile import Profile
 from nbguard.gather.throughput import Throughput
 from nbguard.gather.worker import WorkerReader
@@ -19,6 +18,7 @@ from nbguard.log import optional
 from nbguard.logs.tracebacks import unwrap
 from nbguard.model.code import Error, own_frame
 from nbguard.model.evidence import Emptiness, Loader, Wait, Worker
+from nbguard.patterns import waits
 from nbguard.run.scene import Scene
 
 _LONG_WAIT_S = 1.2  # from here on, every tick looks

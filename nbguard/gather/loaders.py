@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from nbguard.diagnoses.core.diagnosis import Trait, has
 from nbguard.gather.loader import LoaderReader
 from nbguard.gather.observer import Moment, Observer, Poll
 from nbguard.loader.repair import teardown
 from nbguard.model.evidence import Evidence
 from nbguard.model.report import Finding
+from nbguard.model.traits import Trait
 from nbguard.run.scene import Scene
 
 
@@ -57,8 +57,8 @@ class LoadersObserver(Observer):
             scene.faults.notify(notice)
         return replace(evidence, loaders=tuple(loaders))
 
-    def follow_up(self, evidence: Evidence, findings: tuple[Finding, ...], moment: Moment) -> Evidence:
-        for finding in findings:
-            if has(finding, Trait.SLOW) and finding.loader in self._readers:
+    def follow_up(self, evidence: Evidence, findings: dict[Finding, Trait], moment: Moment) -> Evidence:
+        for finding, traits in findings.items():
+            if Trait.SLOW in traits and finding.loader in self._readers:
                 self._readers[finding.loader].profile.go_on()
         return evidence

@@ -32,7 +32,7 @@ _CHECK_EVERY_S = 5.0  # of the weights, while they hold out
 
 
 def _weights_of(loss: Any) -> list[weakref.ref[Any]]:
-    nodes = [loss.grad_fn] * (loss.grad_fn is not None)
+    nodes = [] if loss.grad_fn is None else [loss.grad_fn]
     seen = {loss.grad_fn}
     for node in nodes:
         fresh = (
@@ -69,8 +69,8 @@ class LossObserver(Observer):
         self._tap.remove()
         with optional("Reading the last losses"):  # the CUDA context may be dead
             self._reader.collect()
-            if self._bad and not self._bad.spoilt:
-                self._check_weights("spoilt")
+            if self._bad and not self._bad.bad_weights:
+                self._check_weights("bad_weights")
         self.saw_something = self._bad is not None
 
     def _on_fault(self, error: Exception) -> None:
@@ -86,10 +86,10 @@ class LossObserver(Observer):
         track = tap.latest
         tap.steps = tap.steps + 1
         self._reader.collect()
-        if self._bad and not self._bad.spoilt and time.monotonic() - self._checked_at > _CHECK_EVERY_S:
+        if self._bad and not self._bad.bad_weights and time.monotonic() - self._checked_at > _CHECK_EVERY_S:
             self._checked_at = time.monotonic()
             self._weights = self._weights or _weights_of(loss)
-            self._check_weights("spoilt")
+            self._check_weights("bad_weights")
         # Some frameworks fetch a batch or more ahead of the step.
         ahead = min(LATE_BY - 1, max(0, track.batch - (tap.steps - track.steps_before)))
         batches = [] if self._bad else track.recent.delivered(track.batch)
@@ -135,7 +135,7 @@ class LossObserver(Observer):
                 track.epoch,
                 mixed_precision=scaled,
             )
-            self._check_weights("spoilt_before")
+            self._check_weights("bad_weights_before")
             self._search(track, list(map(as_samples, batches)), ahead)
             self._shown_from = 0.0
 
@@ -149,17 +149,17 @@ class LossObserver(Observer):
             self._reader.ask(sys.modules["torch"].stack(flags).all(), note)
 
     def _search(self, track: Track, batches: list[tuple[int, ...]], ahead: int) -> None:
-        if (bad := self._bad) is None or track.iterable or (bad.spoilt_before and bad.step == 1):
+        if (bad := self._bad) is None or track.iterable or (bad.bad_weights_before and bad.step == 1):
             return
-        # Weights that were spoilt already are the work of the step before.
-        at = max(0, len(batches) - 1 - ahead - bool(bad.spoilt_before))
-        suspects = batches[at : len(batches) - bool(bad.spoilt_before)]
+        # Weights that held NaN already are the work of the step before.
+        at = max(0, len(batches) - 1 - ahead - bool(bad.bad_weights_before))
+        suspects = batches[at : len(batches) - bool(bad.bad_weights_before)]
         passed = batches[max(0, at - 4) : at]
         self._bad = bad = replace(bad, batch=suspects[0] if suspects else ())
         if bad.batch and (source := track.recent.source):
             job = functools.partial(not_finite.search, source, suspects, passed)
             found, trouble = child.run(job, source, interrupts.is_owed)
-            self._bad = replace(bad, spoiler=next(iter(found), None), searched=not trouble)
+            self._bad = replace(bad, non_finite=next(iter(found), None), searched=not trouble)
 
     def poll(self, poll: Poll) -> None:
         told = self._told

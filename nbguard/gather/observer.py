@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import ClassVar
 
 from nbguard.model.evidence import Evidence
 from nbguard.model.report import Finding
+from nbguard.model.traits import Trait
 from nbguard.run.scene import Scene
 
 
@@ -36,6 +38,7 @@ class Observer:
     """One source of evidence. A fault in any of these methods switches off only that one."""
 
     name = ""  # in a notice
+    needs: ClassVar[tuple[type[Observer], ...]] = ()  # those whose evidence it reads. They run first
     in_every_cell = False  # in one with no guard too
     saw_something = False  # worth a report even if the cell ends before its first assessment
 
@@ -49,14 +52,14 @@ class Observer:
         """At every tick, so it must be cheap."""
 
     def observe(self, evidence: Evidence, moment: Moment) -> Evidence:
-        """Add its part to what the observers before it have found."""
+        """Add its part to what the observers that it needs have found."""
         return evidence
 
     def on_error(self, evidence: Evidence, error: Exception) -> Evidence:
         """Add what is worth gathering only once an error has ended the cell."""
         return evidence
 
-    def follow_up(self, evidence: Evidence, findings: tuple[Finding, ...], moment: Moment) -> Evidence:
+    def follow_up(self, evidence: Evidence, findings: dict[Finding, Trait], moment: Moment) -> Evidence:
         """Add what only these findings make worth gathering. They are then made again."""
         return evidence
 

@@ -1,10 +1,11 @@
-"""Every observer. Each may use the evidence of those before it."""
+"""Every observer, sorted so that each comes after those that it needs."""
+
+from graphlib import TopologicalSorter
 
 from nbguard.gather.after_error import BadSampleObserver, CulpritObserver, GpuErrorObserver
 from nbguard.gather.blocks import BlockObserver
 from nbguard.gather.cell_thread import CellObserver
 from nbguard.gather.collectives import PlaceObserver
-from nbguard.gather.crews import CrewObserver
 from nbguard.gather.disks import DiskObserver
 from nbguard.gather.gpu_waits import GpuWaitObserver
 from nbguard.gather.gpus import GpuObserver
@@ -19,26 +20,28 @@ from nbguard.gather.scripts import ScriptObserver
 from nbguard.gather.sockets import SocketObserver
 from nbguard.gather.stderr_forwarder import StderrForwarder
 from nbguard.gather.whereabouts import WhereaboutsObserver
+from nbguard.gather.worker_groups import WorkerGroupObserver
 
-OBSERVERS: list[type[Observer]] = [
-    LoadersObserver,
-    RankObserver,
-    CrewObserver,
-    ScriptObserver,
-    LockObserver,
-    CellObserver,
-    WhereaboutsObserver,
+_ALL: list[type[Observer]] = [
+    BadSampleObserver,
     BlockObserver,
+    CellObserver,
+    CulpritObserver,
+    DiskObserver,
+    GpuErrorObserver,
     GpuObserver,
     GpuWaitObserver,
-    HostObserver,
     GrowthObserver,
-    DiskObserver,
+    HostObserver,
+    LoadersObserver,
+    LockObserver,
     LossObserver,
     PlaceObserver,
+    RankObserver,
+    ScriptObserver,
     SocketObserver,
     StderrForwarder,
-    GpuErrorObserver,
-    BadSampleObserver,
-    CulpritObserver,
+    WhereaboutsObserver,
+    WorkerGroupObserver,
 ]
+OBSERVERS = list(TopologicalSorter({observer: observer.needs for observer in _ALL}).static_order())

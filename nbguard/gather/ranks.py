@@ -8,7 +8,6 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
-from nbguard.diagnoses.core import waits
 from nbguard.gather.observer import Moment, Observer, Poll
 from nbguard.log import optional
 from nbguard.logs.last_words import fault_in
@@ -17,6 +16,7 @@ from nbguard.model.codec import FormatError
 from nbguard.model.evidence import Evidence, Freeze, Rank
 from nbguard.model.process import Death
 from nbguard.model.report import LoaderStatus, Report
+from nbguard.patterns import waits
 from nbguard.probes.freeze_probe import SILENT_S, FreezeProbe
 from nbguard.record import layout, reading
 from nbguard.record.files import read_json
@@ -29,10 +29,12 @@ _MOST = 64
 
 
 def _as_far_as_it_got(record: Record) -> Report:
-    """Its last report is out of date, but its pulse has the exact batch."""
+    """Its last report is out of date, but its counters has the exact batch."""
     report = record.state.report
-    pulse = record.pulse
-    last = LoaderStatus(0, "", "", pulse[layout.EPOCH], pulse[layout.BATCH], pulse[layout.TOTAL] or None)
+    counters = record.counters
+    last = LoaderStatus(
+        0, "", "", counters[layout.EPOCH], counters[layout.BATCH], counters[layout.TOTAL] or None
+    )
     return replace(report, loaders=(last,) if last.epoch else ())
 
 

@@ -42,11 +42,11 @@ class ScriptObserver(Observer):
 
     def close(self) -> None:
         self._commands.remove()
-        self._commands.sweep()
+        self._commands.note_ended()
         self.saw_something = bool(self._commands.failed)
 
     def poll(self, poll: Poll) -> None:
-        self._commands.sweep()
+        self._commands.note_ended()
         before = self._failures
         self._failures = len(self._commands.failed)
         poll.news |= before != self._failures

@@ -13,12 +13,16 @@ from nbguard.agent.facts import frames_from
 from nbguard.agent.frames import FrameTimer
 from nbguard.agent.objects import attributes
 from nbguard.children.awaited import beneath, working_threads
-from nbguard.diagnoses.core import waits
+from nbguard.gather.cell_thread import CellObserver
+from nbguard.gather.collectives import PlaceObserver
 from nbguard.gather.observer import Moment, Observer, Poll
+from nbguard.gather.ranks import RankObserver
+from nbguard.gather.scripts import ScriptObserver
 from nbguard.model.children import Script
 from nbguard.model.code import Frames, Thread
 from nbguard.model.evidence import Evidence
 from nbguard.model.waits import SocketWait
+from nbguard.patterns import waits
 from nbguard.probes import sockets, threads
 from nbguard.probes.processes import ProcessProbe
 from nbguard.probes.sockets import Connection
@@ -31,7 +35,7 @@ _LOOK_AFTER_S = 2.0
 
 
 def _in_a_library(frame: FrameType) -> Connection | None:
-    calls = _READS + _WRITES * (sys.platform == "linux")
+    calls = (*_READS, *_WRITES) if sys.platform == "linux" else _READS
     if frame.f_code.co_name not in calls or not str(frame.f_globals.get("__name__")).startswith(_NETWORKING):
         return None
     variables = frame.f_locals  # of one short call
@@ -52,6 +56,7 @@ def _in_a_system_call(ident: int) -> Connection | None:
 
 class SocketObserver(Observer):
     name = "network observer"
+    needs = (CellObserver, PlaceObserver, RankObserver, ScriptObserver)
     in_every_cell = True
 
     def __init__(self, scene: Scene) -> None:

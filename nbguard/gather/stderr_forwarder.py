@@ -5,8 +5,10 @@ from __future__ import annotations
 import time
 from dataclasses import replace
 
+from nbguard.gather.gpus import GpuObserver
 from nbguard.gather.observer import Moment, Observer, Poll
-from nbguard.logs.fold import Folder
+from nbguard.gather.ranks import RankObserver
+from nbguard.logs.fold import RepeatFolder
 from nbguard.logs.last_words import last_words
 from nbguard.model.evidence import Evidence
 from nbguard.model.units import size
@@ -15,11 +17,12 @@ from nbguard.run.scene import Scene
 
 class StderrForwarder(Observer):
     name = "stderr observer"
+    needs = (GpuObserver, RankObserver)
 
     def __init__(self, scene: Scene) -> None:
         super().__init__(scene)
         self._relay = scene.relay
-        self._folder = Folder()
+        self._folder = RepeatFolder()
 
     def open(self) -> None:
         if self._relay:

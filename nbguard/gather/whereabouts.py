@@ -11,12 +11,13 @@ from dataclasses import replace
 import psutil
 
 from nbguard.agent.facts import frames_from
-from nbguard.diagnoses.core import waits
+from nbguard.gather.cell_thread import CellObserver
 from nbguard.gather.observer import Moment, Observer, Poll
 from nbguard.model.code import Thread, own_frame
 from nbguard.model.evidence import Evidence
 from nbguard.model.process import Process
 from nbguard.model.waits import Whereabouts
+from nbguard.patterns import waits
 from nbguard.probes import proc, threads
 from nbguard.probes.sources import origin_of
 from nbguard.run.scene import Scene
@@ -36,6 +37,7 @@ def _usage(thread: int) -> tuple[float, int]:
 
 class WhereaboutsObserver(Observer):
     name = "whereabouts observer"
+    needs = (CellObserver,)
     in_every_cell = True
 
     def __init__(self, scene: Scene) -> None:

@@ -9,7 +9,6 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from nbguard.diagnoses.core import waits
 from nbguard.loader.pool import index_below
 from nbguard.loader.worker_handle import WorkerHandle
 from nbguard.logs.last_words import fault_in
@@ -18,6 +17,7 @@ from nbguard.model.code import Frames, Thread, worker_frames
 from nbguard.model.evidence import Worker
 from nbguard.model.exits import signal_name
 from nbguard.model.process import Death, Process
+from nbguard.patterns import waits
 from nbguard.probes import pyspy, threads
 from nbguard.probes.processes import ProcessProbe
 from nbguard.probes.sources import Sources

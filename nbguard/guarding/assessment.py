@@ -14,7 +14,7 @@ from typing import TypeVar
 import nbguard
 from nbguard.actions.action import Action, Findings
 from nbguard.agent.facts import describe, frames_from
-from nbguard.diagnoses.core import waits
+from nbguard.diagnoses.core.diagnosis import traits_of
 from nbguard.diagnoses.core.engine import diagnose
 from nbguard.diagnoses.core.status import (
     exception_words,
@@ -31,6 +31,7 @@ from nbguard.logs.tracebacks import unwrap
 from nbguard.model.evidence import Evidence
 from nbguard.model.process import Process
 from nbguard.model.report import Report, State
+from nbguard.patterns import waits
 from nbguard.run.scene import Scene
 
 T = TypeVar("T")
@@ -82,7 +83,8 @@ class Assessor:
             first = through(observers, "on_error", first, lambda o, seen: o.on_error(seen, error))
         if not (found := () if self._scene.context.plain else diagnose(first, attempt)):
             return first, found
-        full = through(observers, "follow_up", first, lambda o, seen: o.follow_up(seen, found, moment))
+        traits = {finding: traits_of(finding) for finding in found}
+        full = through(observers, "follow_up", first, lambda o, seen: o.follow_up(seen, traits, moment))
         return full, found if full is first else diagnose(full, attempt)
 
     def assess(self, state: State, error: BaseException | None) -> Report:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from nbguard.agent import worker
-from nbguard.children import helpers, traps
+from nbguard.children import handles, traps
 from nbguard.guarding import fault_log, watchdog
 from nbguard.guarding.guard import Guard
 from nbguard.guarding.resources import Resources
@@ -108,13 +108,14 @@ def _after_fork() -> None:
     grace = traps.next_grace
     traps.next_grace = 0
     fault_log.stand_down()
-    helpers.forget()
+    handles.forget()
     if recording:
         recording.abandon()
     if guard and guard.abandon():
         traps.cell_label = guard.scene.context.cell_label
         flags = guard.scene.options
-        traps.await_training(guard_this_process, grace * (flags.workers is None and flags.timeout is None))
+        must_act = flags.workers is not None or flags.timeout is not None
+        traps.await_training(guard_this_process, 0 if must_act else grace)
 
 
 def follow_forks(hooks: Installer) -> None:

@@ -198,7 +198,9 @@ class Guard:
         raised = any(isinstance(link, TrainingStopped) for link in chain(error))
         if raised or (whole_child and scene.stopped_at == scene.tap.delivered):
             return "stopped"
-        return "interrupted" if isinstance(error, KeyboardInterrupt) else "failed" if error else "finished"
+        if isinstance(error, KeyboardInterrupt):
+            return "interrupted"
+        return "failed" if error else "finished"
 
     def stacks(self) -> Evidence:
         """Evidence with the stack of every live worker that answers in time. Blocks until then."""
@@ -222,13 +224,13 @@ class Guard:
         if rests:
             return CALM_TICK_S
         if faults.attempt("watchdog", "poll", self._assessor.is_due, True) or self.report.alarms:
-            faults.run("record", "mend", self._mend)
+            faults.run("record", "repair", self._repair)
             self._assess("running", None)
             self.publish()
             each(self._actions, "act", lambda action: action.act(self.report, self._assessor.evidence))
         return CALM_TICK_S if self._assessor.pace.calm and not self.report.alarms else TICK_S
 
-    def _mend(self) -> None:
+    def _repair(self) -> None:
         notify = self.scene.faults.notify
         relay = self.scene.relay
         if self._recorder and self._resources.has_lost_its_record:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from nbguard.diagnoses.core.diagnosis import Trait, catalogue, has, order
+from nbguard.diagnoses.core.diagnosis import catalogue, has, order
 from nbguard.model.report import Finding, State
+from nbguard.model.traits import Trait
 
 _PASSED_S = 3.0  # without the finding, where no batch shows that work has resumed
 

@@ -42,4 +42,10 @@ class Pace:
         still = long_enough and not (busy or poll.explained)
         wary = poll.wary or now < _CALM_S
         self.calm = not (poll.news or wary)
-        return poll.news or now - self._assessed_at >= (_STILL_S if still else _WARY_S if wary else _CALM_S)
+        if still:
+            interval = _STILL_S
+        elif wary:
+            interval = _WARY_S
+        else:
+            interval = _CALM_S
+        return poll.news or now - self._assessed_at >= interval

@@ -37,7 +37,7 @@ class Recorder:
         self._record = record
         self._scene = scene
         self.folder = record.folder
-        self.pulse = record.journal.words
+        self.counters = record.journal.words
         self._faults = FaultLog(record.faults)
         self._written: tuple[float, object] | None = None
         self._timeline: collections.deque[Point] = collections.deque(maxlen=_POINTS)
@@ -49,27 +49,27 @@ class Recorder:
         """Before the cell runs, since it can freeze or die before the first tick."""
         context = self._scene.context
         record = self._record
-        self.pulse[layout.OOM_KILLS] = self._scene.oom_kills_before
-        self.pulse[layout.IN_VS_CODE] = context.in_vs_code()
+        self.counters[layout.OOM_KILLS] = self._scene.oom_kills_before
+        self.counters[layout.IN_VS_CODE] = context.in_vs_code()
         cells = context.cells(record.has_cell)
         options = vars(self._scene.options)
         self.run = layout.run_name(
             self.folder.name, record.begin_run(cells, context.cell_id, self._began, options)
         )
         self._faults.arm()
-        self.pulse[layout.STACK_SIGNAL] = self._faults.signal
+        self.counters[layout.STACK_SIGNAL] = self._faults.signal
 
     def note_watchdog(self, thread: int) -> None:
-        self.pulse[layout.WATCHDOG_THREAD] = thread
+        self.counters[layout.WATCHDOG_THREAD] = thread
 
     def stamp_interrupt(self) -> None:
         """Jupyter interrupts a kernel just before it kills it, which tells a restart from a kill."""
-        self.pulse[layout.INTERRUPTED_AT] = int(time.time() * 1000)
+        self.counters[layout.INTERRUPTED_AT] = int(time.time() * 1000)
 
     def stamp(self) -> None:
-        self.pulse[layout.HEARTBEAT] = int(time.time() * 1000)
-        self.pulse[layout.LEAVING] = self._scene.context.leaving()
-        self.pulse[layout.IN_VS_CODE] = self._scene.context.in_vs_code()
+        self.counters[layout.HEARTBEAT] = int(time.time() * 1000)
+        self.counters[layout.LEAVING] = self._scene.context.leaving()
+        self.counters[layout.IN_VS_CODE] = self._scene.context.in_vs_code()
 
     def beat(self) -> None:
         self.stamp()
@@ -79,7 +79,7 @@ class Recorder:
     def restore(self) -> None:
         """Its files have been deleted."""
         self._record.restore()
-        self.pulse = self._scene.tap.pulse = self._record.journal.words
+        self.counters = self._scene.tap.counters = self._record.journal.words
         self._written = None
         if self._scene.relay:
             self._scene.relay.restore()
@@ -116,17 +116,17 @@ class Recorder:
     def abandon(self) -> None:
         """In a forked child, whose crash is not the kernel's."""
         self._faults.disarm()
-        self.pulse = memoryview(bytearray(self.pulse.nbytes)).cast("q")
+        self.counters = memoryview(bytearray(self.counters.nbytes)).cast("q")
 
     def close(self) -> None:
         """The cell is over, and its last report is still to come."""
-        self.pulse[layout.STACK_SIGNAL] = 0
+        self.counters[layout.STACK_SIGNAL] = 0
         self._faults.disarm()
         self.beat()
 
     def end(self) -> None:
         """A reader who finds that the guard no longer runs will find its last report too."""
-        self.pulse[layout.RUNNING] = 0
+        self.counters[layout.RUNNING] = 0
 
 
 class PlainRecorder(Recorder):
@@ -135,10 +135,10 @@ class PlainRecorder(Recorder):
     def begin(self) -> None:
         scene = self._scene
         record = self._record
-        self.pulse[layout.OOM_KILLS] = scene.oom_kills_before
-        self.pulse[layout.IN_VS_CODE] = scene.context.in_vs_code()
-        self.pulse[layout.STACK_SIGNAL] = fault_log.keep_armed(record.faults)
-        self.pulse[layout.PLAIN_AT] = scene.relay.overhear() if scene.relay else 0
+        self.counters[layout.OOM_KILLS] = scene.oom_kills_before
+        self.counters[layout.IN_VS_CODE] = scene.context.in_vs_code()
+        self.counters[layout.STACK_SIGNAL] = fault_log.keep_armed(record.faults)
+        self.counters[layout.PLAIN_AT] = scene.relay.overhear() if scene.relay else 0
         record.begin_plain(scene.context.cells(record.has_cell), scene.context.cell_id, self._began)
 
     def write(self, report: Report, evidence: Evidence) -> None:
@@ -147,7 +147,7 @@ class PlainRecorder(Recorder):
             self._record.write_plain(_kept(evidence))
 
     def close(self) -> None:
-        self.pulse[layout.STACK_SIGNAL] = self.pulse[layout.RECORDING] = 0
+        self.counters[layout.STACK_SIGNAL] = self.counters[layout.RECORDING] = 0
         if relay := self._scene.relay:  # first, so that no fault below leaves descriptor 2 diverted
             relay.end()
             relay.flush()

@@ -110,13 +110,9 @@ def shipped_parts(sent: Iterable[Any]) -> tuple[Part, ...]:
 
 
 def _kind(definition: Any) -> Literal["class", "function", "lambda"]:
-    return (
-        "class"
-        if isinstance(definition, type)
-        else "lambda"
-        if definition.__name__ == "<lambda>"
-        else "function"
-    )
+    if isinstance(definition, type):
+        return "class"
+    return "lambda" if definition.__name__ == "<lambda>" else "function"
 
 
 def unsendable_parts(state: dict[str, Any], message: str, from_cells: bool) -> tuple[Part, ...]:
@@ -157,12 +153,12 @@ def _with_source(part: Part, definition: Any) -> Part:
 def _statement_for(name: str, value: Any) -> str:
     """What gives a module of its own the same global."""
     if isinstance(value, types.ModuleType):
-        return f"import {value.__name__}" + f" as {name}" * (name != value.__name__)
+        return f"import {_under_its_name(value, name)}"
     if type(value) in (int, float, str, bool) and len(repr(value)) < 200 and not name.startswith("_"):
         return f"{name} = {value!r}"
     if not issubclass(type(value), (type, types.FunctionType)):
         return f"# {name} = (if this code uses the notebook's {name}, make it here)"
-    imported = f"from {value.__module__} import {value.__name__}" + f" as {name}" * (name != value.__name__)
+    imported = f"from {value.__module__} import {_under_its_name(value, name)}"
     return (
         imported
         if hasattr(sys.modules.get(value.__module__), value.__name__) and value.__module__ != "__main__"

@@ -59,9 +59,8 @@ class Sizes:
             resets = callable(getattr(type(value), "reset", None)) and callable(
                 getattr(type(value), "update", None)
             )
-            self.found[function, path] = Size(
-                total, "metric" if resets else "list" if type(value) is list else "other"
-            )
+            size = Size(total, "list" if type(value) is list else "other")
+            self.found[function, path] = Size(total, "metric") if resets else size
         return total
 
     def _tensor(self, tensor: Any, function: str, path: str) -> int:
@@ -73,7 +72,8 @@ class Sizes:
         amount = 0
         with optional("Sizing a tensor"):  # a sparse one has no one storage
             storage = tensor.untyped_storage()
-            amount = storage.nbytes() * (tensor.is_cpu and storage._cdata not in self._seen)
+            if tensor.is_cpu and storage._cdata not in self._seen:
+                amount = storage.nbytes()
             self._seen.add(storage._cdata)
         if path:
             self.found[function, path] = Size(len(nodes), "graph") if nodes else Size(amount, "other")

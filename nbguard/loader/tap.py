@@ -39,7 +39,7 @@ class Tap:
         self,
         wiring: Wiring,
         notify: Callable[[str], None],
-        pulse: memoryview | None,
+        counters: memoryview | None,
         between_steps: dict[object, Callable[[], None]],
     ) -> None:
         self._reach = Reach()
@@ -54,11 +54,11 @@ class Tap:
         self._starting: set[int] = set()  # threads that are starting workers
         self._wiring = wiring
         self._notify = notify
-        self.pulse: Any = pulse or [0] * WORDS  # in the record, so that a crash leaves the exact batch
+        self.counters: Any = counters or [0] * WORDS  # in the record, so that a crash leaves the exact batch
         self._override = WorkerOverride()
         self._hooks = Installer()
         self._open = self._agents = True
-        self.latest = NO_TRACK  # the one whose epoch is in the pulse
+        self.latest = NO_TRACK  # the one whose epoch is in the counters
 
     @property
     def tracks(self) -> list[Track]:
@@ -170,9 +170,9 @@ class Tap:
                 track.waited += now - began
             if track is not self.latest and self._open:
                 self.latest = track
-                self.pulse[EPOCH] = track.epoch
-                self.pulse[TOTAL] = track.total or 0
-            track.batch = self.pulse[BATCH] = track.batch + 1
+                self.counters[EPOCH] = track.epoch
+                self.counters[TOTAL] = track.total or 0
+            track.batch = self.counters[BATCH] = track.batch + 1
             track.delivered += 1
             self.delivered += 1
             track.error = None

@@ -84,7 +84,7 @@ class Track:
             return
         now = time.perf_counter()
         again = self.empty_at == (self.delivered, delivered_by_all)
-        self.empties = self.empties * again + 1
+        self.empties = self.empties + 1 if again else 1
         self.empty_span = self.empty_span[0] if again else now, now
         if not (again and self.emptiness and self.emptiness.used_up == used_up):
             self.empty_at = self.delivered, delivered_by_all

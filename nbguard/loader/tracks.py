@@ -68,7 +68,8 @@ class Tracks:
             if track is None and (last := self._by_loader.get(key)) and last.loader() is loader:
                 track = last if last.free else None
             track = self._by_loader[key] = track or self._at(frames_from(sys._getframe(3)))
-        track.epoch -= track.spare and not track.batch  # persistent workers' one iterator begins twice
+        if track.spare and not track.batch:  # persistent workers' one iterator begins twice
+            track.epoch -= 1
         track.spare = spare
         if (earlier := track.iterator()) is not None and earlier is not iterator:
             self.by_iterator[earlier] = Track(0, ())  # it is exhausted; keep it off the card

@@ -84,7 +84,7 @@ def stateful(nodes: Iterable[Node]) -> dict[int, Node]:
 
 def layers_of(module: Any) -> list[Any]:
     """A model, and then all of its parts. Anything else has none."""
-    layers = [module] * is_a(module, "torch", "Module")
+    layers = [module] if is_a(module, "torch", "Module") else []
     seen = {id(module)}
     for each in layers:
         inner = [m for m in vars(each).get("_modules", {}).values() if m is not None and id(m) not in seen]

@@ -75,7 +75,8 @@ class WorkerHandle:
             self.pid = self.pid or self.words[word.PID]
             self._identify()
             for note in slot.new_notes():
-                self.notes += note["kind"] != "stacks"  # those were asked for
+                if note["kind"] != "stacks":  # those were asked for
+                    self.notes += 1
                 self._take(note)
             if self.died:
                 self.faults += slot.new_faults()

@@ -56,7 +56,7 @@ def _loosely(phrase: str) -> re.Pattern[str]:
 
 
 class Wanted:
-    """What to look for. An anchor begins an error or is in its first line; the others only need mending."""
+    """What to look for. An anchor begins an error or is in its first line; the others only need joining where a line was wrapped."""
 
     def __init__(self, anchors: Iterable[str], others: Iterable[str]) -> None:
         keys = {anchor: _squashed(anchor) for anchor in anchors}
@@ -186,7 +186,10 @@ def _joined(lines: list[str], width: int, wanted: Wanted) -> str:
 def _with_frames(error: Error, above: list[str], width: int) -> Error:
     """Back to the start of its traceback, or to the error before it."""
     pairs = itertools.pairwise([*above, "Error"])
-    unwrapped = "".join(line + "\n" * (len(line) != width or _begins_anew(after)) for line, after in pairs)
+    unwrapped = ""
+    for line, after in pairs:
+        is_wrapped = len(line) == width and not _begins_anew(after)
+        unwrapped += line if is_wrapped else line + "\n"
     starts = [m.end() for m in re.finditer(r"Traceback \(most recent|^\s*[\w.]*Error: ", unwrapped, re.M)]
     section = unwrapped[starts[-1] if starts else 0 :]
     frames = []

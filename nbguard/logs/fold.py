@@ -52,7 +52,7 @@ class _Allowance:
         return True
 
 
-class Folder:
+class RepeatFolder:
     def __init__(self) -> None:
         self.verbatim = False
         self.noise = 0

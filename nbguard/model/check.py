@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import ClassVar, Literal
 
 
 @dataclass(frozen=True)
 class Check:
+    STORED_AS: ClassVar = {"fix": "mend"}
+
     name: str
     status: Literal["ok", "note", "problem"]
     detail: str
-    mend: str = ""  # a command
+    fix: str = ""  # a command

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import ClassVar, Literal
 
 from nbguard.model.agent import Phase
 from nbguard.model.code import Frame, Frames
 from nbguard.model.process import Death, Process
 
-CrewKind = Literal["pool", "executor", "process"]
+GroupKind = Literal["pool", "executor", "process"]
 
 
 @dataclass(frozen=True)
-class Helper:
+class ChildWorker:
     """A pool's worker, or a `multiprocessing.Process`."""
 
     name: str
@@ -29,12 +29,14 @@ class Helper:
 
 
 @dataclass(frozen=True)
-class Crew:
+class WorkerGroup:
     """The workers of one pool, or the Processes that the user's code has started."""
 
-    kind: CrewKind
+    STORED_AS: ClassVar = {"workers": "helpers"}
+
+    kind: GroupKind
     start_method: str = ""
-    helpers: tuple[Helper, ...] = ()  # the dead, and those whose work the cell waits for
+    workers: tuple[ChildWorker, ...] = ()  # the dead, and those whose work the cell waits for
     awaited: Frames = ()  # where the cell waits for it, if it does
     awaited_for: float = 0
     endless: bool = False  # nothing but an answer ends that wait

@@ -12,7 +12,6 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 UNKNOWN = "unknown"  # any field of named values may hold this, in place of a newer release's
-_ENCODER = json.JSONEncoder(default=vars, check_circular=False)
 
 
 class FormatError(ValueError):
@@ -23,9 +22,20 @@ class NewerFormat(FormatError):
     pass
 
 
+def _stored_fields(value: Any) -> dict[str, Any]:
+    """Return a dataclass's fields. Its `STORED_AS` gives the key of each that is stored under another name."""
+    keys = getattr(value, "STORED_AS", None)
+    if keys is None:
+        return dict(vars(value))
+    return {keys.get(name, name): field for name, field in vars(value).items()}
+
+
+_ENCODER = json.JSONEncoder(default=_stored_fields, check_circular=False)
+
+
 def encode(value: Any) -> Any:
     if hasattr(value, "__dataclass_fields__"):
-        return {name: encode(field) for name, field in vars(value).items()}
+        return {name: encode(field) for name, field in _stored_fields(value).items()}
     if isinstance(value, tuple):
         return [encode(item) for item in value]
     return value
@@ -55,8 +65,13 @@ def check_version(value: Any, key: str, newest: int, what: str) -> None:
 
 
 @functools.cache
-def _hints(kind: Any) -> dict[str, Any]:
-    return typing.get_type_hints(kind)
+def _fields_by_key(kind: Any) -> dict[str, tuple[str, Any]]:
+    """Return the name and type of each field, by the key that it is stored under."""
+    hints = typing.get_type_hints(kind)
+    keys = getattr(kind, "STORED_AS", {})
+    return {
+        keys.get(each.name, each.name): (each.name, hints[each.name]) for each in dataclasses.fields(kind)
+    }
 
 
 def _decode(kind: Any, value: Any, where: str) -> Any:
@@ -71,8 +86,11 @@ def _decode(kind: Any, value: Any, where: str) -> Any:
     if origin is typing.Literal and isinstance(value, str):
         return value if value in arguments else UNKNOWN
     if isinstance(kind, type) and dataclasses.is_dataclass(kind) and isinstance(value, dict):
-        hints = _hints(kind)
-        fields = {k: _decode(hints[k], v, f"{where}.{k}") for k, v in value.items() if k in hints}
+        fields = {
+            name: _decode(hint, value[key], f"{where}.{key}")
+            for key, (name, hint) in _fields_by_key(kind).items()
+            if key in value
+        }
         try:
             return kind(**fields)
         except TypeError as error:

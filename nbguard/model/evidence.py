@@ -7,11 +7,11 @@ in a debugger. Sizes are bytes.
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import ClassVar, Literal
 
 from nbguard.model.agent import Handle, Phase
 from nbguard.model.checkpoint import Checkpoint
-from nbguard.model.children import Crew, DeadChild, Script
+from nbguard.model.children import DeadChild, Script, WorkerGroup
 from nbguard.model.code import Error, Frame, Frames
 from nbguard.model.culprit import Culprit, LastBatch
 from nbguard.model.gpu import GpuState
@@ -221,6 +221,8 @@ class Rank:
 
 @dataclass(frozen=True)
 class Evidence:
+    STORED_AS: ClassVar = {"worker_groups": "crews"}
+
     elapsed: float = 0
     timeout: float | None = None
     cell: str = ""  # its source, without the magic's line; empty in a script
@@ -249,7 +251,7 @@ class Evidence:
     where: Whereabouts | None = None
     lock: LockWait | None = None
     socket: SocketWait | None = None
-    crews: tuple[Crew, ...] = ()
+    worker_groups: tuple[WorkerGroup, ...] = ()
     shipped: tuple[Part, ...] = ()  # to those, by value
     script: Script | None = None
     dead_children: tuple[DeadChild, ...] = ()

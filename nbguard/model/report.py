@@ -14,6 +14,7 @@ MIME = "application/vnd.nbguard.report+json"
 
 Severity = Literal["error", "warning", "note"]
 Action = Literal["", "workers-zero", "save", "free-gpu", "experiment"]
+FixKind = Literal["", "leave-out", "spawn", "restart"]
 State = Literal[
     "running",
     "finished",
@@ -34,7 +35,8 @@ class Fix:
     summary: str
     code: str = ""  # it runs as pasted into a cell. A pattern to adapt belongs in the summary
     cell: str = ""  # a whole cell with the fix applied, ready to insert
-    action: Action = ""
+    action: Action = ""  # the panel has a button for it
+    kind: FixKind = ""  # for those that are dropped or moved up in some cases
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,7 @@ class Finding:
     repaired: bool = False  # its evidence lists what was done
     restart: bool = False  # the kernel's CUDA context is dead
     forecast: bool = False  # it tells of what will happen if nothing changes
+    event: str = ""  # what happened, where the title goes on to say what follows from it
     retrying: bool = False  # its workers have been replaced, and no batch has come since
 
     @property

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import ClassVar, Literal
 
 from nbguard.model.code import Frame
 
 
 @dataclass(frozen=True)
-class Spoiler:
+class NonFiniteSamples:
     """Samples that hold a NaN or an infinity, in a part where earlier batches had none."""
 
     samples: tuple[int, ...]
@@ -22,6 +22,12 @@ class Spoiler:
 class BadLoss:
     """The first that was not finite."""
 
+    STORED_AS: ClassVar = {
+        "non_finite": "spoiler",
+        "bad_weights_before": "spoilt_before",
+        "bad_weights": "spoilt",
+    }
+
     value: str
     step: int  # calls of backward() in this cell, from 1
     before: tuple[float, ...] = ()  # the last few
@@ -30,10 +36,10 @@ class BadLoss:
     loader: int | None = None
     epoch: int = 0
     batch: tuple[int, ...] = ()
-    spoiler: Spoiler | None = None
-    searched: bool = False  # so with no `spoiler`, the samples are finite
-    spoilt_before: bool | None = None  # the weights, when that loss was computed
-    spoilt: bool | None = None  # and since
+    non_finite: NonFiniteSamples | None = None
+    searched: bool = False  # so with no `non_finite`, the samples are finite
+    bad_weights_before: bool | None = None  # they held NaN or inf when that loss was computed
+    bad_weights: bool | None = None  # the same, since then
     count: int = 1
     mixed_precision: bool = False
 

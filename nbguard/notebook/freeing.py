@@ -14,7 +14,7 @@ def free_gpu_memory(shell: Any) -> str:
     """Gives a sentence on what was freed."""
     if current.context_killed_by:
         return "The GPU context is dead, so only a restart of the kernel frees its memory."
-    current.stranded.held = None
+    current.local_models.held = None
     result = shell.last_execution_result
     freed, on_gpu = gpu_memory.free([getattr(sys, "last_value", None), result and result.error_in_exec])
     if not freed:

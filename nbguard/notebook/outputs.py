@@ -1,4 +1,4 @@
-"""What a cell's output area holds by now, and how to add the card to it without spoiling any of that."""
+"""What a cell's output area holds by now, and how to add the card to it without disturbing any of that."""
 
 from __future__ import annotations
 

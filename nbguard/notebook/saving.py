@@ -9,7 +9,7 @@ from typing import Any
 
 from IPython.core.error import UsageError
 
-from nbguard.actions.save import note_stranded
+from nbguard.actions.save import note_local_models
 from nbguard.checkpoint.errors import CheckpointError
 from nbguard.checkpoint.storage import disk
 from nbguard.checkpoint.storage.runs import COPY_SUFFIX
@@ -24,14 +24,14 @@ def _objects_to_save(shell: Any) -> tuple[dict[str, Any], set[str]]:
     """By their names, and the names that a cell cannot reach."""
     from nbguard.checkpoint.weights import find_stateful
 
-    if (last := getattr(sys, "last_value", None)) and current.stranded.held in (None, []):
-        note_stranded(shell.user_ns, user_frames(last), hold=False)  # that cell may have had no guard
-    stranded = {
-        name: value for name, each in current.stranded.by_name.items() if (value := each()) is not None
+    if (last := getattr(sys, "last_value", None)) and current.local_models.held in (None, []):
+        note_local_models(shell.user_ns, user_frames(last), hold=False)  # that cell may have had no guard
+    local_models = {
+        name: value for name, each in current.local_models.by_name.items() if (value := each()) is not None
     }
-    outdated = current.stranded.outdated if stranded else ()
+    outdated = current.local_models.outdated if local_models else ()
     named = find_stateful(each for each in variables(shell.user_ns) if id(each.value) not in outdated)
-    return named | stranded, set(stranded)
+    return named | local_models, set(local_models)
 
 
 def save(shell: Any, given: str) -> str:

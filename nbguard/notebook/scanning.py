@@ -15,11 +15,11 @@ from IPython.core.error import UsageError
 from IPython.display import DisplayHandle
 
 from nbguard.agent.objects import is_a
-from nbguard.culprit import sweep_plan
-from nbguard.culprit.sweep import Sweep
+from nbguard.culprit.scan import plan
+from nbguard.culprit.scan.scanner import Scanner
 from nbguard.diagnoses.core.cuda_context import AFTER_FORK
-from nbguard.diagnoses.core.error_patterns import says
 from nbguard.loader.recent import Source
+from nbguard.patterns.errors import says
 from nbguard.run.options import MOST_WORKERS
 from nbguard.views import scan as view
 
@@ -39,7 +39,7 @@ def _parse(line: str) -> tuple[str, int, float | None]:
         raise UsageError(USAGE) from None
     if not (simple and 0 < workers <= MOST_WORKERS and 0 < timeout < math.inf):
         raise UsageError(f"NAME must be a variable or a part of one, and each number above 0.\n{USAGE}")
-    return name, workers * ("workers" in flags), timeout if "timeout" in flags else None
+    return name, workers if "workers" in flags else 0, timeout if "timeout" in flags else None
 
 
 def scan(shell: Any, line: str) -> None:
@@ -61,7 +61,7 @@ def scan(shell: Any, line: str) -> None:
         )
     source = Source(dataset, None, True, None, 0) if loader is None else Source.of(loader, loader.num_workers)
     context = getattr(loader, "multiprocessing_context", None) or _default_context()
-    gpu_part = sweep_plan.gpu_part(dataset, data)
+    gpu_part = plan.gpu_part(dataset, data)
     if gpu_part and sys.platform == "win32":
         raise UsageError(
             f"{gpu_part} is on the GPU, and Windows cannot pass that to another process. "
@@ -70,13 +70,13 @@ def scan(shell: Any, line: str) -> None:
 
     bar = _Bar(len(dataset))
     if not gpu_part:
-        count = workers or sweep_plan.default_workers(source.num_workers, context.get_start_method())
-        sweep = Sweep(source, count, context, timeout)
-        if _run(sweep, bar, data, forks=context.get_start_method() == "fork"):
+        count = workers or plan.default_workers(source.num_workers, context.get_start_method())
+        scanner = Scanner(source, count, context, timeout)
+        if _run(scanner, bar, data, forks=context.get_start_method() == "fork"):
             return
     # CUDA does not work in a forked process, and each process that uses it takes GPU memory.
     print(f"{data} uses the GPU, so the scan starts new processes and does not fork.")
-    _run(Sweep(source, workers or 1, multiprocessing.get_context("spawn"), timeout), bar, data, forks=False)
+    _run(Scanner(source, workers or 1, multiprocessing.get_context("spawn"), timeout), bar, data, forks=False)
 
 
 def _default_context() -> Any:
@@ -85,18 +85,18 @@ def _default_context() -> Any:
     return multiprocessing.get_context(method)
 
 
-def _run(sweep: Sweep, bar: _Bar, data: str, forks: bool) -> bool:
+def _run(scanner: Scanner, bar: _Bar, data: str, forks: bool) -> bool:
     """Gives False, and prints nothing, if the samples need CUDA and its workers were forked."""
 
     def needs_cuda() -> bool:
-        return forks and any(says(error, AFTER_FORK) for error in sweep.errors)
+        return forks and any(says(error, AFTER_FORK) for error in scanner.errors)
 
     try:
-        sweep.run(lambda: bar.show(sweep.done), is_enough=needs_cuda)
+        scanner.run(lambda: bar.show(scanner.done), is_enough=needs_cuda)
     finally:
         if not needs_cuda():
-            bar.show(sweep.done, now=True)
-            print(view.render(sweep.result(), data))
+            bar.show(scanner.done, now=True)
+            print(view.render(scanner.result(), data))
     return not needs_cuda()
 
 

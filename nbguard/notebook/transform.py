@@ -6,6 +6,7 @@ top-level `await` would fail. This way IPython runs the body, with its line numb
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections.abc import Callable
 
@@ -35,6 +36,6 @@ def make_transformer(transform_cell: Callable[[str], str]) -> Callable[[list[str
         rest = transform_cell("".join(body[blank:])).splitlines(keepends=True) if body[blank:] else []
         # Tracebacks show this line, so its comment says what the user wrote.
         start = f"get_ipython().run_line_magic({START!r}, {flags!r})  # %%guarded_train\n"
-        return [start, *["\n"] * blank, *rest]
+        return [start, *itertools.repeat("\n", blank), *rest]
 
     return guard_cell

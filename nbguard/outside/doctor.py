@@ -78,18 +78,18 @@ def _start_method() -> Check:
 def _limits() -> Iterator[Check]:
     if descriptors := host.descriptors(os.getpid()):
         low = descriptors[1] < _FEWEST_DESCRIPTORS
-        mend = "ulimit -n 4096  # before you start Jupyter" * low
-        yield Check("open files", "problem" if low else "ok", f"up to {descriptors[1]:,}", mend)
+        fix = "ulimit -n 4096  # before you start Jupyter" if low else ""
+        yield Check("open files", "problem" if low else "ok", f"up to {descriptors[1]:,}", fix)
     if shm := host.shared_memory():
         low = shm[1] - shm[0] < _LEAST_SHM
         detail = f"{size(shm[1] - shm[0])} free, of {size(shm[1])}"
-        yield Check("/dev/shm", "problem" if low else "ok", detail, "docker run --shm-size=8g ..." * low)
+        fix = "docker run --shm-size=8g ..." if low else ""
+        yield Check("/dev/shm", "problem" if low else "ok", detail, fix)
     used, limit, scope = MemoryProbe().read()
     low = used > 0.9 * limit
     detail = f"{size(used)} in use, of {size(limit)} for {scope}"
-    yield Check(
-        "memory", "problem" if low else "ok", detail, "nbguard status  # then shut down idle kernels" * low
-    )
+    fix = "nbguard status  # then shut down idle kernels" if low else ""
+    yield Check("memory", "problem" if low else "ok", detail, fix)
 
 
 def _gpus() -> Iterator[Check]:
@@ -121,8 +121,8 @@ def _record() -> Check:
         with tempfile.TemporaryFile(dir=root, buffering=0) as file:
             file.write(b"x")
     except OSError as error:
-        mend = "export JUPYTER_RUNTIME_DIR=A_FOLDER_WITH_ROOM  # before you start Jupyter"
-        return Check("flight records", "problem", f"{root} cannot be written: {error.strerror}", mend)
+        fix = "export JUPYTER_RUNTIME_DIR=A_FOLDER_WITH_ROOM  # before you start Jupyter"
+        return Check("flight records", "problem", f"{root} cannot be written: {error.strerror}", fix)
     return Check("flight records", "ok", str(root))
 
 

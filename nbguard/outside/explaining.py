@@ -7,10 +7,10 @@ from typing import IO
 
 from nbguard.diagnoses.core.diagnosis import catalogue
 from nbguard.diagnoses.core.engine import diagnose
-from nbguard.diagnoses.core.error_patterns import GAP
 from nbguard.logs import excerpts, log_evidence, pasted
 from nbguard.model.code import Error
 from nbguard.model.report import Report
+from nbguard.patterns.errors import GAP
 from nbguard.probes.sources import origin_of, short_name
 
 

@@ -42,7 +42,9 @@ def find() -> FrontEnd:
     notebook = version_of("notebook")
     classic = notebook.startswith(("5.", "6."))
     if "nbclassic" in launcher or (classic and ("notebook" in launcher or not lab)):
-        return FrontEnd(f"the classic notebook {notebook * classic}".strip(), _NO_SIDEBAR)
+        return FrontEnd(
+            f"the classic notebook {notebook}" if classic else "the classic notebook", _NO_SIDEBAR
+        )
     if lab.startswith(("2.", "3.")):
         return FrontEnd(f"JupyterLab {lab}", "no sidebar, which needs JupyterLab 4")
     if "notebook" in launcher and notebook:

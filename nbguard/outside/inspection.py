@@ -10,7 +10,6 @@ from typing import Any
 
 import psutil
 
-from nbguard.diagnoses.core import waits
 from nbguard.diagnoses.core.engine import diagnose
 from nbguard.diagnoses.core.whereabouts import sentence
 from nbguard.model.code import Frames, Thread, worker_frames
@@ -19,6 +18,7 @@ from nbguard.model.process import Death, Process
 from nbguard.model.report import Report
 from nbguard.outside.cell_files import sources_for
 from nbguard.outside.other_waits import own_account, with_other_waits
+from nbguard.patterns import waits
 from nbguard.probes import pyspy, threads
 from nbguard.probes.processes import ProcessProbe
 from nbguard.probes.sources import Sources
@@ -186,7 +186,8 @@ def _evidence(kernel: Process, sights: list[_Sight], dead_child: bool, seconds: 
     if waits.at_result_queue(subject.frames) and workers:
         # Every worker waits for a task, and the kernel for a result.
         lost = not wait.workers and all(worker.process.still_for >= seconds for worker in workers)
-        loader = replace(loader, wait=wait, lost=(LostBatch(None, None, blocking=True),) * lost)
+        losses = (LostBatch(None, None, blocking=True),) if lost else ()
+        loader = replace(loader, wait=wait, lost=losses)
     elif dead_child and subject.frames[-1].within("popen_spawn") and _has(subject.frames, "_get_iterator"):
         dead = Worker(0, Process(0), "starting", ended=True, death=Death(None))
         loader = replace(loader, wait=wait, workers=(dead,), failed_to_start=True, start_method="spawn")

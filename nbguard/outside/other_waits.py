@@ -11,13 +11,13 @@ from typing import Any
 
 import psutil
 
-from nbguard.diagnoses.core import waits
-from nbguard.model.children import Crew, CrewKind, Helper, Script
+from nbguard.model.children import ChildWorker, GroupKind, Script, WorkerGroup
 from nbguard.model.code import Frames, own_frame
 from nbguard.model.codec import FormatError
 from nbguard.model.evidence import Evidence
 from nbguard.model.process import Death, Process
 from nbguard.model.waits import LockWait, SocketWait, Whereabouts
+from nbguard.patterns import waits
 from nbguard.probes import sockets, threads
 from nbguard.probes.lock_files import LockProbe
 from nbguard.record import reading
@@ -57,16 +57,15 @@ def with_other_waits(
     earlier = before.threads[0].frames
     own = own_frame(frames)
     stayed = own is not None and any((f.file, f.line) == (own.file, own.line) for f in earlier)
-    evidence = replace(
-        evidence, where=Whereabouts(replace(kernel, threads=kernel.threads[:1]), seconds, seconds * stayed)
-    )
+    cell = replace(kernel, threads=kernel.threads[:1])
+    evidence = replace(evidence, where=Whereabouts(cell, seconds, seconds if stayed else 0))
     busy = [each for each in helping if not _is_idle(each)]
     evidence = replace(evidence, kernel=replace(kernel, children=(*kernel.children, *busy)))
     if not stayed:
         return evidence
     return replace(
         evidence,
-        crews=_crews(kernel, helping, seconds),
+        worker_groups=_groups(kernel, helping, seconds),
         script=_script(kernel, seconds),
         lock=_lock(kernel, variables, seconds),
         socket=_socket(kernel, seconds),
@@ -78,9 +77,9 @@ def _beneath(frames: Frames, *parts: str) -> bool:
     return any(frame.within(*parts) for frame in frames[users[-1] if users else 0 :])
 
 
-def _is_idle(helper: Process) -> bool:
+def _is_idle(member: Process) -> bool:
     """It is a pool's worker, at its queue of tasks."""
-    functions = [frame.function for frame in helper.threads[0].frames]
+    functions = [frame.function for frame in member.threads[0].frames]
     return any(
         pair
         in (
@@ -93,9 +92,9 @@ def _is_idle(helper: Process) -> bool:
     )
 
 
-def _crews(kernel: Process, helping: list[Process], seconds: float) -> tuple[Crew, ...]:
+def _groups(kernel: Process, helping: list[Process], seconds: float) -> tuple[WorkerGroup, ...]:
     subject = kernel.threads[0]
-    kinds: tuple[tuple[CrewKind, tuple[str, ...]], ...] = (
+    kinds: tuple[tuple[GroupKind, tuple[str, ...]], ...] = (
         ("pool", ("/multiprocessing/pool.py", "/multiprocess/pool.py", "/datasets/utils/py_utils.py")),
         ("executor", ("/concurrent/futures/", "/joblib/parallel.py")),
         ("process", ("/multiprocessing/process.py",)),
@@ -103,11 +102,11 @@ def _crews(kernel: Process, helping: list[Process], seconds: float) -> tuple[Cre
     kind = next((kind for kind, files in kinds if _beneath(subject.frames, *files)), None)
     if kind is None or not helping:
         return ()
-    helpers = tuple(Helper(f"Process {p.pid}", p, "loading") for p in helping if not _is_idle(p))
+    helpers = tuple(ChildWorker(f"Process {p.pid}", p, "loading") for p in helping if not _is_idle(p))
     lost = kind == "pool" and not helpers and all(p.still_for >= seconds for p in (kernel, *helping))
     lost = lost and waits.is_blocked(kernel)
-    helpers = (Helper("A worker", Process(0), "loading", death=Death(None)),) if lost else helpers
-    return (Crew(kind, "", helpers, subject.frames, seconds, endless=lost, only_job=True, quiet=lost),)
+    helpers = (ChildWorker("A worker", Process(0), "loading", death=Death(None)),) if lost else helpers
+    return (WorkerGroup(kind, "", helpers, subject.frames, seconds, endless=lost, only_job=True, quiet=lost),)
 
 
 def _script(kernel: Process, seconds: float) -> Script | None:

@@ -38,7 +38,7 @@ def post_mortem(record: Record, exit_code: int | None = None, unasked: bool = Fa
     if not from_outside(death):
         death = replace(death, frames=recorded_run.saved_sources(record).frames(frames))
     died_at = end.at or max(record.heartbeat, heard_at)
-    kills = None if end.oom_kills is None else max(0, end.oom_kills - record.pulse[layout.OOM_KILLS])
+    kills = None if end.oom_kills is None else max(0, end.oom_kills - record.counters[layout.OOM_KILLS])
     faulted = bool(death.signal) and not from_outside(death)
     if not (unasked or faulted or (record.in_a_cell and (kills or not _asked_for(record, end, died_at)))):
         return None
@@ -68,7 +68,7 @@ def post_mortem(record: Record, exit_code: int | None = None, unasked: bool = Fa
 
 def _is_vs_codes_restart(record: Record, death: Death) -> bool:
     """It sends SIGTERM with no request first, as a scheduler does, and may take the exit status at once."""
-    if not record.pulse[layout.IN_VS_CODE]:
+    if not record.counters[layout.IN_VS_CODE]:
         return False
     if death.signal or death.exit_code is not None:
         return death.signal == "SIGTERM"
@@ -76,8 +76,8 @@ def _is_vs_codes_restart(record: Record, death: Death) -> bool:
 
 
 def _asked_for(record: Record, end: End, died_at: float) -> bool:
-    interrupted = end.interrupted or died_at - record.pulse[layout.INTERRUPTED_AT] / 1000 < _ASKED_S
-    return interrupted or bool(record.pulse[layout.LEAVING])
+    interrupted = end.interrupted or died_at - record.counters[layout.INTERRUPTED_AT] / 1000 < _ASKED_S
+    return interrupted or bool(record.counters[layout.LEAVING])
 
 
 def without_record(pid: int, exit_code: int | None, oom_kills: int | None) -> Report:

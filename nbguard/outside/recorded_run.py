@@ -24,13 +24,13 @@ def saved_sources(record: Record) -> Sources:
 def last_evidence(record: Record) -> Evidence:
     """As of the last tick, but with the exact batch."""
     evidence = record.evidence if record.in_a_cell else Evidence()
-    pulse = record.pulse
+    counters = record.counters
     loaders = evidence.loaders
-    if record.running and pulse[layout.EPOCH]:
+    if record.running and counters[layout.EPOCH]:
         latest = loaders[0] if loaders else Loader(0, "")
-        total = pulse[layout.TOTAL] or None
+        total = counters[layout.TOTAL] or None
         loaders = (
-            replace(latest, epoch=pulse[layout.EPOCH], batch=pulse[layout.BATCH], total=total),
+            replace(latest, epoch=counters[layout.EPOCH], batch=counters[layout.BATCH], total=total),
             *loaders[1:],
         )
     return replace(evidence, loaders=loaders, kernel=Process(record.owner.pid))

@@ -56,7 +56,7 @@ class StatusReader:
             "not-guarded",
             owner.notebook,
             owner.kernel_id,
-            layout.run_name(record.folder.name, record.pulse[layout.RUN] if record.running else state.run),
+            layout.run_name(record.folder.name, record.counters[layout.RUN] if record.running else state.run),
             state.cell_id if state.run or not record.running else record.run.cell_id,
             round(max(0.0, now - record.heartbeat), 1),
             report=state.report if state.run else None,

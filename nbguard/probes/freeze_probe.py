@@ -64,7 +64,7 @@ class FreezeProbe:
 
     def _fetch(self, record: Record, still: bool) -> None:
         pid = record.owner.pid
-        number = record.pulse[layout.STACK_SIGNAL]
+        number = record.counters[layout.STACK_SIGNAL]
         found = None
         with contextlib.suppress(pyspy.Unavailable):
             found = next((t for t in pyspy.dump(pid) if t.holds_gil and t.frames), None)
@@ -72,7 +72,7 @@ class FreezeProbe:
             # faulthandler reads frames with no lock, which is safe only while nothing runs.
             if found is None and still and number and record.owner_lives:
                 if len(record.faults()) < _ENOUGH_DUMPS:
-                    threads.signal_through(pid, record.pulse[layout.WATCHDOG_THREAD], number)
+                    threads.signal_through(pid, record.counters[layout.WATCHDOG_THREAD], number)
                     time.sleep(0.3)
                 dump = parse_dump(record.faults())
                 found = replace(self._subject, frames=dump[-1][1]) if dump else None

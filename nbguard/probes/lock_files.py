@@ -49,7 +49,8 @@ def _holders(path: str, by_existence: bool) -> list[int] | None:
     found = []
     for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error, OSError):
-            found += [process.pid] * (real in map(os.path.normcase, _open_files(process)))
+            if real in map(os.path.normcase, _open_files(process)):
+                found.append(process.pid)
     anothers = sys.platform != "win32" and os.getuid() not in (0, status.st_uid)
     return found or (None if anothers else [])
 
@@ -85,9 +86,10 @@ class LockProbe:
             if now - self._surveyed_at >= _SURVEY_EVERY_S:
                 self._holders = _holders(wait.path, wait.by_existence)
                 self._surveyed_at = now
-            file = self._holders, status.st_ino, status.st_mtime * wait.by_existence
+            file = self._holders, status.st_ino, status.st_mtime if wait.by_existence else 0
             if file != self._file:
-                self._file, self._since = file, now - waited * (self._file is None)
+                self._since = now - waited if self._file is None else now
+                self._file = file
             wait = replace(wait, seconds=now - self._since, age=time.time() - status.st_mtime)
             if not self._holders:
                 return None if self._holders is None else wait

@@ -146,11 +146,13 @@ class Nvml:
 
     def _struck(self, index: int, instance_id: int) -> list[str]:
         instances = self._instances(self._handles[index])
+        if not instances:
+            return [self._names[index][0]]
         return [
             self._identify(each)[0]
             for each in instances
             if instance_id in (_WHOLE_GPU, self._ask("nvmlDeviceGetGpuInstanceId", each))
-        ] + [self._names[index][0]] * (not instances)
+        ]
 
 
 def unknowns(gpu: Gpu, in_use: bool = True) -> str:
@@ -173,5 +175,5 @@ def unknowns(gpu: Gpu, in_use: bool = True) -> str:
         place = " under WSL2"
     else:
         hidden = in_use and gpu.memory_ours is None and not any(user.ours for user in gpu.users)
-        place = " (in a container, the driver may list the host's process ids)" * hidden
+        place = " (in a container, the driver may list the host's process ids)" if hidden else ""
     return f"Unknown{place}: {', '.join(missing)}."

@@ -44,7 +44,9 @@ def dump_with_numbers(pid: int, locals_too: bool = True) -> list[tuple[Thread, d
     """
     if (path := program()) is None:
         raise Unavailable(f"Reading a process that has not loaded nbguard needs py-spy. {HOW_TO_GET}")
-    command = [path, "dump", "--json", "--nonblocking", "--pid", str(pid), *["--locals"] * locals_too]
+    command = [path, "dump", "--json", "--nonblocking", "--pid", str(pid)]
+    if locals_too:
+        command.append("--locals")
     try:
         done = subprocess.run(
             command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_DEADLINE_S, check=False

@@ -85,7 +85,7 @@ class Record:
         self.owner = codec.decode(Owner, head)
 
     @functools.cached_property
-    def pulse(self) -> list[int]:
+    def counters(self) -> list[int]:
         with open(self.folder / layout.JOURNAL, "rb") as file:
             head = file.read(WORDS * 8)
         if len(head) < WORDS * 8:
@@ -94,12 +94,12 @@ class Record:
 
     @property
     def running(self) -> bool:
-        return bool(self.pulse[layout.RUNNING])
+        return bool(self.counters[layout.RUNNING])
 
     @property
     def recording(self) -> bool:
         """A cell with no guard is running."""
-        return bool(self.pulse[layout.RECORDING])
+        return bool(self.counters[layout.RECORDING])
 
     @property
     def in_a_cell(self) -> bool:
@@ -107,7 +107,7 @@ class Record:
 
     @property
     def heartbeat(self) -> float:
-        return self.pulse[layout.HEARTBEAT] / 1000
+        return self.counters[layout.HEARTBEAT] / 1000
 
     @property
     def owner_lives(self) -> bool:
@@ -121,7 +121,7 @@ class Record:
     def _state(self) -> dict[str, Any]:
         state = read_json(self.folder / layout.STATE) or {}
         # A cell can freeze or die before its first tick, and then this is of an earlier one.
-        return {} if self.running and state.get("run") != self.pulse[layout.RUN] else state
+        return {} if self.running and state.get("run") != self.counters[layout.RUN] else state
 
     @functools.cached_property
     def state(self) -> State:
@@ -130,7 +130,7 @@ class Record:
     @property
     def evidence(self) -> Evidence:
         state = read_json(self.folder / layout.PLAIN) or {} if self.recording else self._state
-        current = not self.recording or state.get("began") == self.pulse[layout.RECORDING]
+        current = not self.recording or state.get("began") == self.counters[layout.RECORDING]
         return codec.decode(Evidence, state.get("evidence", {}) if current else {})
 
     def last_seen(self, died_at: float) -> LastSeen | None:
@@ -194,7 +194,7 @@ class Record:
         with contextlib.closing(Notes(str(path), writable=False)) as ring:
             start = max(ring.words[layout.BEGIN_AT], ring.words[since], ring.written - most)
             if self.recording and since != layout.BEGIN_AT:
-                start = max(start, self.pulse[layout.PLAIN_AT])
+                start = max(start, self.counters[layout.PLAIN_AT])
             return ring.read(start)[0].decode("utf-8", "replace"), ring.words[layout.HEARD_AT] / 1000
 
     @property

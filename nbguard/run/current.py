@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 import weakref
+from dataclasses import dataclass, field
 from typing import Any
 
 # A process has one guard at a time, since they would share descriptor 2 and torch's classes.
@@ -13,21 +14,16 @@ recording: Any = None  # what keeps the record of a cell that has none
 context_killed_by = ""
 
 
-class Stranded:
+@dataclass(frozen=True)
+class LocalModels:
     """The models and optimizers that only a function which has failed could reach, for `%nbguard save`."""
 
-    def __init__(
-        self,
-        by_name: dict[str, weakref.ref[Any]] | None = None,
-        outdated: frozenset[int] = frozenset(),
-        held: object = None,
-    ) -> None:
-        self.by_name = by_name or {}
-        self.outdated = outdated
-        self.held = held  # outdated: the run before's, by id
+    by_name: dict[str, weakref.ref[Any]] = field(default_factory=dict)
+    outdated: frozenset[int] = frozenset()  # the ids of globals that still hold the run before's
+    held: object = None  # keeps them alive, where nothing else does
 
 
-stranded = Stranded()
+local_models = LocalModels()
 
 
 def note_error(error: BaseException | None) -> None:
@@ -38,7 +34,7 @@ def note_error(error: BaseException | None) -> None:
         and error.args
         and isinstance(error.args[0], str)
     ):
-        from nbguard.diagnoses.core.error_patterns import STICKY, says
+        from nbguard.patterns.errors import STICKY, says
 
         # A worker has a context of its own.
         if says(text := error.args[0], STICKY) and "DataLoader worker process" not in text:

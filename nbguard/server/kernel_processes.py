@@ -55,7 +55,8 @@ class KernelProcesses:
         for kernel_id in self._manager.list_kernel_ids():
             known = self._kernels.get(kernel_id)
             process = self._process(kernel_id)
-            pid = process.pid if process else known.pid if known else 0
+            either = process or known
+            pid = either.pid if either else 0
             if pid and not (known and known.pid):
                 self._manager.add_restart_callback(kernel_id, functools.partial(self._died, kernel_id))
             if known is None or known.pid != pid:

@@ -12,7 +12,7 @@ from typing import Any
 
 import psutil
 
-from nbguard.logs.fold import Folder
+from nbguard.logs.fold import RepeatFolder
 from nbguard.model import codec
 from nbguard.model.kernel import KernelStatus
 from nbguard.model.report import Report
@@ -131,7 +131,7 @@ class KernelService:
         output = ""
         if folder:
             with contextlib.suppress(OSError, ValueError):
-                folded = Folder()
+                folded = RepeatFolder()
                 output = folded.feed(Record(folder).stderr(most=_OUTPUT_BYTES)[0], 0) + folded.finish(0)
         return status.to_json() | {
             "output": text.printable(output),

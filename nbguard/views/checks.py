@@ -15,7 +15,7 @@ def render(checks: Iterable[Check]) -> str:
     for check in checks:
         mark = "PROBLEM" if check.status == "problem" else check.status
         lines.append(f"{mark:8}{check.name}: {check.detail}")
-        lines += [f"{'':10}{check.mend}"] if check.mend else []
+        lines += [f"{'':10}{check.fix}"] if check.fix else []
     return printable("\n".join(lines))
 
 

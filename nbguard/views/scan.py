@@ -32,7 +32,9 @@ def _group(group: ScanGroup, result: ScanResult, data: str) -> str:
         )
         return f"{lines[0]}\n  That is {group.count / result.done:.0%} of them, {meaning}."
     lines += [f"  {data}[{index}]  {file}".rstrip() for index, file in group.samples[:_MOST_SHOWN]]
-    return "\n".join(lines + [f"  and {group.count - _MOST_SHOWN:,} more"] * (group.count > _MOST_SHOWN))
+    if group.count > _MOST_SHOWN:
+        lines.append(f"  and {group.count - _MOST_SHOWN:,} more")
+    return "\n".join(lines)
 
 
 def leaving_out(result: ScanResult, data: str) -> str:
@@ -60,13 +62,12 @@ def render(result: ScanResult, data: str) -> str:
         if whole
         else f"{result.done:,} of {counted(result.total, 'sample')}"
     )
-    blocks = [
-        f"nbguard tried {tried} of {data}, in {duration(result.seconds)}."
-        + f" It stopped, since {result.trouble}." * bool(result.trouble)
-    ]
-    blocks += [_group(group, result, data) for group in result.groups] or [
-        "None of those raises, crashes, hangs, holds NaN or is unlike the rest."
-    ] * bool(result.done)
+    headline = f"nbguard tried {tried} of {data}, in {duration(result.seconds)}."
+    if result.trouble:
+        headline += f" It stopped, since {result.trouble}."
+    blocks = [headline, *(_group(group, result, data) for group in result.groups)]
+    if result.done and not result.groups:
+        blocks.append("None of those raises, crashes, hangs, holds NaN or is unlike the rest.")
     blocks += [
         f"{path} has no usual shape, so a batch needs it resized or padded." for path in result.varying
     ]

@@ -18,7 +18,9 @@ _MOST_RANKS = 16
 def verdict(report: Report) -> str:
     if report.state != "running":
         return report.state
-    return "needs attention" if report.alarms else "retrying" if report.retrying else "running"
+    if report.alarms:
+        return "needs attention"
+    return "retrying" if report.retrying else "running"
 
 
 def figures(report: Report) -> list[str]:
@@ -61,7 +63,8 @@ def further_lines(report: Report) -> list[str]:
             f"{lead} num_workers=0. The cell is unchanged, so its next run will have its workers again."
         )
     lines += report.checkpoint.notes if report.checkpoint else ()
-    lines += ["To keep the training so far, run %nbguard save."] * report.can_save
+    if report.can_save:
+        lines.append("To keep the training so far, run %nbguard save.")
     is_our_refusal = report.error.startswith("CheckpointError")  # which says its own cause
     if (
         report.error

@@ -33,10 +33,9 @@ def finding_text(finding: Finding) -> str:
         lines += textwrap.wrap(finding.explanation, 100, initial_indent="  ", subsequent_indent="  ")
     lines += [f"  - {line}" for line in finding.evidence]
     for number, fix in enumerate(finding.fixes if finding.alarm else finding.fixes[:1], 1):
-        lines += [
-            f"  {number}. {fix.summary}",
-            *([textwrap.indent(fix.code, " " * 7)] if fix.code and finding.alarm else []),
-        ]
+        lines.append(f"  {number}. {fix.summary}")
+        if fix.code and finding.alarm:
+            lines.append(textwrap.indent(fix.code, " " * 7))
     return printable("\n".join(lines))
 
 

@@ -40,9 +40,7 @@ def test_what_grows(kernel, tmp_path, line, name, advice):
     group = Cgroup(tmp_path / "system", 2, limit=2**30)
     group.usage.write_text(str(350 * 2**20))
     kernel.ok(f"%config NbGuard.system_root = {str(group.root)!r}")
-    kernel.ok(
-        "__import__('nbguard.diagnoses.core.trends').diagnoses.core.trends._TIME_TO_ACT_S = 999"
-    )  # on any machine
+    kernel.ok("__import__('nbguard.patterns.trends').patterns.trends._TIME_TO_ACT_S = 999")  # on any machine
     kernel.ok(FIT.format(line=line, usage=str(group.usage)))
 
     cell = kernel.start("%%guarded_train\nfit()").wait(lambda cell: cell.alarms)

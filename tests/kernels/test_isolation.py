@@ -12,7 +12,7 @@ from unittest import mock
 from nbguard.diagnoses.core.diagnosis import catalogue
 from nbguard.gather.observers import OBSERVERS
 def fault(*arguments): raise KeyError("planted")
-def spoil(name):
+def break_part(name):
     if name in catalogue():
         steps = dict.fromkeys(("explain", "infer", "watch", "review"), lambda *_: fault())
         return mock.patch.dict(catalogue(), {name: dataclasses.replace(catalogue()[name], **steps)})
@@ -30,7 +30,7 @@ PARTS = [
 
 @pytest.mark.parametrize("part", PARTS)
 def test_the_rest_goes_on(kernel, part):
-    kernel.ok(f"{SETUP}\nspoilt = spoil({part!r}); spoilt.start();")
+    kernel.ok(f"{SETUP}\nspoilt = break_part({part!r}); broken.start();")
     error, code = (
         ("OSError(24, '')", "too-many-open-files")
         if part == "out-of-memory"
@@ -40,7 +40,7 @@ def test_the_rest_goes_on(kernel, part):
     trained = kernel.ok("%%guarded_train\nint(sum(DataLoader(Rows(), num_workers=1)))")
     failed = kernel.run(f"%%guarded_train\nraise {error}")
     stopped = kernel.run("%%guarded_train --timeout 0.5\nlist(DataLoader(Rows(queue.Queue().get)))")
-    kernel.ok("spoilt.stop()")
+    kernel.ok("broken.stop()")
 
     assert (trained.result, trained.alarms, trained.stderr) == ("2016", set(), "")
     assert ["KeyError('planted')" in notice for notice in trained.report["notices"]] == [True]
@@ -50,12 +50,14 @@ def test_the_rest_goes_on(kernel, part):
 
 
 def test_the_timeout_outlives_the_diagnoses_of_waits(kernel):
-    kernel.ok(f"{SETUP}\nspoilt = [spoil(code) for code in ('worker-stuck', 'cell-stuck', 'slow-loader')]")
-    kernel.ok("for each in spoilt: each.start()")
+    kernel.ok(
+        f"{SETUP}\nspoilt = [break_part(code) for code in ('worker-stuck', 'cell-stuck', 'slow-loader')]"
+    )
+    kernel.ok("for each in broken: each.start()")
 
     cell = kernel.run(
         "%%guarded_train --timeout 0.5\nlist(DataLoader(Rows(queue.Queue().get), num_workers=1))"
     )
-    kernel.ok("for each in reversed(spoilt): each.stop()")
+    kernel.ok("for each in reversed(broken): each.stop()")
 
     assert cell.error == "TrainingStopped: No batch came within the --timeout of 0.5 s."

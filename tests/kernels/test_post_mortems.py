@@ -232,8 +232,8 @@ def test_a_freeze_is_seen_without_pidfd_open(lack):
         os.pidfd_open = None
         {lack}
         death_watch._LOOK_EVERY_S = 0.1
-        pulse = {{layout.HEARTBEAT: 1, layout.RUNNING: 1, layout.STACK_SIGNAL: signal.SIGUSR1}}
-        death_watch._watch_for_freezes(os.getppid(), death_watch.hold(os.getppid()), pulse | {{layout.WATCHDOG_THREAD: os.getppid()}})
+        counters = {{layout.HEARTBEAT: 1, layout.RUNNING: 1, layout.STACK_SIGNAL: signal.SIGUSR1}}
+        death_watch._watch_for_freezes(os.getppid(), death_watch.hold(os.getppid()), counters | {{layout.WATCHDOG_THREAD: os.getppid()}})
     """
     frozen = f"""if True:
         import signal, subprocess, sys

@@ -26,7 +26,7 @@ def test_a_command_for_an_earlier_run_is_refused(kernel):
     cell = kernel.start("%%guarded_train --observe\nprint('begun', flush=True)\ntime.sleep(99)")
     cell.wait(lambda cell: cell.stdout)
     (folder,) = kernel.records
-    run = Record(folder).pulse[layout.RUN]
+    run = Record(folder).counters[layout.RUN]
     (folder / layout.MAILBOX / "junk.ask").write_text("{")
 
     assert not mailbox.send(folder, run - 1, "stop").done

@@ -193,5 +193,5 @@ def test_recover_on_request(kernel):
     cell.wait_for_alarm()
     (folder,) = kernel.records
 
-    assert mailbox.send(folder, Record(folder).pulse[layout.RUN], "recover").done
+    assert mailbox.send(folder, Record(folder).counters[layout.RUN], "recover").done
     assert (cell.wait().result, cell.finding["severity"]) == ("True", "note")

@@ -1,8 +1,8 @@
-from nbguard.logs.fold import Folder
+from nbguard.logs.fold import RepeatFolder
 
 
 def shown(text, verbatim):
-    folder = Folder()
+    folder = RepeatFolder()
     folder.verbatim = verbatim
     return folder.feed(text, 0) + folder.finish(1)
 

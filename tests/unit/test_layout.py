@@ -11,11 +11,11 @@ import nbguard
 from nbguard.diagnoses import stalls
 from nbguard.diagnoses.core.diagnosis import catalogue
 from nbguard.diagnoses.core.engine import diagnose
-from nbguard.diagnoses.core.error_patterns import GAP
 from nbguard.loader.repair.replace import Replacer
 from nbguard.model.code import Error
 from nbguard.model.evidence import Evidence
 from nbguard.outside.explaining import explain
+from nbguard.patterns.errors import GAP
 
 PACKAGE = Path(nbguard.__file__).parent
 SOURCE = "".join(path.read_text("utf-8") for path in PACKAGE.rglob("*.py"))
@@ -37,8 +37,8 @@ def test_the_public_guard_is_not_hidden_by_a_folder():
     assert isinstance(nbguard.guard(), nbguard.guard)
 
 
-def test_codes_and_ranks_are_distinct():
-    assert len(re.findall(r"= Diagnosis\(", SOURCE)) == len({each.rank for each in catalogue().values()})
+def test_codes_and_priorities_are_distinct():
+    assert len(re.findall(r"= Diagnosis\(", SOURCE)) == len({each.priority for each in catalogue().values()})
 
 
 @pytest.mark.parametrize(

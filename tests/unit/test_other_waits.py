@@ -2,13 +2,13 @@
 
 import pytest
 
-from nbguard.diagnoses.core import waits
 from nbguard.diagnoses.core.engine import diagnose
-from nbguard.model.children import Crew, Helper, Script
+from nbguard.model.children import ChildWorker, Script, WorkerGroup
 from nbguard.model.code import Frame, Thread
 from nbguard.model.evidence import Evidence
 from nbguard.model.process import Death, Process
 from nbguard.model.waits import LockWait, SocketWait
+from nbguard.patterns import waits
 
 AT = (Frame("cell", 1, "<module>", "wait()", "user"),)
 
@@ -19,8 +19,8 @@ def blocked(seconds):
 
 
 def pool(seconds):
-    helper = Helper("Worker-1", blocked(seconds), "loading", awaited=True)
-    return {"crews": (Crew("pool", "fork", (helper,), AT, seconds, size=1),)}
+    helper = ChildWorker("Worker-1", blocked(seconds), "loading", awaited=True)
+    return {"worker_groups": (WorkerGroup("pool", "fork", (helper,), AT, seconds, size=1),)}
 
 
 WAITS = {
@@ -84,8 +84,8 @@ def test_the_command_that_clears_a_lock(path, command):
     ],
 )
 def test_only_a_wait_with_no_hope_is_ended(kind, endless, its_task, stop):
-    dead = Helper("Worker-1", Process(7), "loading", death=Death(-11, "SIGSEGV"), awaited=its_task)
+    dead = ChildWorker("Worker-1", Process(7), "loading", death=Death(-11, "SIGSEGV"), awaited=its_task)
 
-    assert seen(crews=(Crew(kind, "fork", (dead,), AT, endless=endless),)) == [
+    assert seen(worker_groups=(WorkerGroup(kind, "fork", (dead,), AT, endless=endless),)) == [
         ("worker-crashed", "error", stop)
     ]

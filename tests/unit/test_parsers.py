@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nbguard.companion import main
-from nbguard.logs.fold import Folder
+from nbguard.logs.fold import RepeatFolder
 from nbguard.logs.tracebacks import HEADER, parse_dump, parse_tracebacks
 
 WORDS = st.text("abcdefgh ", min_size=1, max_size=20).map(str.strip).filter(bool)
@@ -32,7 +32,7 @@ def test_any_text_gives_no_more_than_it_holds(scraps):
 
 @given(st.lists(WORDS, max_size=30), st.integers(1, 50))
 def test_folding_shows_each_line_once_however_it_is_cut(lines, step):
-    text, folder = "".join(line + "\n" for line in lines), Folder()
+    text, folder = "".join(line + "\n" for line in lines), RepeatFolder()
 
     shown = "".join(folder.feed(text[at : at + step], 0) for at in range(0, len(text), step))
 
@@ -40,7 +40,7 @@ def test_folding_shows_each_line_once_however_it_is_cut(lines, step):
 
 
 def test_a_flood_of_different_lines_is_cut_and_counted():
-    folder = Folder()
+    folder = RepeatFolder()
 
     shown = folder.feed("".join(f"bad file {n}.png\n" for n in range(5000)), 0) + folder.finish(0)
 
@@ -60,7 +60,7 @@ def test_a_coloured_traceback_reads_like_a_plain_one():
         place = '  File \x1b[35m"train.py"\x1b[0m, line \x1b[35m7\x1b[0m, in \x1b[35mload\x1b[0m'
         return f"{HEADER}\n{place}\n\x1b[1;35m{kind}\x1b[0m: \x1b[35m{message}\x1b[0m\n"
 
-    folder, failure = Folder(), printed("ValueError", "bad")
+    folder, failure = RepeatFolder(), printed("ValueError", "bad")
 
     shown = folder.feed(failure + printed("AssertionError", "can only test a child process"), 0)
 

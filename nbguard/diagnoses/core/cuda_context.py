@@ -5,10 +5,10 @@ from __future__ import annotations
 import re
 from dataclasses import replace
 
-from nbguard.diagnoses.core.error_patterns import CUDA, STICKY, says
 from nbguard.diagnoses.core.failures import Failure
 from nbguard.model.evidence import Evidence
 from nbguard.model.report import Finding, Fix
+from nbguard.patterns.errors import CUDA, STICKY, says
 
 AFTER_FORK = ("re-initialize CUDA in forked subprocess", "CUDA error: initialization error")
 _LAUNCHERS = (
@@ -21,7 +21,8 @@ _BY_A_LAUNCHER = re.compile(
     r"ProcessRaisedException|ChildFailedError|[Pp]rocess \d+ terminated with|notebook_launcher"
 )
 RESTART = Fix(
-    "Restart the kernel. Until then every CUDA call fails, and weights that are on the GPU cannot be saved"
+    "Restart the kernel. Until then every CUDA call fails, and weights that are on the GPU cannot be saved",
+    kind="restart",
 )
 LAUNCH_BLOCKING = Fix(
     "To get the true line, make this the first cell after the restart, before torch is imported",

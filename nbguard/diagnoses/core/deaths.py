@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import re
 
-from nbguard.diagnoses.core.error_patterns import Phrases, says
 from nbguard.model.code import own_frame
 from nbguard.model.process import Death
 from nbguard.model.report import Fix
+from nbguard.patterns.errors import Phrases, says
 
 _FAULTS = {
     "SIGSEGV": "an invalid memory access",

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import enum
 import functools
 import importlib
 import pkgutil
@@ -11,26 +10,13 @@ from dataclasses import dataclass, replace
 
 from nbguard import diagnoses
 from nbguard.diagnoses.core import wording
-from nbguard.diagnoses.core.error_patterns import Phrases
 from nbguard.diagnoses.core.failures import Failure
 from nbguard.model.evidence import Evidence
 from nbguard.model.report import Finding, Fix, Severity
+from nbguard.model.traits import Trait
+from nbguard.patterns.errors import Phrases
 
 Explain = Callable[[Failure, Evidence], Finding | None]
-
-
-class Trait(enum.Flag):
-    NONE = 0
-    MAY_STOP = enum.auto()  # its watch may end the cell. A failure that is hopeless ends it under any code
-    NEEDS_RESTART = enum.auto()  # when it comes of an error that ends the CUDA context
-    RECOVERABLE = enum.auto()  # new workers cure it
-    SHORTAGE = enum.auto()  # so do fewer workers and less prefetch
-    TAINTS = enum.auto()  # its samples must never be loaded in the kernel
-    STALL = enum.auto()  # a wait, which the next batch ends
-    POLLS = enum.auto()  # the cell moves about while it waits, so a stop must land wherever it is
-    SLOW = enum.auto()  # its note is about speed
-    HELD = enum.auto()  # the user's variables may hold what runs out, and are worth a search
-    ALWAYS_FATAL = enum.auto()  # its words explain a death even with no exit status
 
 
 @dataclass(frozen=True)
@@ -38,7 +24,7 @@ class Diagnosis:
     """A family of codes may share its functions."""
 
     code: str
-    rank: int  # a cause has a lower one than the symptoms that it can produce
+    priority: int  # a cause has a lower one than the symptoms that it can produce
     section: str  # of the manual
     manual: str
     phrases: Phrases = ()  # by which an error shows it. A log is searched for these and no others
@@ -53,22 +39,36 @@ class Diagnosis:
 
 @functools.cache
 def catalogue() -> dict[str, Diagnosis]:
-    """By code, in order of rank: each one that a module of `nbguard.diagnoses` holds."""
+    """By code, in order of priority: each one that a module of `nbguard.diagnoses` holds."""
     names = [each.name for each in pkgutil.iter_modules(diagnoses.__path__, f"{diagnoses.__name__}.")]
     values = [value for name in names for value in vars(importlib.import_module(name)).values()]
-    found = sorted((each for each in values if isinstance(each, Diagnosis)), key=lambda each: each.rank)
+    found = sorted((each for each in values if isinstance(each, Diagnosis)), key=lambda each: each.priority)
     return {each.code: each for each in found}
 
 
+def traits_of(finding: Finding) -> Trait:
+    """Return the traits of its code. A stored finding may have a newer release's code, which has none."""
+    diagnosis = catalogue().get(finding.code)
+    return diagnosis.traits if diagnosis else Trait.NONE
+
+
 def has(finding: Finding, trait: Trait) -> bool:
-    """A stored finding may have a newer release's code."""
-    return finding.code in catalogue() and trait in catalogue()[finding.code].traits
+    return trait in traits_of(finding)
+
+
+def _tier(finding: Finding) -> int:
+    """Errors come first, then warnings. Of the notes, one that tells of a recovery comes first."""
+    if finding.severity == "error":
+        return 0
+    if finding.alarm:
+        return 1
+    return 2 if finding.repaired else 3
 
 
 def order(finding: Finding) -> tuple[int, float]:
-    """Of the notes, one that tells of a recovery comes first."""
-    tier = 0 if finding.severity == "error" else 1 if finding.alarm else 2 if finding.repaired else 3
-    return tier, catalogue()[finding.code].rank if finding.code in catalogue() else float("inf")
+    """Return the key by which findings are sorted on the card."""
+    diagnosis = catalogue().get(finding.code)
+    return _tier(finding), diagnosis.priority if diagnosis else float("inf")
 
 
 def in_a_log(code: str, title: str, explanation: str, *fixes: Fix, severity: Severity = "error") -> Explain:

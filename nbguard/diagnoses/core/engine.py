@@ -8,12 +8,13 @@ from dataclasses import replace
 from typing import Any
 
 from nbguard.diagnoses.core import cuda_context
-from nbguard.diagnoses.core.diagnosis import Trait, catalogue, has, order
-from nbguard.diagnoses.core.error_patterns import says
+from nbguard.diagnoses.core.diagnosis import catalogue, has, order
 from nbguard.diagnoses.core.failures import Failure, root_failures
 from nbguard.log import logger
 from nbguard.model.evidence import Evidence
 from nbguard.model.report import Finding
+from nbguard.model.traits import Trait
+from nbguard.patterns.errors import says
 
 # Takes a name, a step, a call, and what to give if that call fails.
 Attempt = Callable[[str, str, Callable[[], Any], Any], Any]

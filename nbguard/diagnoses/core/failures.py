@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 
-from nbguard.diagnoses.core import crews, waits
-from nbguard.model.children import Crew, DeadChild, Helper
+from nbguard.diagnoses.core import worker_groups
+from nbguard.model.children import ChildWorker, DeadChild, WorkerGroup
 from nbguard.model.code import Error
 from nbguard.model.evidence import Evidence, Loader, LostBatch, Worker
 from nbguard.model.process import Death
 from nbguard.model.report import Finding, Fix, Severity
 from nbguard.model.units import counted
+from nbguard.patterns import waits
 
 _FROM_LAUNCHERS = ("ProcessRaisedException", "ProcessExitedException", "ChildFailedError")
 _INTERRUPT_S = 2.0
@@ -20,7 +21,7 @@ _SETTLE_S = 0.5  # for torch to raise by itself, before we call a wait hopeless
 
 @dataclass(frozen=True)
 class Failure:
-    """One of: a lost batch, a dead worker, helper or command, or an exception."""
+    """One of: a lost batch, a dead worker, member or command, or an exception."""
 
     loader: Loader | None
     error: Error | None
@@ -32,13 +33,13 @@ class Failure:
     of_a_rank: bool = False  # so the CUDA context that it ended was not the kernel's
     logged: bool = False  # from a log that the user has asked about
 
-    crew: Crew | None = None  # of `helper`
-    helper: Helper | None = None
+    group: WorkerGroup | None = None  # of `member`
+    member: ChildWorker | None = None
     child: DeadChild | None = None
 
     @property
     def death(self) -> Death | None:
-        victim = self.dead or self.helper or self.child
+        victim = self.dead or self.member or self.child
         return victim.death if victim else None
 
     @property
@@ -60,8 +61,20 @@ class Failure:
             return "so the loop waits for ever" if self.logged else "so this loop would wait for ever"
         return "so the loader timed out" if self.severity == "error" else "so the loop will never get it"
 
+    @property
+    def _samples(self) -> tuple[int, ...]:
+        if self.lost:
+            return self.lost.samples
+        return self.dead.samples if self.dead else ()
+
     def finding(
-        self, code: str, title: str, explanation: str, evidence: Iterable[str], fixes: Iterable[Fix]
+        self,
+        code: str,
+        title: str,
+        explanation: str,
+        evidence: Iterable[str],
+        fixes: Iterable[Fix],
+        event: str = "",
     ) -> Finding:
         return Finding(
             code,
@@ -70,7 +83,8 @@ class Failure:
             tuple(dict.fromkeys(evidence)),
             tuple(fixes),
             explanation,
-            samples=self.lost.samples if self.lost else self.dead.samples if self.dead else (),
+            samples=self._samples,
+            event=event,
             loader=self.loader.key if self.loader else None,
             worker=self.worker,
             stop="cannot-finish" if self.hopeless else "",
@@ -133,28 +147,28 @@ def _deaths(loader: Loader, evidence: Evidence) -> Iterator[Failure]:
         yield Failure(loader, death.error, hopeless=hopeless, dead=worker)
 
 
-def _told_as_a_rank(helper: Helper, evidence: Evidence) -> bool:
+def _told_as_a_rank(member: ChildWorker, evidence: Evidence) -> bool:
     """Its own record says more, unless the system has killed for lack of memory."""
     return not evidence.host.oom_kills and any(
-        rank.pid == helper.process.pid and rank.place.rank is not None and (rank.alive or rank.death)
+        rank.pid == member.process.pid and rank.place.rank is not None and (rank.alive or rank.death)
         for rank in evidence.ranks
     )
 
 
-def _helper_deaths(crew: Crew, evidence: Evidence) -> Iterator[Failure]:
-    for helper, hopeless in crews.losses(crew, evidence):
-        death = helper.death or Death(None)
+def _helper_deaths(group: WorkerGroup, evidence: Evidence) -> Iterator[Failure]:
+    for member, hopeless in worker_groups.losses(group, evidence):
+        death = member.death or Death(None)
         missed = (
-            hopeless or (crew.for_a_message and death.signal) or (death.error and helper.phase == "starting")
+            hopeless or (group.for_a_message and death.signal) or (death.error and member.phase == "starting")
         )
-        if crew.kind != "process" or missed:
-            spare = not (hopeless or crews.had_work(crew, helper) or evidence.error)
+        if group.kind != "process" or missed:
+            spare = not (hopeless or worker_groups.had_work(group, member) or evidence.error)
             yield Failure(
-                None, death.error, "warning" if spare else "error", hopeless, crew=crew, helper=helper
+                None, death.error, "warning" if spare else "error", hopeless, group=group, member=member
             )
-        elif death.signal and death.signal != "SIGPIPE" and not _told_as_a_rank(helper, evidence):
-            name = f"{helper.name} ({helper.function})" if helper.function else helper.name
-            child = DeadChild(name, helper.process.pid, death, oom_kills=evidence.host.oom_kills)
+        elif death.signal and death.signal != "SIGPIPE" and not _told_as_a_rank(member, evidence):
+            name = f"{member.name} ({member.function})" if member.function else member.name
+            child = DeadChild(name, member.process.pid, death, oom_kills=evidence.host.oom_kills)
             yield Failure(None, None, child=child)
 
 
@@ -171,8 +185,8 @@ def _gather(evidence: Evidence) -> Iterator[list[Failure]]:
         if loader.error:
             failures.append(Failure(loader, loader.error))
         yield failures
-    for crew in evidence.crews:
-        yield list(_helper_deaths(crew, evidence))
+    for group in evidence.worker_groups:
+        yield list(_helper_deaths(group, evidence))
     yield [
         Failure(None, Error("", "\n".join(each.last_words)), child=each) for each in evidence.dead_children
     ]

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from nbguard.diagnoses.core import wording
-from nbguard.diagnoses.core.diagnosis import Trait, has
+from nbguard.diagnoses.core.diagnosis import has
 from nbguard.diagnoses.core.whereabouts import has_left
 from nbguard.model.code import Error
 from nbguard.model.evidence import Evidence, Rank, Worker
 from nbguard.model.gpu import GpuState
 from nbguard.model.kernel import Verdict
 from nbguard.model.report import Finding, Health, LoaderStatus, RankStatus, Report, WorkerStatus
+from nbguard.model.traits import Trait
 from nbguard.model.units import duration
 
 _MOST_LOADERS = 6
@@ -21,7 +22,9 @@ def _health(worker: Worker, stuck: bool) -> Health:
         return "dead"
     if worker.ended:
         return "ended"
-    return "stuck" if stuck else "idle" if worker.phase == "idle" else "busy"
+    if stuck:
+        return "stuck"
+    return "idle" if worker.phase == "idle" else "busy"
 
 
 def loader_statuses(evidence: Evidence, findings: tuple[Finding, ...]) -> tuple[LoaderStatus, ...]:

@@ -5,11 +5,11 @@ from __future__ import annotations
 import re
 from dataclasses import replace
 
-from nbguard.diagnoses.core import waits
 from nbguard.model.evidence import Evidence
 from nbguard.model.process import Process
 from nbguard.model.report import Finding, Fix
 from nbguard.model.units import duration
+from nbguard.patterns import waits
 
 READ_THE_PIPE = Fix(
     "Read its output while it runs: call communicate() in place of wait(), or use subprocess.run with "

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import re
 
-from nbguard.diagnoses.core import waits
 from nbguard.model.code import Frames, own_frame
 from nbguard.model.evidence import Evidence, Loader
 from nbguard.model.units import counted, duration
 from nbguard.model.waits import Whereabouts
+from nbguard.patterns import waits
 
 _COMPUTES = 20  # per cent of a core
 CANNOT_TELL = "No known cause fits. nbguard cannot tell whether this will end by itself."
@@ -29,12 +29,12 @@ def _activity(where: Whereabouts, evidence: Evidence) -> str:
     if kind == "person":
         at_input = subject is not None and any(frame.function == "_input_request" for frame in subject.frames)
         return "waiting for you to answer input()" if at_input else "paused in the debugger"
-    if crew := next((crew for crew in evidence.crews if crew.awaited), None):
-        busy = [each for each in crew.helpers if not each.death]
+    if group := next((group for group in evidence.worker_groups if group.awaited), None):
+        busy = [each for each in group.workers if not each.death]
         there = next(
             filter(None, (own_frame(p.subject.frames) for each in busy if (p := each.process).subject)), None
         )
-        whom = counted(len(busy), "process", "processes") if crew.kind == "process" else "a pool"
+        whom = counted(len(busy), "process", "processes") if group.kind == "process" else "a pool"
         return f"waiting for {whom}" + (f" (at {there.place})" if there else "")
     if evidence.script and evidence.script.keyboard and evidence.script.can_be_answered:
         return "waiting for you to type an answer, in the box under the command's output,"
@@ -80,7 +80,9 @@ def sentence(evidence: Evidence) -> str:
             f"{where.loop[0]} to {where.loop[-1]}" if len(where.loop) > 1 else f"around line {where.loop[0]}"
         )
         return f"{doing}, in the same few lines ({lines}) for {length}. Now at {there}"
-    return f"{doing}{f' for {length}' * (where.seconds >= 2)} at {there}"
+    if where.seconds >= 2:
+        return f"{doing} for {length} at {there}"
+    return f"{doing} at {there}"
 
 
 def status_words(evidence: Evidence) -> str:

@@ -28,7 +28,7 @@ class Repairs:
         self.replacers: weakref.WeakKeyDictionary[Any, Replacer] = weakref.WeakKeyDictionary()
         self.by_track: dict[int, Replacer] = {}
         self._by_pool: dict[object, Replacer] = {}  # an iterator that is being collected is no longer a key
-        self.mended: set[int] = set()  # tracks that have had a replacer
+        self.recovered: set[int] = set()  # tracks that have had a replacer
 
     def set_recovering(self, on: bool) -> None:
         if on != self._recovers:
@@ -65,7 +65,7 @@ class Repairs:
                 track, track.pool, state, id(iterator)
             )
             self._by_pool[track.pool] = replacer
-            self.mended.add(track.key)
+            self.recovered.add(track.key)
             if self._recovers:
                 replacer.take_charge(True)
 

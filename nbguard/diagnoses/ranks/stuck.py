@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from nbguard.diagnoses.core import waits, wording
-from nbguard.diagnoses.core.diagnosis import Diagnosis, Trait, in_a_log
+from nbguard.diagnoses.core import wording
+from nbguard.diagnoses.core.diagnosis import Diagnosis, in_a_log
 from nbguard.model.code import own_frame
 from nbguard.model.evidence import Evidence, Rank
 from nbguard.model.ranks import JOINING, ON_THE_GPU, Collective
 from nbguard.model.report import Finding, Fix, Report
+from nbguard.model.traits import Trait
 from nbguard.model.units import duration
+from nbguard.patterns import waits
 
 SAME_CALLS = "Every rank must make the same collective calls, in the same order."
 SAME_BATCHES = Fix(
@@ -36,7 +38,8 @@ def names(ranks: list[Rank]) -> str:
 
 def _numbers(numbers: list[int]) -> str:
     more = f" and {len(numbers) - _MOST_NAMED} more" if len(numbers) > _MOST_NAMED else ""
-    return f"Rank{'s' * (len(numbers) > 1)} {', '.join(map(str, numbers[:_MOST_NAMED]))}{more}"
+    noun = "Ranks" if len(numbers) > 1 else "Rank"
+    return f"{noun} {', '.join(map(str, numbers[:_MOST_NAMED]))}{more}"
 
 
 def diagnose(evidence: Evidence) -> Finding | None:
@@ -87,7 +90,9 @@ def _why_absent(rank: Rank, evidence: Evidence, in_sight: int) -> str:
         return f"is {waits.doing(process)}"
     if rank.evidence.freeze:
         # Some of torch's own calls hold the GIL while they wait, perhaps for a rank that is out of sight.
-        return "is frozen in a call that holds the GIL" * (is_frozen(rank) and in_sight >= rank.place.world)
+        if is_frozen(rank) and in_sight >= rank.place.world:
+            return "is frozen in a call that holds the GIL"
+        return ""
     if any(finding.code == "worker-stuck" for finding in rank.report.alarms):
         return "waits for a stuck worker"
     if process.still_for < _SETTLED_S or subject is None or not waits.is_blocked(process):
@@ -170,7 +175,7 @@ def _where(rank: Rank, reason: str, awaited: Collective) -> str:
     call = rank.place.collective
     if call and not reason:
         elsewhere = call.name == awaited.name and call.group != awaited.group
-        reason = f"is in {call.name}" + " of another group" * elsewhere
+        reason = f"is in {call.name} of another group" if elsewhere else f"is in {call.name}"
     at = call or rank.evidence.kernel.subject
     own = own_frame(at.frames) if at and rank.alive else None
     return f"{rank.name} {reason}" + (f", at {own.quoted}" if own else "")
@@ -210,7 +215,7 @@ def _out_of_sight(rank: Rank, call: Collective, ranks: list[Rank]) -> Finding | 
 
 RANK_STUCK = Diagnosis(
     "rank-stuck",
-    rank=250,
+    priority=250,
     section="Ranks",
     manual="""A rank has waited 10 s, or 5 x usual, in a collective or in DDP's `backward()`, and no rank
     can move. Each of the others is blocked, stopped, frozen, gone, or waits in another call or another group.

@@ -7,17 +7,18 @@ import signal
 from collections.abc import Iterable
 from dataclasses import replace
 
-from nbguard.diagnoses import rank_stuck
-from nbguard.diagnoses.core import cuda_context, waits, wording
+from nbguard.diagnoses.core import cuda_context, wording
 from nbguard.diagnoses.core.diagnosis import Diagnosis, Explain, in_a_log
-from nbguard.diagnoses.core.error_patterns import says
 from nbguard.diagnoses.core.failures import Failure
-from nbguard.diagnoses.rank_stuck import SAME_BATCHES, SAME_CALLS, names
+from nbguard.diagnoses.ranks import stuck as rank_stuck
+from nbguard.diagnoses.ranks.stuck import SAME_BATCHES, SAME_CALLS, names
 from nbguard.model.code import Error, own_frame
 from nbguard.model.evidence import Evidence, Rank
 from nbguard.model.exits import signal_name
 from nbguard.model.report import Finding, Fix
 from nbguard.model.units import duration
+from nbguard.patterns import waits
+from nbguard.patterns.errors import says
 
 _ECHO = re.compile(
     r"Connection (closed|reset) by (remote )?peer|Broken pipe|remote process exited|Read error|Write error"
@@ -73,8 +74,7 @@ def _of(rank: Rank, finding: Finding) -> Finding:
         worker=None,
         stop="",
         restart=False,
-        fixes=tuple(fix for fix in finding.fixes if not fix.summary.startswith("Restart the kernel"))
-        or finding.fixes,
+        fixes=tuple(fix for fix in finding.fixes if fix.kind != "restart") or finding.fixes,
     )
 
 
@@ -145,9 +145,8 @@ def _absence(title: str, error: Error, absent: Iterable[Rank] = ()) -> Finding:
     for rank in absent:
         if (subject := rank.evidence.kernel.subject) and (own := own_frame(subject.frames)):
             lines.append(f"{rank.name} was last seen at {own.quoted}")
-    return Finding(
-        "rank-stuck", "error", title, tuple(lines), (SAME_BATCHES, *_MORE_TIME * bool(absent)), SAME_CALLS
-    )
+    fixes = (SAME_BATCHES, *_MORE_TIME) if absent else (SAME_BATCHES,)
+    return Finding("rank-stuck", "error", title, tuple(lines), fixes, SAME_CALLS)
 
 
 def _frozen_script(rank: Rank) -> Finding | None:
@@ -169,14 +168,17 @@ def _frozen_script(rank: Rank) -> Finding | None:
 def _crashed(rank: Rank, echoes: list[Rank], evidence: Evidence, explain: Explain) -> Finding:
     error = rank.evidence.error
     death = rank.death
-    frames = error.frames if error else death.frames if death else ()
+    last_word = error or death
+    frames = last_word.frames if last_word else ()
     manner = error.kind if error else (death and death.signal) or _launchers_word(rank, evidence)
     words = evidence.last_words if death and death.signal == "SIGABRT" else ()
     lines = [wording.headline(error)] if error else [f"Last words: {line}" for line in words]
     lines += wording.whereabouts(frames)
     lines += [f"{names(echoes)} then lost the connection, which only echoes this"] if echoes else []
     own = own_frame(frames)
-    verb = "died" if death else "was stopped" if rank.report.state == "stopped" else "failed"
+    verb = "was stopped" if rank.report.state == "stopped" else "failed"
+    if death:
+        verb = "died"
     title = f"{rank.name} {verb}{f' with {manner}' if manner else ''}"
     last = Failure(None, Error("", "\n".join(words), frames), of_a_rank=True)
     if words and (cause := explain(last, evidence)):
@@ -190,7 +192,8 @@ def _crashed(rank: Rank, echoes: list[Rank], evidence: Evidence, explain: Explai
     why = "" if alone else "This was the first failure. When one rank ends, the others fail or are ended too."
     if _MISMATCH.search(" ".join(lines)):
         return Finding("rank-crashed", "error", title, tuple(lines), (_SAME_SHAPES, SAME_BATCHES), SAME_CALLS)
-    fix = Fix(f"Mend {'that line' if own else 'that process'}" + _ALONE_FIRST * (not alone))
+    advice = "Fix that line" if own else "Fix that process"
+    fix = Fix(advice if alone else advice + _ALONE_FIRST)
     killed = death is not None and not frames and manner in ("", "SIGKILL")
     return Finding("rank-crashed", "error", title, tuple(lines), (_LESS_MEMORY if killed else fix,), why)
 
@@ -234,7 +237,7 @@ def review(findings: list[Finding], evidence: Evidence, explain: Explain) -> lis
 
 RANK_CRASHED = Diagnosis(
     "rank-crashed",
-    rank=270,
+    priority=270,
     section="Ranks",
     manual="""A rank raised an error, died, or left with an exit code that its launcher calls a failure.
     The finding gives the first failure; the other ranks' errors only echo it. If that rank's own guard knows

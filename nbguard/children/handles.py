@@ -15,7 +15,7 @@ import psutil
 
 from nbguard.agent import libraries
 from nbguard.loader.worker_handle import WorkerHandle
-from nbguard.model.children import CrewKind
+from nbguard.model.children import GroupKind
 from nbguard.record import slot as word
 from nbguard.record.slot import Slot
 
@@ -24,7 +24,7 @@ MOST_KNOWN = 256
 MOST_DEAD = 64
 
 
-def kind_of(process: Any) -> CrewKind:
+def kind_of(process: Any) -> GroupKind:
     target = vars(process).get("_target")
     if libraries.POOL_WORKER.is_(target) or libraries.TORCH_POOL_WORKER.is_(target):
         return "pool"
@@ -33,10 +33,10 @@ def kind_of(process: Any) -> CrewKind:
     return "process"
 
 
-class HelperHandle(WorkerHandle):
+class ChildHandle(WorkerHandle):
     """It holds neither the Process nor its arguments, and leaves the reaping to their owner."""
 
-    def __init__(self, process: Any, kind: CrewKind, queue: Any, slot: Slot | None = None) -> None:
+    def __init__(self, process: Any, kind: GroupKind, queue: Any, slot: Slot | None = None) -> None:
         """The process has been started. `queue` is its pool's, for tasks."""
         super().__init__(0, process._popen, slot)
         self.name = str(process.name)
@@ -101,12 +101,12 @@ def _runs(pid: int) -> bool:
     return False
 
 
-living: dict[int, HelperHandle] = {}  # by pid
-dead: collections.deque[HelperHandle] = collections.deque(maxlen=MOST_DEAD)
+living: dict[int, ChildHandle] = {}  # by pid
+dead: collections.deque[ChildHandle] = collections.deque(maxlen=MOST_DEAD)
 have_worked: weakref.WeakSet[Any] = weakref.WeakSet()  # the queues of pools that have had a ready worker
 
 
-def sweep() -> None:
+def note_ended() -> None:
     """Read each one's slot, and let go of those that have ended."""
     for handle in list(living.values()):
         handle.refresh()

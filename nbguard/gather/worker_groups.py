@@ -9,19 +9,20 @@ from dataclasses import replace
 from typing import Any
 
 from nbguard.agent.facts import frames_from
-from nbguard.children import helpers
+from nbguard.children import handles
 from nbguard.children.awaited import Awaited, awaited_by
-from nbguard.children.helpers import HelperHandle
+from nbguard.children.handles import ChildHandle
 from nbguard.children.pools import RunningPool, running_pools
 from nbguard.children.shipping.shipper import Shipper
 from nbguard.children.starting import Starter
-from nbguard.diagnoses.core import waits
-from nbguard.diagnoses.core.crews import BROKEN
 from nbguard.gather.observer import Moment, Observer, Poll
+from nbguard.gather.ranks import RankObserver
 from nbguard.gather.worker import WorkerReader
 from nbguard.loader import contents
-from nbguard.model.children import Crew, Helper
+from nbguard.model.children import ChildWorker, WorkerGroup
 from nbguard.model.evidence import Evidence, Part
+from nbguard.patterns import waits
+from nbguard.patterns.errors import BROKEN_POOL
 from nbguard.probes import threads
 from nbguard.record import slot as word
 from nbguard.record.slot import Slot
@@ -35,24 +36,25 @@ _MOST_DEAD = 6
 _MOST_PARTS = 8  # in the evidence
 
 
-def _is_starved(pool: RunningPool, workers: list[HelperHandle]) -> bool:
+def _is_starved(pool: RunningPool, workers: list[ChildHandle]) -> bool:
     """Whether a part of it has work in hand, and only waits for a core."""
     parts = [(os.getpid(), thread.native_id or 0) for thread in pool.threads]
     parts += [(worker.pid, worker.pid) for worker in workers]
     return any(threads.is_runnable(pid, thread) for pid, thread in parts)
 
 
-class CrewObserver(Observer):
+class WorkerGroupObserver(Observer):
     name = "pool observer"
+    needs = (RankObserver,)
     in_every_cell = True
 
     def __init__(self, scene: Scene) -> None:
         super().__init__(scene)
         self._shipper = Shipper(lambda: not scene.options.observe)
         self._starter = Starter(self._new_slot, self._shipper, is_guarded=not scene.context.plain)
-        self._readers: dict[HelperHandle, WorkerReader] = {}
-        self._earlier: set[HelperHandle] = set()
-        self._last_death: HelperHandle | None = None
+        self._readers: dict[ChildHandle, WorkerReader] = {}
+        self._earlier: set[ChildHandle] = set()
+        self._last_death: ChildHandle | None = None
         self._since: dict[object, tuple[object, float]] = {}  # when each thing last changed
         self._shipped: dict[Part, None] = {}
         self._awaited = self._missed = False  # missed: one died while the cell waited for a message
@@ -63,9 +65,9 @@ class CrewObserver(Observer):
         return None
 
     def open(self) -> None:
-        helpers.sweep()
-        self._earlier = set(helpers.dead)
-        self._last_death = helpers.dead[-1] if helpers.dead else None
+        handles.note_ended()
+        self._earlier = set(handles.dead)
+        self._last_death = handles.dead[-1] if handles.dead else None
         self._starter.install()
         self._shipper.open(is_guarded=not self.scene.context.plain)
         for pool in self._pools() if not self.scene.context.plain else ():
@@ -75,38 +77,38 @@ class CrewObserver(Observer):
     def close(self) -> None:
         self._starter.remove()
         self._shipper.close()
-        helpers.sweep()
-        self.saw_something = bool(set(helpers.dead) - self._earlier or self._shipper.news)
+        handles.note_ended()
+        self.saw_something = bool(set(handles.dead) - self._earlier or self._shipper.news)
 
     def _pools(self) -> list[RunningPool]:
         """A worker that started while nbguard was not looking is watched from outside."""
         pools = running_pools()
         for pool in pools:
-            for process in pool.processes[: helpers.MOST_KNOWN - len(helpers.living)]:
+            for process in pool.processes[: handles.MOST_KNOWN - len(handles.living)]:
                 popen = process._popen
-                known = popen is None or popen.pid in helpers.living or popen.returncode is not None
-                if not (known or any(h.pid == popen.pid for h in list(helpers.dead))):
-                    helpers.living.setdefault(popen.pid, HelperHandle(process, pool.kind, pool.queue))
+                known = popen is None or popen.pid in handles.living or popen.returncode is not None
+                if not (known or any(h.pid == popen.pid for h in list(handles.dead))):
+                    handles.living.setdefault(popen.pid, ChildHandle(process, pool.kind, pool.queue))
         return pools
 
-    def _members(self, queue: Any) -> list[HelperHandle]:
-        everyone = [*list(helpers.dead), *list(helpers.living.values())]
+    def _members(self, queue: Any) -> list[ChildHandle]:
+        everyone = [*list(handles.dead), *list(handles.living.values())]
         return [
             each for each in everyone if (each.queue() is queue is not None if each.queue else queue is None)
         ]
 
     def poll(self, poll: Poll) -> None:
-        helpers.sweep()
+        handles.note_ended()
         last = self._last_death
-        self._last_death = helpers.dead[-1] if helpers.dead else None
+        self._last_death = handles.dead[-1] if handles.dead else None
         just_died = self._last_death is not None and time.monotonic() - self._last_death.ended_at < 1.5
         poll.news |= last is not self._last_death or just_died
         poll.wary |= self._awaited
-        self._readers = {h: r for h, r in self._readers.items() if not h.gone or h in helpers.dead}
-        for handle in list(helpers.living.values()):
+        self._readers = {h: r for h, r in self._readers.items() if not h.gone or h in handles.dead}
+        for handle in list(handles.living.values()):
             self._reader(handle).poll(poll.now)
 
-    def _reader(self, handle: HelperHandle) -> WorkerReader:
+    def _reader(self, handle: ChildHandle) -> WorkerReader:
         if handle not in self._readers:
             self._readers[handle] = WorkerReader(handle, self.scene.sources)
         return self._readers[handle]
@@ -120,32 +122,32 @@ class CrewObserver(Observer):
 
     def observe(self, evidence: Evidence, moment: Moment) -> Evidence:
         pools = self._pools()
-        broken = evidence.error is not None and evidence.error.kind in BROKEN
-        helpers.sweep()
-        deadline = time.monotonic() + _DYING_S * broken
-        while time.monotonic() < deadline and not set(helpers.dead) - self._earlier:
+        broken = evidence.error is not None and evidence.error.kind in BROKEN_POOL
+        handles.note_ended()
+        deadline = time.monotonic() + (_DYING_S if broken else 0)
+        while time.monotonic() < deadline and not set(handles.dead) - self._earlier:
             time.sleep(0.01)
-            helpers.sweep()
+            handles.note_ended()
         awaited = (
             awaited_by(self.scene.thread)
-            if (helpers.living or helpers.dead) and not moment.final
+            if (handles.living or handles.dead) and not moment.final
             else Awaited()
         )
-        crews = [self._pool_crew(pool, awaited, moment) for pool in pools]
+        groups = [self._pool_group(pool, awaited, moment) for pool in pools]
         running = [pool.queue for pool in pools]
         ended = [
-            h for h in list(helpers.dead) if h.queue and not any(h.queue() is queue for queue in running)
+            h for h in list(handles.dead) if h.queue and not any(h.queue() is queue for queue in running)
         ]
         for kind in ("pool", "executor"):
-            crews.append(self._crew([h for h in ended if h.kind == kind], [], Crew(kind), moment))
-        crews.append(self._processes(awaited, {rank.pid for rank in evidence.ranks}, moment))
+            groups.append(self._group([h for h in ended if h.kind == kind], [], WorkerGroup(kind), moment))
+        groups.append(self._processes(awaited, {rank.pid for rank in evidence.ranks}, moment))
         if (news := self._shipper.take_news()) and len(self._shipped) < _MOST_PARTS:
             self._shipped |= dict.fromkeys(contents.shipped_parts(news))
-        self._awaited = any(crew.awaited for crew in crews)
-        crews = [crew for crew in crews if crew.awaited or any(not h.earlier for h in crew.helpers)]
-        return replace(evidence, crews=tuple(crews), shipped=tuple(self._shipped))
+        self._awaited = any(group.awaited for group in groups)
+        groups = [group for group in groups if group.awaited or any(not h.earlier for h in group.workers)]
+        return replace(evidence, worker_groups=tuple(groups), shipped=tuple(self._shipped))
 
-    def _pool_crew(self, pool: RunningPool, awaited: Awaited, moment: Moment) -> Crew:
+    def _pool_group(self, pool: RunningPool, awaited: Awaited, moment: Moment) -> WorkerGroup:
         members = self._members(pool.queue)
         living = [each for each in members if not each.gone]
         jobs = pool.awaited_jobs(awaited)
@@ -153,75 +155,75 @@ class CrewObserver(Observer):
             jobs = list(pool.jobs)
         if not pool.jobs:
             moment.idle |= {each.pid for each in living} | {thread.native_id or 0 for thread in pool.threads}
-        crew = Crew(pool.kind, size=pool.size)
-        if pool.queue not in helpers.have_worked:
-            crew = replace(crew, failed_starts=sum(each.gone for each in members))
+        group = WorkerGroup(pool.kind, size=pool.size)
+        if pool.queue not in handles.have_worked:
+            group = replace(group, failed_starts=sum(each.gone for each in members))
         if jobs is None:
-            return self._crew(members, [], crew, moment)
+            return self._group(members, [], group, moment)
         # Of an iterator's tasks, the loop may never ask for any but the next.
         result = awaited.result
         piecemeal = result is not None and hasattr(result, "_index")
         place = result._index if type(result).__name__ == "IMapIterator" else None
         needed = [h for h in members if h.job in jobs and (not piecemeal or h.words[word.POSITION] == place)]
-        crew = replace(crew, only_job=not piecemeal and set(pool.jobs) <= set(jobs))
-        crew = self._crew(members, needed, self._with_wait(crew, id(pool.queue), awaited, moment), moment)
+        group = replace(group, only_job=not piecemeal and set(pool.jobs) <= set(jobs))
+        group = self._group(members, needed, self._with_wait(group, id(pool.queue), awaited, moment), moment)
         progress = [(each.pid, each.phase, each.words[word.SENT]) for each in living]
         busy = [
             each
-            for each in crew.helpers
+            for each in group.workers
             if not each.death and not (each.phase == "unknown" and waits.is_blocked(each.process))
         ]
         resting = pool.at_rest and not busy and len(living) >= pool.size and not _is_starved(pool, living)
         unchanged = self._unchanged_for(("quiet", id(pool.queue)), (progress, resting), moment.now)
         return replace(
-            crew,
+            group,
             quiet=resting
-            and unchanged >= _QUIET_S * (3 if crew.helpers[-1:] and not crew.helpers[-1].death else 1),
+            and unchanged >= _QUIET_S * (3 if group.workers[-1:] and not group.workers[-1].death else 1),
         )
 
-    def _processes(self, awaited: Awaited, guarded: set[int], moment: Moment) -> Crew:
+    def _processes(self, awaited: Awaited, guarded: set[int], moment: Moment) -> WorkerGroup:
         """Those that have a guard of their own tell of their waits themselves."""
         channel = awaited.channel
         members = [h for h in self._members(None) if h not in self._earlier or channel in h.channels]
         needed = [each for each in members if each.pid in awaited.processes and each.pid not in guarded]
-        crew = Crew("process", for_a_message=channel is not None)
-        if needed or (crew.for_a_message and members):
+        group = WorkerGroup("process", for_a_message=channel is not None)
+        if needed or (group.for_a_message and members):
             # One that has just ended may have sent the message, so the wait counts from then.
             living = frozenset(each.pid for each in members if not each.gone)
             key = awaited.processes or living
-            crew = self._with_wait(crew, key, awaited, moment)
-        self._missed |= crew.for_a_message and any(each.gone for each in members)
-        crew = replace(crew, for_a_message=crew.for_a_message or (self._missed and not crew.awaited))
-        return self._crew(needed or members, needed, crew, moment)
+            group = self._with_wait(group, key, awaited, moment)
+        self._missed |= group.for_a_message and any(each.gone for each in members)
+        group = replace(group, for_a_message=group.for_a_message or (self._missed and not group.awaited))
+        return self._group(needed or members, needed, group, moment)
 
-    def _with_wait(self, crew: Crew, key: object, awaited: Awaited, moment: Moment) -> Crew:
+    def _with_wait(self, group: WorkerGroup, key: object, awaited: Awaited, moment: Moment) -> WorkerGroup:
         scene = self.scene
         frames = scene.sources.frames(frames_from(scene.top_frame()))
         at = [frame for frame in frames if frame.origin == "user"], scene.tap.delivered
         seconds = self._unchanged_for(("awaited", key), at, moment.now)
         return replace(
-            crew, awaited=frames, awaited_for=seconds, endless=awaited.endless, has_limit=awaited.has_limit
+            group, awaited=frames, awaited_for=seconds, endless=awaited.endless, has_limit=awaited.has_limit
         )
 
-    def _crew(
-        self, members: list[HelperHandle], needed: list[HelperHandle], crew: Crew, moment: Moment
-    ) -> Crew:
+    def _group(
+        self, members: list[ChildHandle], needed: list[ChildHandle], group: WorkerGroup, moment: Moment
+    ) -> WorkerGroup:
         members = sorted(members, key=lambda each: (each not in needed, each in self._earlier))
         dead = [each for each in members if each.gone][:_MOST_DEAD]
-        busy = [each for each in members if not each.gone and each.phase != "idle" and crew.awaited]
-        found = [self._helper(each, each in needed, moment) for each in (*dead, *busy[:_MOST_LIVING])]
+        busy = [each for each in members if not each.gone and each.phase != "idle" and group.awaited]
+        found = [self._member(each, each in needed, moment) for each in (*dead, *busy[:_MOST_LIVING])]
         lost = any(each.death for each in found)
-        moment.cell_matters |= bool(crew.awaited) and (lost or any(each.process.threads for each in found))
-        return replace(crew, helpers=tuple(found), start_method=members[0].method if members else "")
+        moment.cell_matters |= bool(group.awaited) and (lost or any(each.process.threads for each in found))
+        return replace(group, workers=tuple(found), start_method=members[0].method if members else "")
 
-    def _helper(self, handle: HelperHandle, needed: bool, moment: Moment) -> Helper:
+    def _member(self, handle: ChildHandle, needed: bool, moment: Moment) -> ChildWorker:
         scene = self.scene
         deadline = self.scene.options.timeout or waits.BUSY_S
         seconds = self._unchanged_for(handle.pid, handle.words[word.SENT], moment.now)
         look = not handle.gone and seconds >= min(_LOOK_AFTER_S, deadline / 4)
         worker = self._reader(handle).observe(moment.now, [], True, look, urgent=False)
         has_task = handle.job is not None and handle.kind != "process"
-        return Helper(
+        return ChildWorker(
             handle.name,
             worker.process,
             handle.phase,

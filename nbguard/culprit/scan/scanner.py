@@ -12,8 +12,9 @@ from multiprocessing.connection import wait
 from typing import Any
 
 from nbguard.agent import shapes
-from nbguard.culprit import records, sweep_worker
-from nbguard.culprit.sweep_worker import FINISHED, STARTING
+from nbguard.culprit import records
+from nbguard.culprit.scan import worker
+from nbguard.culprit.scan.worker import FINISHED, STARTING
 from nbguard.loader.recent import Source
 from nbguard.loader.shipping import Shipment, in_a_notebook
 from nbguard.model.exits import signal_name
@@ -39,16 +40,18 @@ class _Lane:
         self.pipe, theirs = context.Pipe(duplex=False)
         forked = context.get_start_method() == "fork"
         arguments = source, indices, self.place, self.file, theirs, forked
-        self.process = context.Process(target=sweep_worker.work, args=arguments, daemon=True)
+        self.process = context.Process(target=worker.work, args=arguments, daemon=True)
         with theirs, Shipment().open() if not forked and in_a_notebook() else contextlib.nullcontext():
             self.process.start()
 
     @property
     def done(self) -> int:
         index = self.place[0]
-        return (
-            0 if index == STARTING else len(self.indices) if index == FINISHED else self.indices.index(index)
-        )
+        if index == STARTING:
+            return 0
+        if index == FINISHED:
+            return len(self.indices)
+        return self.indices.index(index)
 
     def end(self) -> None:
         self.process.kill()
@@ -56,7 +59,7 @@ class _Lane:
         self.pipe.close()
 
 
-class Sweep:
+class Scanner:
     def __init__(self, source: Source, workers: int, context: Any, hang_s: float | None) -> None:
         self._source = source
         self._workers = workers
@@ -107,7 +110,9 @@ class Sweep:
         if (index := lane.place[0]) != lane.index:
             lane.index = index
             lane.since = now
-        usual = (now - self._began) * self._workers / max(self.done, 1) * (self.done >= 8)
+        usual = 0.0  # seconds for one sample
+        if self.done >= 8:
+            usual = (now - self._began) * self._workers / self.done
         limit = (
             _START_S
             if index == STARTING
@@ -165,7 +170,9 @@ class Sweep:
         for path, forms in self._forms.items():
             usual = max(forms, key=lambda form: self._counts[path, form], default="")
             if usual == "varying" or self._counts[path, usual] * 3 < loaded * 2:
-                varying += [path] * (not any(path.startswith(each) for each in varying) and len(forms) > 1)
+                is_inside_another = any(path.startswith(each) for each in varying)
+                if len(forms) > 1 and not is_inside_another:
+                    varying.append(path)
                 continue
             for form, named in forms.items():
                 if form != usual and (fresh := sorted(each for each in named if each[0] not in odd)):

@@ -30,7 +30,7 @@ class Fit:
 
 
 @dataclass(frozen=True)
-class Scanned:
+class Checked:
     batch: int  # counted from the newest
     row: int | None  # None for the batch as a whole, once collated
     fits: tuple[Fit, ...] = ()
@@ -61,7 +61,7 @@ def _fits(parts: dict[str, Any], bounds: list[Bound], single: bool) -> Iterator[
                 yield Fit(path, number, tensor.numel(), bad, highest, whole, values)
 
 
-def scan(source: Source, batches: list[list[Any]], bounds: list[Bound]) -> Iterator[Scanned]:
+def check(source: Source, batches: list[list[Any]], bounds: list[Bound]) -> Iterator[Checked]:
     rechecks = 0
     for number, indices in enumerate(batches):
         for row, index in enumerate(indices):
@@ -72,6 +72,6 @@ def scan(source: Source, batches: list[list[Any]], bounds: list[Bound]) -> Itera
             odd = {fit.part for fit in faulty if fit.count == 1 or fit.bad < fit.count * 0.7}
             again = (bool(odd) and rechecks < _MOST_RECHECKS) or (number, row) == (0, 0)
             rechecks += again
-            yield Scanned(number, row, fits, samples.repeats(source, index, parts, odd) if again else None)
+            yield Checked(number, row, fits, samples.repeats(source, index, parts, odd) if again else None)
         if len(indices) > 1:
-            yield Scanned(number, None, tuple(_fits(samples.fetch(source, indices), bounds, single=False)))
+            yield Checked(number, None, tuple(_fits(samples.fetch(source, indices), bounds, single=False)))

@@ -40,10 +40,10 @@ def work(source: Source, indices: Iterable[int], place: Any, file: Any, pipe: An
         file.value = os.fsencode(path)[-len(file) + 1 :]
 
     records.on_each_open(note_file)
-    _Sweep(source.dataset, file, pipe).run(indices, place)
+    _SampleTester(source.dataset, file, pipe).run(indices, place)
 
 
-class _Sweep:
+class _SampleTester:
     def __init__(self, dataset: Any, file: Any, pipe: Any) -> None:
         self._dataset = dataset
         self._file = file

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from nbguard.diagnoses.core import crews, stuck, waits, wording
-from nbguard.diagnoses.helper_deaths import waiting_lines
-from nbguard.model.children import Crew, Helper, Script
+from nbguard.diagnoses.core import stuck, wording, worker_groups
+from nbguard.diagnoses.core.worker_groups import waiting_lines
+from nbguard.model.children import ChildWorker, Script, WorkerGroup
 from nbguard.model.code import Thread, own_frame
 from nbguard.model.evidence import Evidence
 from nbguard.model.process import Process
 from nbguard.model.report import Finding, Fix
 from nbguard.model.units import duration
+from nbguard.patterns import waits
 
 _POOLS_OWN = ("/pool.py", "/futures/process.py", "/loky/", "/queues.py")
 _ONE_THREAD = Fix(
@@ -26,8 +27,8 @@ _DRAIN = Fix("Take every item from the queue with get() first, and call join() o
 
 def find(evidence: Evidence) -> Finding | None:
     """A wait with a timeout of its own ends by itself, so nothing is stuck."""
-    awaited = [crew for crew in evidence.crews if crew.awaited and not crew.has_limit]
-    found = [_blocked_helper(crew, evidence) for crew in awaited]
+    awaited = [group for group in evidence.worker_groups if group.awaited and not group.has_limit]
+    found = [_blocked_member(group, evidence) for group in awaited]
     if evidence.script and not evidence.script.has_limit:
         found.append(_blocked_script(evidence.script, evidence))
     return next(filter(None, found), None)
@@ -47,37 +48,37 @@ def _bystanders(evidence: Evidence, but: set[int]) -> list[Process]:
     return others + ([replace(kernel, threads=tuple(threads))] if threads else [])
 
 
-def _blocked_helper(crew: Crew, evidence: Evidence) -> Finding | None:
+def _blocked_member(group: WorkerGroup, evidence: Evidence) -> Finding | None:
     guarded = {rank.pid for rank in evidence.ranks}  # those tell of themselves
-    living = [each for each in crew.helpers if not each.death]
+    living = [each for each in group.workers if not each.death]
     bystanders = _bystanders(evidence, {each.process.pid for each in living})
 
-    def is_blocked(helper: Helper) -> bool:
-        siblings = [each.process for each in living if each is not helper]
-        return waits.is_blocked(helper.process, [*siblings, *bystanders])
+    def is_blocked(member: ChildWorker) -> bool:
+        siblings = [each.process for each in living if each is not member]
+        return waits.is_blocked(member.process, [*siblings, *bystanders])
 
     blocked = [each for each in living if each.process.pid not in guarded and is_blocked(each)]
     # With none of them needed in particular, any that is at work may yet end the wait.
-    helper = next((each for each in blocked if each.awaited), None)
-    if helper is None and blocked and len(blocked) == len(living) and not _others_could_send(crew, evidence):
-        helper = blocked[0]
-    if helper is None:
+    member = next((each for each in blocked if each.awaited), None)
+    if member is None and blocked and len(blocked) == len(living) and not _others_could_send(group, evidence):
+        member = blocked[0]
+    if member is None:
         return None
-    seconds = min(helper.process.still_for, crew.awaited_for)
+    seconds = min(member.process.still_for, group.awaited_for)
     return stuck.judged(
-        _stuck_helper(crew, helper, seconds), seconds, stuck.blocked_limit(evidence), evidence
+        _stuck_member(group, member, seconds), seconds, stuck.blocked_limit(evidence), evidence
     )
 
 
-def _others_could_send(crew: Crew, evidence: Evidence) -> bool:
-    if crew.kind != "process":
-        return crew.size > len([each for each in crew.helpers if not each.death]) and not crew.only_job
+def _others_could_send(group: WorkerGroup, evidence: Evidence) -> bool:
+    if group.kind != "process":
+        return group.size > len([each for each in group.workers if not each.death]) and not group.only_job
     return not waits.is_blocked(evidence.kernel)
 
 
-def _stuck_helper(crew: Crew, helper: Helper, seconds: float) -> Finding:
-    process = helper.process
-    who = crews.who(crew, helper)
+def _stuck_member(group: WorkerGroup, member: ChildWorker, seconds: float) -> Finding:
+    process = member.process
+    who = worker_groups.who(group, member)
     frames = process.subject.frames if process.subject else ()
     if any(frame.function == "_finalize_join" for frame in frames):
         return Finding(
@@ -86,18 +87,21 @@ def _stuck_helper(crew: Crew, helper: Helper, seconds: float) -> Finding:
             f"{who} cannot end until its queue is read, and the cell has waited {duration(seconds)} for it "
             "to end",
             (
-                f"{helper.name} (pid {process.pid}) has finished its work, and has filled the queue's pipe",
-                *waiting_lines(crew),
+                f"{member.name} (pid {process.pid}) has finished its work, and has filled the queue's pipe",
+                *waiting_lines(group),
             ),
             (_DRAIN,),
             "A process does not end while anything that it has put on a queue is still on its way.",
         )
-    fork = stuck.fork_reason(process, helper.held_at_fork, first=True) if crew.start_method == "fork" else ""
-    lines = [*(wording.whereabouts(frames) or ["Its stack could not be read"]), *crews.task_lines(helper)]
-    lines += [f"{helper.name} (pid {process.pid}) is {waits.doing(process)}", *filter(None, [fork])]
+    fork = stuck.fork_reason(process, member.held_at_fork, first=True) if group.start_method == "fork" else ""
+    lines = [
+        *(wording.whereabouts(frames) or ["Its stack could not be read"]),
+        *worker_groups.task_lines(member),
+    ]
+    lines += [f"{member.name} (pid {process.pid}) is {waits.doing(process)}", *filter(None, [fork])]
     own = own_frame(frames)
     fixes = (
-        _after_a_fork(crew, process)
+        _after_a_fork(group, process)
         if fork
         else [stuck.give_a_limit(own.place if own else "that task", True)]
     )
@@ -106,18 +110,18 @@ def _stuck_helper(crew: Crew, helper: Helper, seconds: float) -> Finding:
     return Finding(
         "worker-stuck",
         "warning",
-        f"{who} is stuck{crews.on_item(helper)}: the cell has waited {duration(seconds)} for it",
-        (*lines, *waiting_lines(crew)),
+        f"{who} is stuck{worker_groups.on_item(member)}: the cell has waited {duration(seconds)} for it",
+        (*lines, *waiting_lines(group)),
         tuple(fixes),
         "It is waiting, and nothing that could end its wait is running.",
     )
 
 
-def _after_a_fork(crew: Crew, process: Process) -> list[Fix]:
+def _after_a_fork(group: WorkerGroup, process: Process) -> list[Fix]:
     """Unlike a loader's workers, these start with as many native threads as the kernel."""
     native = process.subject is not None and waits.in_native_code(process.subject)
     first = _ONE_THREAD if native else stuck.before_forking(process)
-    if not any(frame.within("/torch/multiprocessing/spawn.py") for frame in crew.awaited):
+    if not any(frame.within("/torch/multiprocessing/spawn.py") for frame in group.awaited):
         return [first, _SPAWN_THE_POOL]
     frames = process.subject.frames if process.subject else ()
     entry = next((frame for frame in frames if frame.origin == "user"), None)

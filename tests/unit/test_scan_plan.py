@@ -1,6 +1,6 @@
 import pytest
 
-from nbguard.culprit import sweep_plan
+from nbguard.culprit.scan import plan
 from nbguard.probes.memory import MemoryProbe
 from tests.cgroups import Cgroup
 
@@ -9,7 +9,7 @@ pytestmark = pytest.mark.linux
 
 def test_spawned_workers_are_fewer_where_memory_is_short(tmp_path, monkeypatch):
     Cgroup(tmp_path, 2, limit=2**30)
-    monkeypatch.setattr(sweep_plan, "memory_probe", lambda: MemoryProbe(tmp_path))
+    monkeypatch.setattr(plan, "memory_probe", lambda: MemoryProbe(tmp_path))
 
-    assert sweep_plan.default_workers(8, "spawn") == 1
-    assert sweep_plan.default_workers(8, "fork") == 8
+    assert plan.default_workers(8, "spawn") == 1
+    assert plan.default_workers(8, "fork") == 8

@@ -1,4 +1,4 @@
-"""Phrases, and those of CUDA's that several diagnoses go by."""
+"""Search an error's text for phrases, and the phrases that more than one module looks for."""
 
 from __future__ import annotations
 
@@ -20,6 +20,26 @@ STICKY = (
     *("misaligned address", "operation not supported on global/shared address space"),
     *("invalid program counter", "unspecified launch failure"),
 )
+GPU_OUT_OF_MEMORY = (
+    *(f"{device} out of memory" for device in ("CUDA", "HIP", "XPU", "MPS backend")),
+    *(
+        "CUDA error: out of memory",
+        "CUDA driver error: out of memory",
+        "cuda runtime error (2)…: out of memory",
+    ),
+    *(
+        "Cuda failure 2 'out of memory'",
+        "CUBLAS_STATUS_ALLOC_FAILED",
+        "CUDNN_STATUS_ALLOC_FAILED",
+        "DEVICE_ALLOCATION_FAILED",
+        "NVML_SUCCESS == r INTERNAL ASSERT FAILED",  # on MIG
+        "Triton Error [CUDA]: out of memory",
+    ),
+)
+NO_ROOM = ("No space left on device", "[Errno 28]", "Disk quota exceeded", "[WinError 112]")
+# torch.save drops the system's reason, and says only that its file came out short.
+SAVE_CUT_SHORT = ("PytorchStreamWriter failed writing file", "] . unexpected pos")
+BROKEN_POOL = ("BrokenProcessPool", "TerminatedWorkerError")  # the names of exceptions
 UNPICKLABLE = (
     *("cannot pickle '", "can't pickle", "Can't get local object", "cannot be pickled", "cannot serialize '"),
     "refusing to serialize non-leaf tensor",

@@ -1,0 +1,1 @@
+"""Pure functions that recognise an error, a wait or a trend. Observers and diagnoses both use them."""
