@@ -27,10 +27,10 @@ ENVIRONMENT = ROOT / ".venv"
 PROGRAMS = ENVIRONMENT / ("Scripts" if os.name == "nt" else "bin")
 
 
-def run(program: str, *arguments: str) -> None:
+def run(program: str, *arguments: str, folder: Path = ROOT) -> None:
     env = os.environ | {"PATH": f"{PROGRAMS}{os.pathsep}{os.getenv('PATH', '')}"}
     env.pop("PYTHONDONTWRITEBYTECODE", None)  # packages are compiled as they are first used
-    if status := subprocess.call([str(PROGRAMS / program), *arguments], cwd=ROOT, env=env):
+    if status := subprocess.call([str(PROGRAMS / program), *arguments], cwd=folder, env=env):
         sys.exit(status)
 
 
@@ -58,12 +58,18 @@ def set_up() -> None:
 
 
 def demo(*options: str) -> None:
-    run("python", "-m", "jupyterlab", str(Path("notebooks", "tour.ipynb")), *options)
+    folder = ROOT / "notebooks"  # for the tour's copy, and the files that it writes
+    folder.mkdir(exist_ok=True)
+    run("python", "-m", "nbguard", "demo", "--", *options, folder=folder)
 
 
 def test(*options: str) -> None:
     tiers = {
-        "--quick": ["tests/unit", "tests/kernels/test_magic.py", "tests/kernels/test_deaths.py"],
+        "--quick": [
+            "tests/unit",
+            "tests/kernels/notebook/test_magic.py",
+            "tests/kernels/diagnoses/test_deaths.py",
+        ],
         "--all": ["-m", "not frameworks"],
     }
     words = [word for option in options for word in tiers.get(option, [option])]
@@ -90,6 +96,7 @@ def lint(*options: str) -> None:
     run("mypy")
     run("lint-imports")
     run("python", "-m", "tools.lint_hooks")
+    run("python", "-m", "tools.lint_style")
 
 
 def bench(*names: str) -> None:

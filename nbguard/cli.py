@@ -16,10 +16,11 @@ import psutil
 import nbguard
 from nbguard.checkpoint.errors import CheckpointError
 from nbguard.checkpoint.storage import store
+from nbguard.diagnoses.core.diagnosis import manual_entry
 from nbguard.diagnoses.core.whereabouts import CANNOT_TELL
 from nbguard.model import codec
 from nbguard.model.report import SCHEMA, Report
-from nbguard.outside import doctor, explaining, inspection, startup
+from nbguard.outside import demo, doctor, explaining, inspection, startup
 from nbguard.outside.status_reader import StatusReader
 from nbguard.probes import pyspy
 from nbguard.record import layout, reading
@@ -150,6 +151,37 @@ def switch(on: bool, options: argparse.Namespace) -> Answer:
     return {"schema": SCHEMA, "enabled": on, "file": str(file)}, words
 
 
+def show_demo(options: argparse.Namespace) -> Answer:
+    folder = Path.cwd()
+    try:
+        is_new = demo.copy_tour(folder)
+    except OSError as error:
+        raise Refusal(
+            f"The tour cannot be copied to {folder}: {error.strerror}. Try another folder."
+        ) from None
+    if is_new:
+        copied = f"Copied the tour to {folder / demo.NAME}."
+    else:
+        copied = f"{demo.NAME} is here already, and was not changed. Delete it to get a new copy."
+    if missing := demo.missing_packages():
+        raise Refusal(
+            f"{copied}\nThe tour needs {', '.join(missing)}. Run this, and then `nbguard demo` again:\n\n"
+            f"    {demo.install_command(missing)}"
+        )
+    print(copied, "Starting Jupyter.", file=sys.stderr, flush=True)
+    if exit_status := demo.open_tour(folder, options.jupyter_options):
+        raise Refusal(f"Jupyter ended with exit status {exit_status}. Its own message is above.")
+    return {"schema": SCHEMA, "notebook": str(folder / demo.NAME)}, f"The tour stays in {demo.NAME}."
+
+
+def show_help(options: argparse.Namespace) -> Answer:
+    try:
+        entry = manual_entry(options.code)
+    except LookupError as error:
+        raise Refusal(str(error)) from None
+    return {"schema": SCHEMA, "code": options.code, "manual": entry}, entry
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="nbguard", description="Says why a training kernel hangs or died.")
     parser.add_argument("--version", action="version", version=nbguard.__version__)
@@ -180,6 +212,12 @@ def _parser() -> argparse.ArgumentParser:
     saved.add_argument("action", nargs="?", choices=["delete"])
     saved.add_argument("name", nargs="?", metavar="RUN")
     saved.add_argument("--checkpoint-dir", default=store.DEFAULT_FOLDER, metavar="PATH")
+    add("demo", show_demo, "copy the tour into this folder, and open it in Jupyter").add_argument(
+        "jupyter_options", nargs="*", metavar="OPTION", help="for Jupyter, after --"
+    )
+    add("help", show_help, "show the manual's paragraph about a finding").add_argument(
+        "code", metavar="CODE", help="as on the card, such as batch-lost"
+    )
     add("doctor", examine, "check the set-up, and say how to fix each problem")
     add("enable", functools.partial(switch, True), "guard every cell of your future kernels")
     add("disable", functools.partial(switch, False), "undo enable")

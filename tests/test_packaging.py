@@ -48,5 +48,6 @@ def test_an_install_does_the_job(source, tmp_path, start_kernel):
     assert Path(kernel.ok("print(nbguard.__file__, end='')").stdout).is_relative_to(target)
     assert (cell.finding["code"], cell.report["notices"]) == ("batch-lost", [])
     assert "cannot pickle" in cell.stderr
+    assert (target / "nbguard/outside/tour.ipynb").exists()
     assert list(target.glob("share/jupyter/labextensions/nbguard/static/remoteEntry.*.js"))
     assert (target / "etc/jupyter/jupyter_server_config.d/nbguard.json").exists()

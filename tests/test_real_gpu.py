@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.kernels.trainings import BUILD, SHAPES
+from tests.kernels.checkpoint.trainings import BUILD, SHAPES
 
 pytestmark = pytest.mark.gpu
 

@@ -12,7 +12,7 @@ from nbclient.exceptions import DeadKernelError
 
 from tests.kernel import MIME, environment
 
-TOUR = Path(__file__).parents[1] / "notebooks/tour.ipynb"
+TOUR = Path(__file__).parents[1] / "nbguard/outside/tour.ipynb"
 
 
 def test_the_tour_says_what_to_install():

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from tests.kernel import Kernel, eventually
-from tests.kernels.trainings import BUILD, SHAPES
+from tests.kernels.checkpoint.trainings import BUILD, SHAPES
 
 pytestmark = [pytest.mark.skipif(sys.platform != "win32", reason="for Windows"), pytest.mark.timeout(400)]
 CRASH = "__import__('faulthandler')._read_null()"

@@ -18,7 +18,7 @@ names=()
 while [ $# -gt 0 ] && [ "$1" != -- ]; do names+=("$1"); shift; done
 [ $# -gt 0 ] && shift
 [ ${#names[@]} -gt 0 ] || names=(oldest colab middle newest-torch newest)
-[ $# -gt 0 ] || set -- tests/kernels tests/test_{cli,script}.py -m "not frameworks" --ignore=tests/kernels/test_{chaos,checkpoint_chaos,storm}.py
+[ $# -gt 0 ] || set -- tests/kernels tests/test_{cli,script}.py -m "not frameworks" --ignore=tests/kernels/{actions/test_chaos,checkpoint/test_checkpoint_chaos,guarding/test_storm}.py
 
 status=0
 for name in "${names[@]}"; do

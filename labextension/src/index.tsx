@@ -15,7 +15,7 @@ import { Executions } from './executions';
 import { Monitor } from './monitor';
 import { Notices } from './notices';
 import { VerdictMark } from './view/findings';
-import { dropLostWidgets, panelRenderer } from './view/panel';
+import { panelRenderer } from './view/panel';
 import { Sidebar } from './view/sidebar';
 
 const ID = 'nbguard:plugin';
@@ -83,9 +83,6 @@ function activate(
   const executions = new Executions(monitor, notebooks);
   const cards = new Cards(monitor, notebooks, executions);
   renderers.addFactory(panelRenderer(new Buttons(notebooks, executions)));
-  notebooks.widgetAdded.connect((_, panel) =>
-    panel.context.ready.then(() => dropLostWidgets(panel)),
-  );
   const notices = new Notices(monitor, open);
   app.commands.addCommand(COMMANDS.open, { label: 'Show the nbguard sidebar', execute: open });
   addCommands(app, monitor, cards);

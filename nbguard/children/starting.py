@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import functools
 import itertools
@@ -16,7 +15,7 @@ from typing import Any
 from nbguard.agent import libraries, tasks
 from nbguard.agent.cell_globals import main_namespace
 from nbguard.agent.labels import name_of
-from nbguard.children import handles, traps
+from nbguard.children import handles
 from nbguard.children.handles import ChildHandle
 from nbguard.children.shipping.shipper import Shipper
 from nbguard.hooks import registry
@@ -31,8 +30,6 @@ _LOCKS = type(threading.Lock()), type(threading.RLock())
 _SIGKILL = 9  # Windows has no name for it
 _SIGTERM = 15
 _LOOK_EVERY_S = 0.02
-_BRIEF_S = 1.0
-_BRIEF_TRIALS = 4  # a guard of its own costs a child some 15 ms, which only such trials notice
 _MOST_VARIABLES = 1000  # at each end of the namespace, so that a start costs the same however many there are
 
 
@@ -83,8 +80,6 @@ class Starter:
         self._is_guarded = is_guarded
         self._pid = os.getpid()
         self._looked_at = 0.0
-        self._trials: collections.deque[tuple[float, ChildHandle]] = collections.deque(maxlen=16)
-        self._spare: Slot | None = None
         self._hooks = Installer()
 
     def install(self) -> None:
@@ -96,11 +91,6 @@ class Starter:
     def remove(self) -> None:
         self._hooks.remove()
         self._tell_workers(False)
-        self._trials.clear()
-        spare = self._spare
-        self._spare = None
-        if spare:
-            spare.remove()
 
     def _tell_workers(self, is_guarded: bool) -> None:
         if self._is_guarded:
@@ -120,32 +110,17 @@ class Starter:
 
         return start
 
-    def _trials_are_brief(self) -> bool:
-        ended = [(began, handle) for began, handle in list(self._trials) if handle.gone]
-        brief = (not handle.died and handle.ended_at - began < _BRIEF_S for began, handle in ended)
-        return len(ended) >= _BRIEF_TRIALS and all(brief)
-
     def _note_ended(self) -> None:
         if time.monotonic() - self._looked_at > _LOOK_EVERY_S:
             self._looked_at = time.monotonic()
             handles.note_ended()
-
-    def _prepare_for_the_next(self) -> None:
-        """While this trial runs, so that the cell does not wait for it."""
-        self._note_ended()
-        if self._hooks and not self._spare and len(handles.living) < handles.MOST_EQUIPPED:
-            self._spare = self._new_slot()
 
     def _equip(self, process: Any, package: str, undo: contextlib.ExitStack) -> None:
         if process._popen is not None or "run" in vars(process):
             return
         kind = handles.kind_of(process)
         method = _start_method(process, package)
-        if brief := kind == "process" and method == "fork" and self._trials_are_brief():
-            undo.callback(traps.set_next_grace, 0)
-            traps.set_next_grace(_BRIEF_S)
-        else:
-            self._note_ended()
+        self._note_ended()
         pooled = kind != "process"
         queue = process._args[0] if pooled else None
         # joblib and multiprocess send definitions themselves.
@@ -156,9 +131,7 @@ class Starter:
                 undo.enter_context(self._shipper.shipping_to_a_process())
         if len(handles.living) >= handles.MOST_KNOWN:
             return
-        slot = self._spare
-        self._spare = None
-        slot = slot or (self._new_slot() if len(handles.living) < handles.MOST_EQUIPPED else None)
+        slot = self._new_slot() if len(handles.living) < handles.MOST_EQUIPPED else None
         function = process._args[0] if _is_launched(process) else vars(process).get("_target")
         target = "" if pooled else name_of(function or type(process))
         variables = _oldest_and_newest_variables()
@@ -174,10 +147,6 @@ class Starter:
                 handle.held_locks = held
                 handles.living[handle.pid] = handle
                 handle.channels.update(channels)
-                if not pooled:
-                    self._trials.append((time.monotonic(), handle))
-                if brief:
-                    self._prepare_for_the_next()
             return None
 
         undo.callback(enrol)

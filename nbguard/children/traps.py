@@ -11,7 +11,6 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -23,9 +22,7 @@ VARIABLE = registry.RECORD_VARIABLE.name
 
 _traps = Installer()
 _start_guard: Callable[[], object] = object
-_unguarded_until = 0.0  # by time.monotonic
 cell_label: Callable[[str], str] | None = None  # a forked child runs the kernel's cells
-next_grace = 0.0  # for the child that is being forked
 
 
 def announce(record: str, hooks: Installer) -> None:
@@ -34,15 +31,9 @@ def announce(record: str, hooks: Installer) -> None:
     hooks.install(registry.PYTHON_PATH, SITE_FOLDER)
 
 
-def set_next_grace(seconds: float) -> None:
-    global next_grace
-    next_grace = seconds
-
-
-def await_training(start_guard: Callable[[], None], grace: float = 0) -> None:
-    """For `grace` seconds, a loader with no workers is not worth a guard."""
-    global _start_guard, _unguarded_until
-    _unguarded_until = time.monotonic() + grace
+def await_training(start_guard: Callable[[], None]) -> None:
+    """Call `start_guard` when this process first iterates a loader or joins a process group."""
+    global _start_guard
     if _traps or VARIABLE not in os.environ:
         return
     _start_guard = start_guard
@@ -78,16 +69,11 @@ def _too_early(process: object, arguments: tuple[object, ...]) -> bool:
     return hasattr(process, "_inheriting") and (spawned or not doomed)
 
 
-def _in_grace(arguments: tuple[object, ...]) -> bool:
-    alone = any(getattr(loader, "num_workers", None) == 0 for loader in arguments[:1])
-    return alone and time.monotonic() < _unguarded_until
-
-
 def _spring(arguments: tuple[object, ...]) -> None:
     """Remove the traps and start the guard, unless it is too soon for one."""
     processes = sys.modules.get("multiprocessing")
     process = processes and processes.current_process()
-    if _too_early(process, arguments) or _in_grace(arguments):
+    if _too_early(process, arguments):
         return
     _traps.remove()
     with contextlib.suppress(Exception):

@@ -171,9 +171,7 @@ def _resuming(evidence: Evidence) -> list[Fix]:
         ]
     if evidence.loaders and evidence.cell and not kept:
         return [
-            Fix(
-                "So that a death costs a minute of training at most, add --checkpoint to the cell's first line"
-            )
+            Fix("To lose at most a minute of training next time, add --checkpoint to the cell's first line")
         ]
     return []
 

@@ -47,16 +47,16 @@ class _Series:
             self.readings.append(reading)
 
 
-def _helpers(evidence: Evidence) -> dict[int, int]:
+def _memory_of_children(evidence: Evidence) -> dict[int, int]:
     """The resident bytes of each worker and rank, by pid."""
     found = [w.process for loader in evidence.loaders for w in loader.workers if not w.ended]
     found += [
-        helper.process for group in evidence.worker_groups for helper in group.workers if not helper.death
+        worker.process for group in evidence.worker_groups for worker in group.workers if not worker.death
     ]
     resident = {process.pid: process.rss for process in found if process.pid}
     for rank in evidence.ranks:
         if rank.alive:
-            resident |= {rank.pid: rank.evidence.kernel.rss} | _helpers(rank.evidence)
+            resident |= {rank.pid: rank.evidence.kernel.rss} | _memory_of_children(rank.evidence)
     return resident
 
 
@@ -119,7 +119,9 @@ class HostObserver(Observer):
                 self._read("descriptors", "a worker", count, now, batches)
             if not (moment.final or self.scene.context.plain):
                 kernel = os.getpid(), evidence.kernel.rss
-                self._held = self._footprint.total(now, kernel, _helpers(evidence), self._memory_moves)
+                self._held = self._footprint.total(
+                    now, kernel, _memory_of_children(evidence), self._memory_moves
+                )
             self._ours.add(Reading(now, batches, self._held or evidence.kernel.rss))
             used, limit, scope = self._memory.read()
             before = self._gauges.get(("memory", ""))
@@ -127,7 +129,7 @@ class HostObserver(Observer):
             self._memory_moves = growth > _BRISK * limit or (growth > 0 and used > _NEAR * limit)
             self._read("memory", scope, (used, limit), now, batches)
         died = any(worker.death for loader in loaders for worker in loader.workers)
-        died |= any(helper.death for group in evidence.worker_groups for helper in group.workers)
+        died |= any(worker.death for group in evidence.worker_groups for worker in group.workers)
         kills = (self._memory.oom_kills() or 0) - self.scene.oom_kills_before if died else 0
         self._read_gpu(evidence.gpu, now, batches)
         gauges = tuple(self._gauges.values())

@@ -29,7 +29,7 @@ _MOST = 64
 
 
 def _as_far_as_it_got(record: Record) -> Report:
-    """Its last report is out of date, but its counters has the exact batch."""
+    """Its last report is out of date, but its counters have the exact batch."""
     report = record.state.report
     counters = record.counters
     last = LoaderStatus(

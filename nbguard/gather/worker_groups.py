@@ -57,7 +57,8 @@ class WorkerGroupObserver(Observer):
         self._last_death: ChildHandle | None = None
         self._since: dict[object, tuple[object, float]] = {}  # when each thing last changed
         self._shipped: dict[Part, None] = {}
-        self._awaited = self._missed = False  # missed: one died while the cell waited for a message
+        self._awaited = False
+        self._missed = False  # a Process died while the cell waited for a message
 
     def _new_slot(self) -> Slot | None:
         with contextlib.suppress(OSError):  # it is watched from outside

@@ -105,17 +105,13 @@ def _after_fork() -> None:
     recording = current.recording
     current.guard = None
     current.recording = None
-    grace = traps.next_grace
-    traps.next_grace = 0
     fault_log.stand_down()
     handles.forget()
     if recording:
         recording.abandon()
     if guard and guard.abandon():
         traps.cell_label = guard.scene.context.cell_label
-        flags = guard.scene.options
-        must_act = flags.workers is not None or flags.timeout is not None
-        traps.await_training(guard_this_process, 0 if must_act else grace)
+        traps.await_training(guard_this_process)
 
 
 def follow_forks(hooks: Installer) -> None:

@@ -150,6 +150,10 @@ def _with_source(part: Part, definition: Any) -> Part:
     )
 
 
+def _under_its_name(value: Any, name: str) -> str:
+    return name if name == value.__name__ else f"{value.__name__} as {name}"
+
+
 def _statement_for(name: str, value: Any) -> str:
     """What gives a module of its own the same global."""
     if isinstance(value, types.ModuleType):

@@ -56,7 +56,10 @@ def _loosely(phrase: str) -> re.Pattern[str]:
 
 
 class Wanted:
-    """What to look for. An anchor begins an error or is in its first line; the others only need joining where a line was wrapped."""
+    """What to look for in a log.
+
+    An anchor is in an error's first line. The other phrases are only joined again where a line was wrapped.
+    """
 
     def __init__(self, anchors: Iterable[str], others: Iterable[str]) -> None:
         keys = {anchor: _squashed(anchor) for anchor in anchors}

@@ -23,7 +23,7 @@ class NewerFormat(FormatError):
 
 
 def _stored_fields(value: Any) -> dict[str, Any]:
-    """Return a dataclass's fields. Its `STORED_AS` gives the key of each that is stored under another name."""
+    """Return a dataclass's fields by key. Its `STORED_AS` has the keys that differ from their names."""
     keys = getattr(value, "STORED_AS", None)
     if keys is None:
         return dict(vars(value))

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 _USAGE = (
     f"Usage: %nbguard auto {flags.SYNOPSIS} | off | scan NAME | save "
-    "[PATH] | runs [delete RUN] | report | doctor | free"
+    "[PATH] | runs [delete RUN] | report | doctor | free | help CODE"
 )
 _extension: Extension | None = None
 _unloaded: tuple[int, Extension] | None = None  # and by which cell: %reload_ext unloads, and then loads
@@ -217,6 +217,7 @@ class Extension:
         %nbguard report
         %nbguard doctor
         %nbguard free
+        %nbguard help CODE
         """
         command, rest = [*line.partition("#")[0].split(None, 1), "", ""][:2]
         if command == "auto":
@@ -246,6 +247,13 @@ class Extension:
             from nbguard.notebook.freeing import free_gpu_memory
 
             print(free_gpu_memory(self.shell))
+        elif command == "help" and rest:
+            from nbguard.diagnoses.core.diagnosis import manual_entry
+
+            try:
+                print(manual_entry(rest.strip()))
+            except LookupError as error:
+                raise UsageError(str(error)) from None
         elif command == "doctor" and not rest:
             from nbguard.outside import doctor
             from nbguard.views import checks

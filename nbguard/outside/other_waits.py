@@ -39,11 +39,16 @@ def own_account(pid: int, evidence: Evidence) -> Evidence:
             ):
                 kernel = own.kernel if own.kernel.threads and not evidence.loaders else evidence.kernel
                 kernel = kernel if kernel.threads else own.where.subject
-                seen = {
-                    name: getattr(own, name)
-                    for name in ("cell", "where", "lock", "socket", "script", "crews")
-                }
-                return replace(evidence, kernel=kernel, **seen)
+                return replace(
+                    evidence,
+                    kernel=kernel,
+                    cell=own.cell,
+                    where=own.where,
+                    lock=own.lock,
+                    socket=own.socket,
+                    script=own.script,
+                    worker_groups=own.worker_groups,
+                )
     return evidence
 
 
@@ -102,11 +107,11 @@ def _groups(kernel: Process, helping: list[Process], seconds: float) -> tuple[Wo
     kind = next((kind for kind, files in kinds if _beneath(subject.frames, *files)), None)
     if kind is None or not helping:
         return ()
-    helpers = tuple(ChildWorker(f"Process {p.pid}", p, "loading") for p in helping if not _is_idle(p))
-    lost = kind == "pool" and not helpers and all(p.still_for >= seconds for p in (kernel, *helping))
+    workers = tuple(ChildWorker(f"Process {p.pid}", p, "loading") for p in helping if not _is_idle(p))
+    lost = kind == "pool" and not workers and all(p.still_for >= seconds for p in (kernel, *helping))
     lost = lost and waits.is_blocked(kernel)
-    helpers = (ChildWorker("A worker", Process(0), "loading", death=Death(None)),) if lost else helpers
-    return (WorkerGroup(kind, "", helpers, subject.frames, seconds, endless=lost, only_job=True, quiet=lost),)
+    workers = (ChildWorker("A worker", Process(0), "loading", death=Death(None)),) if lost else workers
+    return (WorkerGroup(kind, "", workers, subject.frames, seconds, endless=lost, only_job=True, quiet=lost),)
 
 
 def _script(kernel: Process, seconds: float) -> Script | None:

@@ -14,7 +14,7 @@ recording: Any = None  # what keeps the record of a cell that has none
 context_killed_by = ""
 
 
-@dataclass(frozen=True)
+@dataclass
 class LocalModels:
     """The models and optimizers that only a function which has failed could reach, for `%nbguard save`."""
 

@@ -9,8 +9,8 @@ import pytest
 
 from tests.frameworks.known_loops import LOOPS, PRELUDE
 from tests.kernel import Kernel
-from tests.kernels.generated import bookkeeping
-from tests.kernels.generated.runner import MAGIC
+from tests.kernels.checkpoint.generated import bookkeeping
+from tests.kernels.checkpoint.generated.runner import MAGIC
 
 pytestmark = [pytest.mark.frameworks, pytest.mark.linux, pytest.mark.timeout(600)]
 

@@ -7,9 +7,9 @@ import nbformat
 import pytest
 
 from tests.kernel import environment
-from tests.kernels.generated import bookkeeping
-from tests.kernels.resuming.conftest import notebook, servers  # noqa: F401
-from tests.kernels.resuming.notebook import PRELUDE, SETUP, TRAIN, edited
+from tests.kernels.checkpoint.conftest import notebook, servers  # noqa: F401
+from tests.kernels.checkpoint.generated import bookkeeping
+from tests.kernels.checkpoint.notebook import PRELUDE, SETUP, TRAIN, edited
 
 pytestmark = [pytest.mark.frameworks, pytest.mark.linux, pytest.mark.timeout(600)]
 # ruff: noqa: F811

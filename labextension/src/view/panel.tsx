@@ -1,15 +1,12 @@
 /** The panel under a card. Its output also holds widgets, for front ends that lack this extension. */
 import { Clipboard } from '@jupyterlab/apputils';
-import { NotebookPanel } from '@jupyterlab/notebook';
 import { IRenderMime } from '@jupyterlab/rendermime';
 import { ReactWidget } from '@jupyterlab/ui-components';
 import * as React from 'react';
 
 import { Buttons } from '../buttons';
-import { codeCells } from '../cells';
 
 const MIME = 'application/vnd.nbguard.panel+json';
-const WIDGET = 'application/vnd.jupyter.widget-view+json';
 const SCHEMA = 1;
 
 interface Offers {
@@ -95,21 +92,4 @@ export function panelRenderer(buttons: Buttons): IRenderMime.IRendererFactory {
     defaultRank: -100, // ahead of the widgets
     createRenderer: () => new PanelOutput(buttons),
   };
-}
-
-/** A saved panel that is only widgets cannot be drawn, since they ended with their kernel. Its text can. */
-export function dropLostWidgets(panel: NotebookPanel): void {
-  for (const { outputs } of codeCells(panel).map(cell => cell.model)) {
-    for (let index = 0; index < outputs.length; index++) {
-      const data = outputs.get(index).type === 'display_data' ? outputs.get(index).data : {};
-      const text = String(data['text/plain']);
-      if (WIDGET in data && !(MIME in data) && text.startsWith('nbguard: run %nbguard report')) {
-        outputs.set(index, {
-          output_type: 'display_data',
-          data: { 'text/plain': text },
-          metadata: {},
-        });
-      }
-    }
-  }
 }

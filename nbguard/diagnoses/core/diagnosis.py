@@ -5,6 +5,8 @@ from __future__ import annotations
 import functools
 import importlib
 import pkgutil
+import re
+import textwrap
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
@@ -44,6 +46,17 @@ def catalogue() -> dict[str, Diagnosis]:
     values = [value for name in names for value in vars(importlib.import_module(name)).values()]
     found = sorted((each for each in values if isinstance(each, Diagnosis)), key=lambda each: each.priority)
     return {each.code: each for each in found}
+
+
+def manual_entry(code: str) -> str:
+    """Return the manual's paragraph about a code, as plain text. Raise LookupError for an unknown one."""
+    diagnosis = catalogue().get(code.strip("[]`").lower())
+    if diagnosis is None:
+        raise LookupError(
+            f"No finding has the code {code[:60]!r}. The codes are: {', '.join(sorted(catalogue()))}."
+        )
+    without_links = re.sub(r"\[([^]]+)\]\([^)]+\)", r"\1", diagnosis.manual)
+    return f"{diagnosis.code}\n\n{textwrap.fill(' '.join(without_links.split()), 100)}"
 
 
 def traits_of(finding: Finding) -> Trait:

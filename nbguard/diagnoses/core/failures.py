@@ -21,7 +21,7 @@ _SETTLE_S = 0.5  # for torch to raise by itself, before we call a wait hopeless
 
 @dataclass(frozen=True)
 class Failure:
-    """One of: a lost batch, a dead worker, member or command, or an exception."""
+    """One of: a lost batch, a dead worker, Process or command, or an exception."""
 
     loader: Loader | None
     error: Error | None
@@ -155,7 +155,7 @@ def _told_as_a_rank(member: ChildWorker, evidence: Evidence) -> bool:
     )
 
 
-def _helper_deaths(group: WorkerGroup, evidence: Evidence) -> Iterator[Failure]:
+def _deaths_in_a_group(group: WorkerGroup, evidence: Evidence) -> Iterator[Failure]:
     for member, hopeless in worker_groups.losses(group, evidence):
         death = member.death or Death(None)
         missed = (
@@ -186,7 +186,7 @@ def _gather(evidence: Evidence) -> Iterator[list[Failure]]:
             failures.append(Failure(loader, loader.error))
         yield failures
     for group in evidence.worker_groups:
-        yield list(_helper_deaths(group, evidence))
+        yield list(_deaths_in_a_group(group, evidence))
     yield [
         Failure(None, Error("", "\n".join(each.last_words)), child=each) for each in evidence.dead_children
     ]

@@ -120,7 +120,7 @@ def _reopen_books(state: dict[str, Any], workers: int) -> None:
     # torch asserts that no more than this product is on order.
     state["_prefetch_factor"] = -(-state["_prefetch_factor"] * state["_num_workers"] // workers)
     state["_num_workers"] = workers
-    state["_workers_status"] = [True] * workers
+    state["_workers_status"] = [True for _ in range(workers)]
     state["_worker_queue_idx_cycle"] = itertools.cycle(
         [(state["_send_idx"] + n) % workers for n in range(workers)]
     )

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import pytest
 
-from tests.kernels.generated import bookkeeping
-from tests.kernels.generated.runner import MAGIC
+from tests.kernels.checkpoint.generated import bookkeeping
+from tests.kernels.checkpoint.generated.runner import MAGIC
 
 PRELUDE = """
 import collections, copy, dataclasses, datetime, functools, itertools, os, pathlib, random, time

@@ -1,4 +1,4 @@
-"""--checkpoint and --resume in one kernel. `resuming/` and `generated/` start a new one after each death."""
+"""--checkpoint and --resume in one kernel. Most files here start a new one after each death."""
 
 import shutil
 import subprocess
@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from tests.kernel import Cell
-from tests.kernels.trainings import BUILD, SHAPES
+from tests.kernels.checkpoint.trainings import BUILD, SHAPES
 
 OFTEN = "--checkpoint-every 0.0001"
 FLAT = SHAPES["flat"]

@@ -5,8 +5,8 @@ import shutil
 
 import pytest
 
-from tests.kernels.generated.programs import generate
-from tests.kernels.generated.runner import Runner, Verdict, tally
+from tests.kernels.checkpoint.generated.programs import generate
+from tests.kernels.checkpoint.generated.runner import Runner, Verdict, tally
 
 PROGRAMS = int(os.getenv("NBGUARD_PROGRAMS", "25"))
 SHOWN_IN_FULL = 3
@@ -16,7 +16,7 @@ pytestmark = pytest.mark.linux
 
 def describe(trials):
     headlines = "\n".join(trial.headline for trial in trials)
-    advice = "To run one again: python -m tests.kernels.generated.runner SEED"
+    advice = "To run one again: python -m tests.kernels.checkpoint.generated.runner SEED"
     return "\n\n".join([headlines, *map(str, trials[:SHOWN_IN_FULL]), advice])
 
 

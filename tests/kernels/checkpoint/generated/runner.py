@@ -1,9 +1,9 @@
 """Runs a generated program three times: plain, guarded and killed, and guarded again.
 
-python -m tests.kernels.generated.runner 7 12          print these programs, and run them
-python -m tests.kernels.generated.runner 0-499         a line for each with a fault or a caveat
-python -m tests.kernels.generated.runner 7 --keep DIR  leave its files and checkpoints in DIR/7
-python -m tests.kernels.generated.runner 0-99 --plain  only check that the plain programs repeat themselves
+python -m tests.kernels.checkpoint.generated.runner 7 12          print these programs, and run them
+python -m tests.kernels.checkpoint.generated.runner 0-499         a line for each with a fault or a caveat
+python -m tests.kernels.checkpoint.generated.runner 7 --keep DIR  leave its files and checkpoints in DIR/7
+python -m tests.kernels.checkpoint.generated.runner 0-99 --plain  only check that the plain programs repeat themselves
 """
 
 import argparse
@@ -17,9 +17,9 @@ from dataclasses import dataclass, field
 from enum import Enum
 from pathlib import Path
 
-from tests.kernels.generated import bookkeeping
-from tests.kernels.generated.fork_server import ForkServer
-from tests.kernels.generated.programs import Program, generate
+from tests.kernels.checkpoint.generated import bookkeeping
+from tests.kernels.checkpoint.generated.fork_server import ForkServer
+from tests.kernels.checkpoint.generated.programs import Program, generate
 
 MAGIC = "%%guarded_train --resume --checkpoint-every 0.0001"
 

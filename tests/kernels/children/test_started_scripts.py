@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.kernels.test_ranks import JOB
+from tests.kernels.children.test_ranks import JOB
 
 pytestmark = [pytest.mark.linux, pytest.mark.slow]
 
@@ -88,7 +88,7 @@ def test_a_python_that_never_imports_torch_loads_nothing_more(kernel):
 
 
 SWEEP = """
-%%guarded_train {flags}
+%%guarded_train
 def trial(number):
     {last}
     list(DataLoader(Rows()))
@@ -99,25 +99,14 @@ last = process.pid
 """
 
 
-@pytest.mark.parametrize(
-    ("flags", "last", "guarded"),
-    [
-        ("", "pass", False),
-        ("--workers 0", "pass", True),
-        ("", "time.sleep(1.1 * (number == 11))", True),
-        ("", "number == 11 and list(DataLoader(Rows(), num_workers=1))", True),
-    ],
-    ids=["brief", "with a flag", "longer", "with workers"],
-)
-def test_which_trials_of_a_brisk_sweep_get_a_guard(kernel, flags, last, guarded):
-    cell = kernel.quiet(SWEEP.format(flags=flags, last=last))
+def test_the_last_of_many_brief_trials_gets_a_guard_too(kernel):
+    cell = kernel.quiet(SWEEP.format(last="pass"))
 
-    pids = [rank["pid"] for rank in cell.report["ranks"]]
-    assert (len(pids) >= 4, int(kernel.ok("last").result) in pids) == (True, guarded)
+    assert int(kernel.ok("last").result) in [rank["pid"] for rank in cell.report["ranks"]]
     assert not list(kernel.records[-1].glob("*.slot"))
 
 
 def test_a_brief_trial_that_crashes_is_still_explained(kernel):
-    cell = kernel.run(SWEEP.format(flags="", last="number == 11 and ctypes.string_at(0)"))
+    cell = kernel.run(SWEEP.format(last="number == 11 and ctypes.string_at(0)"))
 
     assert "ctypes.string_at(0)" in cell.text

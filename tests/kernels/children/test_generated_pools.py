@@ -8,7 +8,7 @@ import os
 import pytest
 
 from tests.kernel import Kernel
-from tests.kernels.generated import pool_programs
+from tests.kernels.children import pool_programs
 
 pytestmark = [pytest.mark.linux, pytest.mark.slow]
 SEEDS = range(int(os.getenv("NBGUARD_POOL_PROGRAMS", "24")))

@@ -6,7 +6,7 @@ import random
 import pytest
 
 from tests.kernel import PRELUDE
-from tests.kernels.trainings import BUILD, SHAPES
+from tests.kernels.checkpoint.trainings import BUILD, SHAPES
 
 KILLS = int(os.getenv("NBGUARD_CHAOS_KILLS", "6"))
 pytestmark = [pytest.mark.slow, pytest.mark.linux, pytest.mark.timeout(120 + 20 * KILLS)]

@@ -22,7 +22,7 @@ from pathlib import Path
 
 import psutil
 
-ROOT = Path(__file__).parents[3]
+ROOT = Path(__file__).parents[4]
 RUN_LIMIT_S = 90
 TIMED_OUT = 124  # the exit code that timeout(1) gives
 PR_SET_CHILD_SUBREAPER = 36

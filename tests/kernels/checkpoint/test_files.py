@@ -9,7 +9,7 @@ import pytest
 from safetensors.torch import load_file
 
 from tests.kernel import run_command
-from tests.kernels.resuming.notebook import SETUP, TRAIN
+from tests.kernels.checkpoint.notebook import SETUP, TRAIN
 
 pytestmark = pytest.mark.linux
 SAMPLES = Path(__file__).parents[2] / "samples"

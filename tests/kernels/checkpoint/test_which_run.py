@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.kernels.generated.runner import MAGIC
-from tests.kernels.resuming.notebook import RESULT, SETUP, TRAIN, UNSEEDED, edited
+from tests.kernels.checkpoint.generated.runner import MAGIC
+from tests.kernels.checkpoint.notebook import RESULT, SETUP, TRAIN, UNSEEDED, edited
 
 pytestmark = pytest.mark.linux
 

@@ -4,7 +4,7 @@ import textwrap
 
 import pytest
 
-from tests.kernels.resuming.notebook import SETUP, TRAIN, UNSEEDED, edited
+from tests.kernels.checkpoint.notebook import SETUP, TRAIN, UNSEEDED, edited
 
 pytestmark = pytest.mark.linux
 

@@ -8,8 +8,8 @@ import textwrap
 from dataclasses import dataclass, replace
 from enum import IntEnum
 
-from tests.kernels.generated import parts
-from tests.kernels.generated.parts import Part
+from tests.kernels.checkpoint.generated import parts
+from tests.kernels.checkpoint.generated.parts import Part
 
 # One program in so many uses something that cannot be kept. They are evenly spaced, so that a short run has
 # no more than its share.

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.kernels.resuming.notebook import RESULT, SETUP, TRAIN
+from tests.kernels.checkpoint.notebook import RESULT, SETUP, TRAIN
 
 pytestmark = pytest.mark.linux
 

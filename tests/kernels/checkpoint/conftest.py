@@ -1,7 +1,7 @@
 import pytest
 
-from tests.kernels.generated.fork_server import ForkServer
-from tests.kernels.resuming.notebook import Notebook
+from tests.kernels.checkpoint.generated.fork_server import ForkServer
+from tests.kernels.checkpoint.notebook import Notebook
 
 
 @pytest.fixture(scope="module")
