@@ -7,6 +7,8 @@ import os
 
 import pytest
 
+from tests.kernel import eventually
+
 FAULTS = int(os.getenv("NBGUARD_CHAOS_FAULTS", "25"))
 SHARES = {"fork": 0.6, "forkserver": 0.28, "spawn": 0.12}
 pytestmark = [pytest.mark.linux, pytest.mark.slow, pytest.mark.timeout(120 + 8 * FAULTS)]
@@ -83,7 +85,8 @@ def test_no_sample_is_lost_repeated_or_reordered(start_kernel, method):
 
     assert cell.wait(limit=100 + 8 * FAULTS).status == "ok", cell.text
     assert (cell.alarms, cell.report["notices"]) == (set(), [])
-    kernel.ok(f"time.sleep(0.5); now = leftovers(); assert all(a <= b for a, b in zip(now, {before})), now")
+    # Queues' threads close their pipes some time after the loader has gone.
+    eventually(lambda: kernel.ok(f"all(a <= b for a, b in zip(leftovers(), {before}))").result == "True")
     print(method, kernel.ok("landed, len(epochs)").result, [finding["title"] for finding in cell.findings])
     kernel.ok(f"""
         assert landed >= {faults}

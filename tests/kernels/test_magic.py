@@ -98,8 +98,9 @@ def test_an_interrupt_is_no_finding_and_leaves_the_loader_usable(kernel):
         %%guarded_train
         kept = DataLoader(Rows(), num_workers=2, persistent_workers=True)
         for batch in kept:
-            print("going", flush=True)
-            time.sleep(60)
+            if batch == 1:  # a worker that is interrupted as it starts makes torch raise another error
+                print("going", flush=True)
+                time.sleep(60)
     """)
     cell.wait(lambda cell: cell.stdout)
     kernel.manager.interrupt_kernel()
