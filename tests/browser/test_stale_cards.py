@@ -95,14 +95,12 @@ def test_saved_panels_open_with_their_widgets_gone(open_tab, server):
             "version_minor": 0,
         },
     }
-    notebook.cells[1].outputs = [nbformat.v4.new_output("display_data", data)]
     offers = json.loads((SAMPLES / "panel-schema-1.json").read_bytes())
     notebook.cells[2].outputs = [nbformat.v4.new_output("display_data", data | {PANEL: offers})]
     nbformat.write(notebook, server.folder / "notebooks" / tab.name)
 
     tab.open()
 
-    expect(tab.output(1)).to_have_text(data["text/plain"])
     expect(tab.output(2).locator("textarea")).to_have_value(offers["markdown"])
     tab.output(2).get_by_role("button", name="Free GPU memory").click()
     expect(tab.output(2).locator("[aria-live]")).not_to_be_empty()

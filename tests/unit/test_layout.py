@@ -12,10 +12,12 @@ from nbguard.diagnoses import stalls
 from nbguard.diagnoses.core.diagnosis import catalogue
 from nbguard.diagnoses.core.engine import diagnose
 from nbguard.loader.repair.replace import Replacer
+from nbguard.logs import excerpts
 from nbguard.model.code import Error
 from nbguard.model.evidence import Evidence
+from nbguard.outside import explaining
 from nbguard.outside.explaining import explain
-from nbguard.patterns.errors import GAP
+from nbguard.patterns.errors import GAP, says
 
 PACKAGE = Path(nbguard.__file__).parent
 SOURCE = "".join(path.read_text("utf-8") for path in PACKAGE.rglob("*.py"))
@@ -41,13 +43,36 @@ def test_codes_and_priorities_are_distinct():
     assert len(re.findall(r"= Diagnosis\(", SOURCE)) == len({each.priority for each in catalogue().values()})
 
 
-@pytest.mark.parametrize(
-    "phrase", sorted({phrase for each in catalogue().values() for phrase in each.phrases})
-)
-def test_whatever_a_live_error_shows_a_log_shows_too(phrase):
-    error = Error("RuntimeError", phrase.replace(GAP, "7"))
+def error_with(phrase):
+    return Error("RuntimeError", phrase.replace(GAP, "7"))
 
-    live = [finding.code for finding in diagnose(Evidence(error=error))]
-    pasted = [finding.code for finding in explain(io.BytesIO(error.text.encode())).findings]
+
+def live_codes(phrase):
+    return [finding.code for finding in diagnose(Evidence(error=error_with(phrase)))]
+
+
+PHRASES = sorted({phrase for each in catalogue().values() for phrase in each.phrases})
+# The others need more evidence than their words, such as a loader or a dead kernel.
+ENOUGH_ALONE = [phrase for phrase in PHRASES if live_codes(phrase)]
+
+
+@pytest.mark.parametrize("phrase", PHRASES)
+def test_a_log_is_searched_for_every_phrase(phrase):
+    log = f"Epoch 1\n{error_with(phrase).text}\nDone\n"
+
+    found = excerpts.errors_in([log], explaining._wanted())
+
+    assert any(says(error.text, (phrase,)) for error in found)
+
+
+def test_many_phrases_are_enough_alone():
+    assert len(ENOUGH_ALONE) > 60
+
+
+@pytest.mark.parametrize("phrase", ENOUGH_ALONE)
+def test_whatever_a_live_error_shows_a_log_shows_too(phrase):
+    live = live_codes(phrase)
+
+    pasted = [finding.code for finding in explain(io.BytesIO(error_with(phrase).text.encode())).findings]
 
     assert pasted[: len(live)] == live

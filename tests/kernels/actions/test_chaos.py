@@ -85,7 +85,7 @@ def test_no_sample_is_lost_repeated_or_reordered(start_kernel, method):
 
     assert cell.wait(limit=100 + 8 * FAULTS).status == "ok", cell.text
     assert (cell.alarms, cell.report["notices"]) == (set(), [])
-    # Queues' threads close their pipes some time after the loader has gone.
+    # At any one moment, the watchdog may have a file of /proc open.
     eventually(lambda: kernel.ok(f"all(a <= b for a, b in zip(leftovers(), {before}))").result == "True")
     print(method, kernel.ok("landed, len(epochs)").result, [finding["title"] for finding in cell.findings])
     kernel.ok(f"""
