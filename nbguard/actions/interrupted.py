@@ -31,7 +31,7 @@ class CaughtInterrupt(Action):
 
     def _went_on(self) -> bool:
         _, delivered, at = self._cut
-        return self.scene.tap.delivered != delivered or self.scene.clock.now - at > _LEAVING_S
+        return self.scene.progress.delivered != delivered or self.scene.clock.now - at > _LEAVING_S
 
     def amend(self, findings: Findings, state: State) -> Findings:
         still = {finding.code for finding in self._hangs if state == "running"}

@@ -146,7 +146,7 @@ class RetireWorkers(Action):
         interrupted = isinstance(error, KeyboardInterrupt)
         allowed = not self.scene.options.observe
         if report.state == "stopped" or (error and report.alarms and (allowed or interrupted)):
-            teardown.retire_failed(self.scene.tap.tracks, report.alarms)
+            teardown.retire_failed(self.scene.progress.tracks, report.alarms)
         if interrupted and (allowed or report.alarms):
-            teardown.retire_interrupted(self.scene.tap.tracks)
+            teardown.retire_interrupted(self.scene.progress.tracks)
         return report

@@ -36,8 +36,7 @@ class Recovery:
         if self.room:
             did = (
                 f"Went on with {counted(self.room[0], 'worker')} and "
-                f"{counted(self.room[1], 'batch', 'batches')} on "
-                "order"
+                f"{counted(self.room[1], 'batch', 'batches')} prefetched"
             )
         return f"{what}, in epoch {self.epoch}. {did}"
 

@@ -28,11 +28,14 @@ class OfferSave(Action):
 
     def conclude(self, report: Report, error: BaseException | None) -> Report:
         scene = self.scene
-        if scene.tap.delivered > _A_PEEK:  # so the notebook has moved on from any earlier stop
+        if scene.progress.delivered > _A_PEEK:  # so the notebook has moved on from any earlier stop
             current.local_models = current.LocalModels()
         root, *rest = report.findings or (None,)
         offered = root is not None and (report.alarms or report.state == "stopped")
-        if not (error and scene.context.cell and (offered or scene.tap.steps)) or current.context_killed_by:
+        if (
+            not (error and scene.context.cell and (offered or scene.progress.steps))
+            or current.context_killed_by
+        ):
             return report
         # The next error replaces the traceback, which is all that holds a function's variables.
         if not note_local_models(scene.context.namespace, user_frames(error), hold=bool(offered)):

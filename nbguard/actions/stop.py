@@ -71,7 +71,9 @@ class Stop(Action):
     def _where(self, frame: FrameType | None = None) -> object:
         """Changes when the wait that a finding speaks of is over. It is a list during a wait for a batch."""
         waits = [
-            (track.key, track.wait) for track in self.scene.tap.tracks if track.waiter == self.scene.thread
+            (track.key, track.wait)
+            for track in self.scene.progress.tracks
+            if track.waiter == self.scene.thread
         ]
         return waits or self.scene.position(frame)
 
@@ -90,7 +92,7 @@ class Stop(Action):
         pinned, at = self._pinned
         scene = self.scene
         others = [finding for finding in findings if finding.code != pinned.code]
-        still = scene.tap.delivered == scene.stopped_at and scene.clock.now - at < _UNWINDING_S
+        still = scene.progress.delivered == scene.stopped_at and scene.clock.now - at < _UNWINDING_S
         if state == "stopped" or (state == "running" and still):
             return pinned, *others
         if any(finding.alarm and finding.code == pinned.code for finding in findings):
@@ -135,7 +137,7 @@ class Stop(Action):
             scene.faults.notify("nbguard cannot stop this cell inside a native call. Restart the kernel.")
 
         def deliver() -> str:
-            scene.stopped_at = scene.tap.delivered
+            scene.stopped_at = scene.progress.delivered
             self._fires = 0
             self._asked = False
             self._pinned = (finding, scene.clock.now) if finding else None

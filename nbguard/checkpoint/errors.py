@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-AFRESH = "To start afresh, use --checkpoint in place of --resume."
+AFRESH = "To start from the beginning, use --checkpoint in place of --resume."
 
 
 class CheckpointError(Exception):

@@ -64,7 +64,8 @@ def choose(runs: list[Run], cell: Cell, status: Status) -> Run | None:
     status.note("nothing saved", "")
     status.note(
         "start",
-        f"This run starts afresh. The finished run {own[-1].name} is from an older nbguard, so its settings "
+        f"This run starts from the beginning. The finished run {own[-1].name} is from an older nbguard, so "
+        "its settings "
         f"cannot be compared. To restore it, use {cell.flags_to_resume_from(own[-1].name)}",
     )
     return None

@@ -93,7 +93,9 @@ class Lineage:
         if choice.note:
             status.note("start", choice.note)
         elif not self._passed:
-            status.note("nothing saved", "There is no checkpoint of this cell yet, so it starts afresh.")
+            status.note(
+                "nothing saved", "There is no checkpoint of this cell yet, so it starts from the beginning."
+            )
         return None
 
     def forced_match(self, today: Today, occurrence: int) -> Match | None:
@@ -119,7 +121,8 @@ class Lineage:
             steps = counted(max(run.step for run in runs), "step")
             self._context.status.note(
                 "start",
-                f"This starts afresh. An unfinished run's checkpoint, of {steps}, is kept for --resume.",
+                f"This starts from the beginning. An unfinished run's checkpoint, of {steps}, is kept for "
+                "--resume.",
             )
 
     def prepare(
@@ -260,7 +263,7 @@ class Lineage:
                 self._context.status.note(
                     "start",
                     "This run had finished. Its state is restored from the checkpoint, and nothing was "
-                    "trained. To train afresh, use --checkpoint.",
+                    "trained. To train from the beginning, use --checkpoint.",
                 )
             run.save(replace(run.index, finished=True, cell_id=cell.id, cell_hash=cell.hash))
             return

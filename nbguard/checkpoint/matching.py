@@ -187,12 +187,12 @@ class Matcher:
         name = match.run.name
         state = "finished" if match.run.index.finished else f"stopped at {match.entry.place}"
         note = (
-            f"This run starts afresh. The saved run {name} ({state}) is kept, but "
+            f"This run starts from the beginning. The saved run {name} ({state}) is kept, but "
             f"it differs: {listed(match.obstacles)}."
         )
         if match.verdict.misfits:
             return note
-        return f"{note} To go on from it all the same, use {self._cell.flags_to_resume_from(name)}"
+        return f"{note} To resume it anyway, use {self._cell.flags_to_resume_from(name)}"
 
     def force(self, run: Run, stage: StageEntry) -> Match:
         """For --resume-from."""

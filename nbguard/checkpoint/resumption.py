@@ -54,7 +54,7 @@ class Resumption:
 
     def note_fewer_turns(self, count: int, wanted: int) -> None:
         if not self._is_forced:
-            self.lose_the_way(f"a loop has only {count:,} turns, and had done {wanted:,}")
+            self.lose_the_way(f"a loop has only {count:,} iterations, and the saved run had done {wanted:,}")
 
     def lose_the_way(self, why: str) -> NoReturn:
         self.way_back = []

@@ -63,7 +63,7 @@ class Stage:
     def mark(self, with_logs: bool = False) -> Graph | None:
         graph = self._context.attempt(functools.partial(self._mark, with_logs))
         if graph is None and self.way_back:
-            self.resumption.lose_the_way("nbguard failed on the way to it")
+            self.resumption.lose_the_way("nbguard failed before it reached the saved step")
         return graph
 
     def _mark(self, with_logs: bool) -> Graph:

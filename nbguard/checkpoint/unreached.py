@@ -53,7 +53,8 @@ class Unreached:
             run = max(runs, key=lambda each: each.index.at)
             context.status.note(
                 "start",
-                f"This run starts afresh, since the saved run {run.name} does not have its place in the "
+                f"This run starts from the beginning, since the saved run {run.name} does not have its place "
+                "in the "
                 "loop. To start from its weights and repeat every step, use "
                 f"{context.cell.flags_to_resume_from(run.name)}",
             )
@@ -83,7 +84,7 @@ class Unreached:
         context.status.caveat(
             "position",
             f"{self._reason}, so a checkpoint has the weights but not the place in the loop, and --resume "
-            f"will start afresh. To make it resume: {self._cure[0].lower()}{self._cure[1:]}.",
+            f"will start from the beginning. To make it resume: {self._cure[0].lower()}{self._cure[1:]}.",
         )
         context.status.offer(self._lineage.run_to_write().name)
         with context.undisturbed():

@@ -13,7 +13,7 @@ from nbguard.culprit.bounds import as_text
 from nbguard.culprit.bounds_check import Checked, bad_values
 from nbguard.loader.recent import Source
 
-_UNSURE = "this part of the batch is only much like what the failing call was given"
+_UNSURE = "this part of the batch is only similar to what the failing call was given"
 _MOST_PLACES = 100_000
 
 

@@ -32,11 +32,11 @@ def _about_the_sample(bad: BadSample, loader: Loader) -> list[str]:
     if bad.differs:
         lines.append(f"{'The' if bad.differs.startswith('sample ') else 'Its'} {bad.differs}")
     if len(bad.samples) > 1:
-        lines.append(f"Samples {', '.join(map(str, bad.samples[1:16]))} of that batch are odd too")
+        lines.append(f"Samples {', '.join(map(str, bad.samples[1:16]))} of that batch have the same problem")
     if bad.tried:
         lines.append(f"{bad.tried - bad.alike} of {bad.tried} other samples load well")
     if bad.repeats is False:
-        lines.append("It did not fail when it was read again, so the fault comes and goes")
+        lines.append("It did not fail when it was read again, so the error happens only sometimes")
     return lines
 
 
@@ -69,14 +69,14 @@ def _nobodys(bad: BadSample, loader: Loader, error: Error) -> Story:
         fix = Fix("Resize every sample to one shape, or give the loader a collate_fn that pads them")
         return (
             f"The samples differ in {bad.varies}, so they cannot be stacked",
-            "No one sample is to blame.",
+            "No single sample is the cause.",
             [],
             [fix],
         )
     if bad.stage == "collate":
         lines = wording.sample_lines(loader, bad.batch) if len(bad.batch) > 1 else []
         return (
-            "The collate function raised, and no one sample is to blame",
+            "The collate function raised an error, and no single sample is the cause",
             "",
             lines,
             [Fix(f"Fix {own.place if own else 'the collate_fn'}")],
@@ -84,7 +84,7 @@ def _nobodys(bad: BadSample, loader: Loader, error: Error) -> Story:
     lines = [f"It was reading {bad.file}"] if bad.file else []
     if bad.alike:
         lines.append(f"{bad.alike} of {bad.tried} other samples fail in the same way")
-        why = "So the code or the path is at fault, and no one sample."
+        why = "So the code or the path is wrong, and not one single sample."
         return (
             "Many samples fail to load in the same way",
             why,
@@ -93,7 +93,7 @@ def _nobodys(bad: BadSample, loader: Loader, error: Error) -> Story:
         )
     lines += wording.sample_lines(loader, bad.batch)
     return (
-        f"{loader.dataset} raised while it was loading a batch",
+        f"{loader.dataset} raised an error while it was loading a batch",
         "Which sample it was is not known.",
         lines,
         [Fix(f"Look at {there}"), *_scan(loader)],

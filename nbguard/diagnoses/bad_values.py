@@ -31,7 +31,7 @@ _GENERAL: dict[Kind, tuple[str, str]] = {
         "BCELoss takes probabilities and targets from 0 to 1, and NaN is neither.",
     ),
 }
-_LATE = " A GPU reports this late, so the traceback may point at an innocent line."
+_LATE = " A GPU reports this late, so the traceback may point at the wrong line."
 
 
 def explain(failure: Failure, evidence: Evidence) -> Finding | None:
@@ -111,7 +111,7 @@ def _sentence(culprit: Culprit, loader: Loader | None) -> str:
 def _search_lines(culprit: Culprit, loader: Loader | None) -> list[str]:
     reader = f"the file reader ({culprit.reader})" if culprit.reader else "the file reader"
     shared = [handle.path for handle in loader.handles] if loader else []
-    suspect = [f"The workers share {path}, so {reader} is implicated" for path in shared[:1]]
+    suspect = [f"The workers share {path}, so {reader} may be the cause" for path in shared[:1]]
     if not culprit.samples:
         why = culprit.doubt or f"none of the last {culprit.examined} holds such a value"
         lines = [f"The sample was not found: {why}"]
@@ -128,9 +128,9 @@ def _search_lines(culprit: Culprit, loader: Loader | None) -> list[str]:
     if culprit.from_one:
         lines.append("None of them is 0, so they seem to be counted from 1")
     if not culprit.certain:
-        lines.append(f"It is only a candidate: {culprit.doubt}")
+        lines.append(f"This is not certain: {culprit.doubt}")
     if culprit.repeatable and not shared:
-        lines.append(f"It reads the same each time, so it is in the data, and {reader} is not implicated")
+        lines.append(f"It reads the same each time, so it is in the data, and {reader} is not the cause")
     return lines + suspect
 
 
@@ -146,7 +146,7 @@ def _fixes(culprit: Culprit, loader: Loader | None, on_gpu: bool) -> list[Fix]:
     ]
     if value in ("NaN", "inf", "-inf"):
         clean = Fix(
-            "Replace missing values before training, as torch.nan_to_num does. A sigmoid does not cure NaN"
+            "Replace missing values before training, as torch.nan_to_num does. A sigmoid does not remove NaN"
         )
         diverged = Fix(
             "The training may have diverged: lower the learning rate, and look for log(0) or 0 / 0"

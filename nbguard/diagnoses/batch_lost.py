@@ -44,8 +44,8 @@ def explain(failure: Failure, evidence: Evidence) -> Finding | None:
     return failure.finding(
         "batch-lost",
         f"{wording.could_not_send(lost)}, {failure.consequence}",
-        "A worker is a helper process that loads batches and sends them to your loop. When it cannot pack "
-        "one up, it drops that batch and carries on, and nothing tells the loop.",
+        "A worker is a helper process that loads batches and sends them to your loop. When it cannot pickle "
+        "one, it drops that batch and continues, and nothing tells the loop.",
         lines + wording.sample_lines(loader, lost.samples),
         [fix, wording.workers_zero(evidence, loader)],
         event=wording.could_not_send(lost),

@@ -26,7 +26,7 @@ def _dead_already(failure: Failure, evidence: Evidence) -> Finding:
     earlier = evidence.gpu.died_earlier
     finding = failure.finding(
         "device-assert" if "device-side assert" in earlier else "cuda-fault",
-        "This cell failed only because an earlier error left the GPU context dead",
+        "This cell failed only because an earlier error broke CUDA in this kernel",
         "Nothing may be wrong with this cell. After some CUDA errors, every later GPU call repeats "
         "the error.",
         [f"The earlier error: {earlier}"],
@@ -50,7 +50,7 @@ def _fault(failure: Failure, evidence: Evidence) -> Finding | None:
     lines = [wording.headline(error)]
     if gpu.launch_blocking:
         lines += wording.whereabouts(error.frames)[:1]
-    late = "A GPU reports errors late, so the traceback may point at an innocent line."
+    late = "A GPU reports errors late, so the traceback may point at the wrong line."
     if "device-side assert" in text or gpu.asserts:
         words = gpu.asserts or ["The check's own text was not seen; it goes to the terminal"]
         why = f"The usual causes are an index or a label out of range, or NaN. {late}"
@@ -61,19 +61,19 @@ def _fault(failure: Failure, evidence: Evidence) -> Finding | None:
     what = sticky or (status[0] if status else lines[0].rpartition("error: ")[2])
     if error.progress and error.progress[1] - error.progress[0] <= 1:
         lines.append(
-            f"The log had reached batch {error.progress[0]:,} of {error.progress[1]:,}, so it came on an "
-            "epoch's last"
+            f"The log had reached batch {error.progress[0]:,} of {error.progress[1]:,}, so the error came on "
+            "the last batch of an epoch"
         )
         fixes.insert(
             0,
             Fix(
-                "The last batch is smaller than the rest. Give the DataLoader drop_last=True: if the "
-                "error goes, that was it"
+                "The last batch is smaller than the rest. Give the DataLoader drop_last=True: if the error "
+                "disappears, that was the cause"
             ),
         )
     if "timed out" in what:
         fixes.insert(
-            0, Fix("Use smaller batches: a GPU that drives a screen ends any kernel that runs for 2 s")
+            0, Fix("Use smaller batches: a GPU that also runs a screen stops any operation that runs for 2 s")
         )
     fixes.append(
         Fix("If only a large model fails, halve the batch size, or cap the power with nvidia-smi -pl")

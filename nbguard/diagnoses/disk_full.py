@@ -65,7 +65,7 @@ def _watch(evidence: Evidence) -> Iterator[Finding]:
         fix = Fix(
             "Free some space there, from the file browser or a terminal. The next copy will then be written"
         )
-        why = "The training goes on, and any earlier checkpoint is whole."
+        why = "The training goes on, and any earlier checkpoint is not damaged."
         yield Finding(
             "disk-full",
             "warning",

@@ -29,7 +29,7 @@ def _reason(loader: Loader, empty: Emptiness) -> tuple[str, list[Fix]]:
     if loader.iterable and loader.delivered:
         fix = Fix(
             f"Make the generator, or open the file, inside {wording.loading_method(loader)}, so that each "
-            "epoch begins afresh"
+            "epoch starts from the beginning"
         )
         return "its dataset was used up by an earlier epoch", [fix]
     if loader.iterable:
@@ -57,7 +57,7 @@ def _watch(evidence: Evidence) -> Iterator[Finding]:
                 *([f"It has been tried {empty.times:,} times in a row"] if empty.times > 1 else []),
             ),
             tuple(fixes),
-            "A loop over it ends at once, with no error, and one that starts it again spins for ever.",
+            "A loop over it ends at once, with no error, and one that starts it again never ends.",
             loader=loader.key,
         )
         spins = evidence.timeout is not None and empty.spinning_for >= evidence.timeout

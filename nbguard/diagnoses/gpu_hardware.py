@@ -23,8 +23,7 @@ _UNSUPPORTED = (
 _HARDWARE = ("uncorrectable ECC error", "uncorrectable NVLink error", "has fallen off the bus", "GPU is lost")
 _FIXES = (
     Fix(
-        "This is no fault of your code. Reboot the machine, or ask for another node, and go on from a "
-        "checkpoint"
+        "Your code is not the cause. Reboot the machine, or ask for another node, and go on from a checkpoint"
     ),
     Fix(
         "If it comes back, check the card's power and cooling, and show its administrator this output",
@@ -55,11 +54,15 @@ def watch(evidence: Evidence) -> Iterator[Finding]:
     if faults := hardware_faults(state):
         yield Finding("gpu-hardware", "warning", faults[0], tuple(faults[1:]), _FIXES, _WHY)
     elif strangers := hardware_faults(state, assumed=True):
-        fix = Fix("This run may be on another GPU, and unharmed. Tell whoever keeps the machine")
+        fix = Fix("This run may be on another GPU, and unharmed. Tell the machine's administrator")
         yield Finding("gpu-hardware", "note", strangers[0], (), (fix,))
     elif worn:
         yield Finding(
-            "gpu-hardware", "note", worn[0], (), (Fix("The run is unharmed. Tell whoever keeps the machine"),)
+            "gpu-hardware",
+            "note",
+            worn[0],
+            (),
+            (Fix("The run is unharmed. Tell the machine's administrator"),),
         )
 
 

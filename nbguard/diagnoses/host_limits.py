@@ -141,8 +141,7 @@ def _memory(evidence: Evidence, loader: Loader | None) -> Advice:
             Fix(
                 "Keep numbers from each step, with loss.item(), not tensors, and load samples when asked for"
                 if loader
-                else "Hold less at once: read the data in pieces, use a smaller dtype, and `del` what is "
-                "done with"
+                else "Hold less at once: read the data in pieces, use a smaller dtype, and `del` old data"
             ),
             *([wording.smaller_batches(loader)] if loader else []),
             *wording.fewer_workers(evidence, loader, "each has its own copy of the dataset")[
@@ -200,7 +199,7 @@ class _Limit:
 _FILES = _Limit("too-many-open-files", "Too many files are open", _descriptors, "descriptors", "Open files")
 _SHM_FULL = "Shared memory is full, so the workers cannot hand over their batches"
 _SHM = _Limit("shared-memory-full", _SHM_FULL, _shm, "shm", "Shared memory")
-_COMMIT = _Limit("windows-commit-limit", "Windows has no more memory to promise (error 1455)", _commit)
+_COMMIT = _Limit("windows-commit-limit", "Windows has run out of virtual memory (error 1455)", _commit)
 _MEMORY = _Limit("out-of-memory", "Memory ran out", _memory, "memory", "Memory")
 
 

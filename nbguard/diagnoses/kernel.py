@@ -41,7 +41,7 @@ def _frozen(freeze: Freeze, evidence: Evidence) -> Finding:
     lines = [*(wording.whereabouts(frames) or ["Its stack could not be read"]), *_progress(evidence)]
     on_disk = kernel.subject is not None and waits.kind_of(kernel.subject) == "disk"
     if kernel.stopped:
-        fix = Fix(f"If nothing means to resume it, run `kill -CONT {kernel.pid}` in a terminal")
+        fix = Fix(f"If it was not paused on purpose, run `kill -CONT {kernel.pid}` in a terminal")
         return Finding("kernel-frozen", "note", f"The kernel has been paused for {length}", (), (fix,))
     if on_disk or kernel.still_for < (evidence.glimpse or FROZEN_S):
         title = f"The kernel has been inside one long call for {length}, and cannot report meanwhile"
@@ -54,7 +54,7 @@ def _frozen(freeze: Freeze, evidence: Evidence) -> Finding:
         (*lines, f"It is {waits.doing(kernel)}, and has done no work in that time"),
         (
             Fix(
-                "Restart the kernel. An interrupt seldom gets through, and the variables cannot be saved",
+                "Restart the kernel. An interrupt rarely works here, and the variables cannot be saved",
                 kind="restart",
             ),
             _unfreeze(own),
@@ -152,7 +152,7 @@ def _post_mortem(ending: Ending, evidence: Evidence, explain: Explain) -> Findin
         else:
             cause = _unknown(ending)
     unrecorded = [
-        Fix("Load nbguard first, to learn the line and the last words next time", "%load_ext nbguard")
+        Fix("Load nbguard first, to learn the line and the last output next time", "%load_ext nbguard")
     ]
     return replace(
         cause,
@@ -204,7 +204,7 @@ def _unknown(ending: Ending) -> Finding:
     return Finding(
         "kernel-killed",
         "error",
-        "The kernel died, and how is unknown",
+        "The kernel died, and the cause is unknown",
         tuple(lines),
         (Fix("Read Jupyter's log, in the terminal that started it"), deaths.FIND_THE_SENDER),
         "The program that started the kernel took its exit status before nbguard could read it, so a "
@@ -215,7 +215,7 @@ def _unknown(ending: Ending) -> Finding:
 def _killed(ending: Ending) -> Finding:
     death = ending.death
     if death.exit_code is not None and not death.signal:
-        title = f"The kernel ended with exit code {death.exit_code}, and left no word of why"
+        title = f"The kernel ended with exit code {death.exit_code}, and printed no reason"
         fix = Fix("Look for a call of os._exit(), or for a program that ended it, such as Task Manager")
     else:
         title = f"The kernel was killed{f' by {death.signal}' if death.signal else ''}, and nothing shows why"
@@ -226,7 +226,8 @@ def _killed(ending: Ending) -> Finding:
         title,
         ("The system recorded no kill for lack of memory",) if ending.oom_kills == 0 else (),
         (fix,),
-        "It left no fault and no last words. If you ended it yourself, there is nothing to fix.",
+        "It did not crash, and printed nothing at the end. If you ended it yourself, there is nothing to "
+        "fix.",
     )
 
 

@@ -25,7 +25,7 @@ def _story(bad: BadLoss, loader: Loader | None) -> Story:
     if bad.bad_weights_before and bad.step == 1:
         return (
             ", because the weights held NaN or inf before this cell",
-            "An earlier run has left them so.",
+            "An earlier run has left them like this.",
             [],
             [],
             (),
@@ -38,7 +38,7 @@ def _story(bad: BadLoss, loader: Loader | None) -> Story:
                 "step"
             ),
         ]
-        why = "Each step overshot by more than the last. The learning rate is the usual cause, and no sample."
+        why = "Each step overshot by more than the last. The learning rate is the usual cause, not a sample."
         return (
             ", after it had grown until it overflowed",
             why,

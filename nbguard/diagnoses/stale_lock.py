@@ -25,7 +25,9 @@ def _delete(lock: LockWait) -> Fix:
     first = "If no other machine is using it, delete" if lock.shared_disk else "Delete"
     builds = any(frame.within("/cpp_extension.py") for frame in lock.frames)
     then = (
-        "restart the kernel, in which torch now takes the build for done" if builds else "run the cell again"
+        "restart the kernel, in which torch now thinks that the build is done"
+        if builds
+        else "run the cell again"
     )
     return Fix(
         f"{first} the lock file: run `{command}` in a terminal, or stop the cell and run this. Then {then}",
@@ -68,7 +70,7 @@ def _holders_story(lock: LockWait, holder: Process, evidence: Evidence) -> tuple
     if any(map(waits.could_act, (holder, *holder.children))):
         return None
     state = "stopped" if holder.stopped else "itself blocked"
-    fix = Fix(f"End that process, if you can spare it: run `kill -9 {holder.pid}` in a terminal")
+    fix = Fix(f"End that process, if you do not need it: run `kill -9 {holder.pid}` in a terminal")
     return f"{holder.name} (pid {holder.pid}), which is {state}", holder.still_for, fix
 
 
@@ -97,7 +99,11 @@ def _watch(evidence: Evidence) -> Iterator[Finding]:
         ),
         tuple(fixes),
         "A lock file tells other programs to wait for a build or a download. "
-        + ("Its holder is not at work." if lock.holder else "One that was cut off leaves the file behind."),
+        + (
+            "The program that holds it is doing nothing."
+            if lock.holder
+            else "A program that was interrupted leaves the file behind."
+        ),
     )
     if lock.shared_disk and not lock.holder and lock.age < _LONGEST_BUILD_S:
         if seconds >= stuck.blocked_limit(evidence):

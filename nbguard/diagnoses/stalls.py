@@ -168,7 +168,7 @@ def _stuck_cell(evidence: Evidence, seconds: float, blocked: bool, loader: Loade
         f"{wording.runner(evidence)} has been {state} for {duration(seconds)}{where}",
         tuple(lines),
         tuple(fixes),
-        "It is waiting, and nothing that could end its wait is running. No DataLoader worker is to blame."
+        "It is waiting, and nothing that could end its wait is running. No DataLoader worker is the cause."
         if blocked
         else "The kernel itself is loading this batch, and it has taken far longer than any before.",
         samples,

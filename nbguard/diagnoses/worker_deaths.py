@@ -88,7 +88,7 @@ def _unexplained(failure: Failure, worker: Worker, death: Death) -> Finding:
         [f"DataLoader worker (pid {worker.process.pid}) exited unexpectedly{code}"],
         [
             Fix(
-                "To tell them apart, run it with num_workers=0. If the whole process then crashes, it is "
+                "To find out which, run it with num_workers=0. If the whole process then crashes, it is "
                 "a sample. "
                 "If that works, try num_workers=1: failing at once means a cell's class or the main "
                 "guard, and "

@@ -83,8 +83,8 @@ def _not_in_a_pool(failure: Failure, error: Error, name: str, evidence: Evidence
     in_a_cell = bool(evidence.cell) or "built-in" in error.message or "has no attribute" in error.message
     send = Fix("Or let nbguard send it to the workers, which it does without --observe", "%%guarded_train")
     who = "The process" if group and group.kind == "process" else "The workers"
-    where = "in a notebook cell" if in_a_cell else "where a worker does not get to"
-    why = "A spawned process starts afresh, and knows only what it can import from a file. "
+    where = "in a notebook cell" if in_a_cell else "in code that a worker does not run"
+    why = "A spawned process is a new Python, and knows only what it can import from a file. "
     fixes = [Fix(f"Move {name} to the top level of a .py file, and import it")]
     if in_a_cell:
         why += '`if __name__ == "__main__":` cannot help in a cell, only in a script.'

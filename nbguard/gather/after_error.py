@@ -50,7 +50,7 @@ class BadSampleObserver(Observer):
     name = "search for a sample that raised"
 
     def on_error(self, evidence: Evidence, error: Exception) -> Evidence:
-        failed = [track for track in self.scene.tap.tracks if track.error]
+        failed = [track for track in self.scene.progress.tracks if track.error]
         if not failed or says(evidence.error.full_text if evidence.error else "", CUDA):
             return evidence
         track = max(failed, key=lambda track: track.last_seen)
@@ -65,7 +65,7 @@ class CulpritObserver(Observer):
         if evidence.error is None or evidence.error.worker is not None or evidence.gpu.died_earlier:
             return evidence
         text = evidence.error.full_text
-        tracks = self.scene.tap.tracks
+        tracks = self.scene.progress.tracks
         frames = user_frames(error)
         recent = sorted((track for track in tracks if track.delivered), key=lambda track: -track.last_seen)
         names = self.scene.context.namespace

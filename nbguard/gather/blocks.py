@@ -29,7 +29,7 @@ class BlockObserver(Observer):
         ]
         spell = max(spells, default=0.0)
         moved = evidence.delivered != self._delivered
-        replacements = sum(track.replacements for track in self.scene.tap.tracks)
+        replacements = sum(track.replacements for track in self.scene.progress.tracks)
         if replacements != self._replacements:  # that spell had to be ended
             self._replacements = replacements
             self._spell = 0.0

@@ -86,7 +86,7 @@ class CellObserver(Observer):
 
     def poll(self, poll: Poll) -> None:
         """So that a block is timed from its start."""
-        poll.place = self.scene.position(), self.scene.tap.delivered
+        poll.place = self.scene.position(), self.scene.progress.delivered
         self._probe.note(poll.now, poll.place)
         self._rests = self._rests and poll.place == self._marker
         self._marker = poll.place
@@ -121,7 +121,7 @@ class CellObserver(Observer):
 
     def _read(self, now: float, workers: Collection[int], in_full: bool) -> Process:
         # The watchdog reads /proc all the time, so the kernel's I/O counters say nothing.
-        process = self._probe.observe(now, (self.scene.position(), self.scene.tap.delivered), io=False)
+        process = self._probe.observe(now, (self.scene.position(), self.scene.progress.delivered), io=False)
         if not in_full and process.still_for < _READ_AFTER_S:
             self._threads = self._children = ()
             return process

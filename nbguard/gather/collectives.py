@@ -51,7 +51,7 @@ class PlaceObserver(Observer):
     def poll(self, poll: Poll) -> None:
         """Only an assessment times a collective."""
         before = self._delivered
-        self._delivered = self.scene.tap.delivered
+        self._delivered = self.scene.progress.delivered
         poll.wary |= self._is_child
         poll.news |= self._is_child and before == self._delivered
 

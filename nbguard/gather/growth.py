@@ -57,7 +57,7 @@ class GrowthObserver(Observer):
         frames = user_frames(None)
         now = (
             Sizes(variables.variables(scene.context.namespace, frames)).found,
-            scene.tap.delivered,
+            scene.progress.delivered,
             figures(os.getpid())[1],
         )
         before = self._before

@@ -84,7 +84,7 @@ class HostObserver(Observer):
     def poll(self, poll: Poll) -> None:
         """Read the two that can fill within a second. A gauge that rises may soon need close readings."""
         now = poll.now
-        batches = self.scene.tap.delivered
+        batches = self.scene.progress.delivered
         poll.wary |= self._memory_moves
         quick: tuple[tuple[Resource, str, tuple[int, int] | None], ...] = (
             ("descriptors", "the kernel", host.descriptors(os.getpid())),

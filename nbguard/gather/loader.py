@@ -149,7 +149,7 @@ class LoaderReader:
 
     def _emptiness(self, final: bool) -> Emptiness | None:
         track = self.track
-        by_all = self.scene.tap.delivered
+        by_all = self.scene.progress.delivered
         if track.emptiness is None or track.empty_at[0] != track.delivered:
             return None
         # To ask a finished iterator once or twice more is how many a loop finds its end.

@@ -25,10 +25,10 @@ class LoadersObserver(Observer):
 
     def close(self) -> None:
         self.scene.tap.remove()
-        self.saw_something = bool(self.scene.tap.tracks)
+        self.saw_something = bool(self.scene.progress.tracks)
 
     def poll(self, poll: Poll) -> None:
-        for track in (track for track in self.scene.tap.tracks if track.epoch):
+        for track in (track for track in self.scene.progress.tracks if track.epoch):
             poll.news |= not self._readers  # so that the card shows the first one at once
             if track.key not in self._readers and (track.busy or track.error or track.emptiness):
                 self._readers[track.key] = LoaderReader(track, self.scene)
@@ -39,7 +39,7 @@ class LoadersObserver(Observer):
 
     def observe(self, evidence: Evidence, moment: Moment) -> Evidence:
         scene = self.scene
-        tracks = [track for track in self.scene.tap.tracks if track.epoch]
+        tracks = [track for track in self.scene.progress.tracks if track.epoch]
         if evidence.error:
             teardown.await_deaths(tracks)
         tracks.sort(key=lambda track: (not track.waiter, -track.last_seen))

@@ -52,7 +52,7 @@ class LockObserver(Observer):
 
     def poll(self, poll: Poll) -> None:
         before = self._delivered
-        self._delivered = self.scene.tap.delivered
+        self._delivered = self.scene.progress.delivered
         wanted = (
             [_wanted_by(each) for each in working_threads(self.scene.thread)]
             if before == self._delivered

@@ -56,7 +56,7 @@ class RankObserver(Observer):
     def poll(self, poll: Poll) -> None:
         """Only an assessment reads their records."""
         before = self._delivered
-        self._delivered = self.scene.tap.delivered
+        self._delivered = self.scene.progress.delivered
         if any(rank.alive for rank in self._ranks.values()):
             poll.wary = True
             poll.news = poll.news or before == self._delivered

@@ -68,11 +68,11 @@ class SocketObserver(Observer):
 
     def poll(self, poll: Poll) -> None:
         before = self._delivered
-        self._delivered = self.scene.tap.delivered
+        self._delivered = self.scene.progress.delivered
         earlier = self._stalled
         self._stalled = {}
         # A loader's wait is timed against its own usual one.
-        if before != self._delivered or any(track.waiter for track in self.scene.tap.tracks):
+        if before != self._delivered or any(track.waiter for track in self.scene.progress.tracks):
             return
         for ident in working_threads(self.scene.thread):
             frame = next(iter(beneath(ident)), None)

@@ -52,8 +52,8 @@ class WhereaboutsObserver(Observer):
     def poll(self, poll: Poll) -> None:
         scene = self.scene
         now = self.scene.clock.elapsed  # which goes on at `input()`
-        if scene.tap.delivered != self._delivered:
-            self._delivered = scene.tap.delivered
+        if scene.progress.delivered != self._delivered:
+            self._delivered = scene.progress.delivered
             self._quiet_since = now
             self._few_since = now
             self._lines = {}
@@ -71,7 +71,7 @@ class WhereaboutsObserver(Observer):
         now = self.scene.clock.elapsed
         if (
             moment.final
-            or scene.tap.delivered != self._delivered
+            or scene.progress.delivered != self._delivered
             or not (self._lines and now > self._quiet_since + 1)
         ):
             return evidence

@@ -200,7 +200,7 @@ class WorkerGroupObserver(Observer):
     def _with_wait(self, group: WorkerGroup, key: object, awaited: Awaited, moment: Moment) -> WorkerGroup:
         scene = self.scene
         frames = scene.sources.frames(frames_from(scene.top_frame()))
-        at = [frame for frame in frames if frame.origin == "user"], scene.tap.delivered
+        at = [frame for frame in frames if frame.origin == "user"], scene.progress.delivered
         seconds = self._unchanged_for(("awaited", key), at, moment.now)
         return replace(
             group, awaited=frames, awaited_for=seconds, endless=awaited.endless, has_limit=awaited.has_limit

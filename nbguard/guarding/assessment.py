@@ -126,7 +126,7 @@ class Assessor:
             scene.options.timeout,
             scene.context.cell,
             Process(os.getpid()),
-            delivered=scene.tap.delivered,
+            delivered=scene.progress.delivered,
             error=scene.sources.error(unwrap(describe(error))) if isinstance(error, Exception) else None,
             cores=_CORES,
             host=last.host,

@@ -196,7 +196,7 @@ class Guard:
         scene = self.scene
         whole_child = scene.context.program is not None and not scene.context.one_block
         raised = any(isinstance(link, TrainingStopped) for link in chain(error))
-        if raised or (whole_child and scene.stopped_at == scene.tap.delivered):
+        if raised or (whole_child and scene.stopped_at == scene.progress.delivered):
             return "stopped"
         if isinstance(error, KeyboardInterrupt):
             return "interrupted"

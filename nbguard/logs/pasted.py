@@ -32,7 +32,7 @@ def _decoded(file: IO[bytes]) -> Iterator[str]:
     # A log is messier than prose, and one that begins as ASCII may go on as UTF-8.
     if (text := charset_normalizer.from_bytes(sample, threshold=0.5, cp_exclusion=["ascii"]).best()) is None:
         raise FormatError(
-            "This is no text, but perhaps a picture, a PDF or an archive. Give the text itself."
+            "This is not text, but perhaps a picture, a PDF or an archive. Give the text itself."
         )
     rest = iter(functools.partial(file.read, PIECE), b"")
     return codecs.iterdecode(itertools.chain([data], rest), text.encoding, "replace")

@@ -13,7 +13,7 @@ from nbguard.run import current
 def free_gpu_memory(shell: Any) -> str:
     """Gives a sentence on what was freed."""
     if current.context_killed_by:
-        return "The GPU context is dead, so only a restart of the kernel frees its memory."
+        return "An earlier error broke CUDA in this kernel, so only a restart of the kernel frees its memory."
     current.local_models.held = None
     result = shell.last_execution_result
     freed, on_gpu = gpu_memory.free([getattr(sys, "last_value", None), result and result.error_in_exec])

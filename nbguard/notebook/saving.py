@@ -58,7 +58,8 @@ def save(shell: Any, given: str) -> str:
             lines = ["import nbguard", f"saved = nbguard.load({str(path)!r})"]
     except (OSError, RuntimeError, CheckpointError) as error:
         raise UsageError(
-            f"{path} could not be written: {error}. Nothing in memory is lost, and any older file is whole."
+            f"{path} could not be written: {error}. Nothing in memory is lost, and any older file is not "
+            "damaged."
         ) from None
     for name in sorted(objects, key=lambda name: not layers_of(objects[name])):
         line = f"{name.partition(' (')[0]}.load_state_dict(saved[{name!r}])"

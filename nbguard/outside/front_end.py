@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import psutil
 
-_NO_SIDEBAR = "no sidebar, and no Stop or Insert button. The next kernel tells of a death"
+_NO_SIDEBAR = "no sidebar, and no Stop or Insert button. The next kernel explains a crash"
 
 
 class FrontEnd(NamedTuple):

@@ -92,7 +92,7 @@ def _refusal(pid: int, said: str) -> str:
     why = {
         "darwin": "macOS lets only root read another process",
         "win32": "it belongs to another user, or runs as administrator",
-    }.get(sys.platform, "that needs ptrace rights, which Ubuntu and most containers withhold")
+    }.get(sys.platform, "that needs ptrace rights, which Ubuntu and most containers do not give")
     again = "from an administrator's prompt" if sys.platform == "win32" else "with sudo"
     return (
         f"The system refuses to let py-spy read process {pid}: {why}. Run `nbguard inspect {pid}` {again}, "

@@ -13,6 +13,7 @@ from types import FrameType
 from typing import Any
 
 from nbguard.companion.relay import StderrRelay
+from nbguard.loader.progress import Progress
 from nbguard.loader.tap import Tap
 from nbguard.model.checkpoint import Checkpoint
 from nbguard.probes.memory import memory_probe
@@ -32,7 +33,7 @@ class Scene:
     context: CellContext
     surface: Surface
     faults: FaultIsolation
-    tap: Tap
+    tap: Tap  # for those that install or steer it. The others read `progress`
     sources: Sources
     record: FlightRecord | None
     relay: StderrRelay | None
@@ -48,6 +49,10 @@ class Scene:
     checkpoint: Callable[[], Checkpoint | None] = field(default=lambda: None)
     plan: Any = None  # of the loops, while checkpoints are kept
     stacks_wanted_by: set[object] = field(default_factory=set)
+
+    @property
+    def progress(self) -> Progress:
+        return self.tap
 
     @functools.cached_property
     def oom_kills_before(self) -> int:

@@ -26,9 +26,9 @@ def _group(group: ScanGroup, result: ScanResult, data: str) -> str:
     lines = [f"{_VERBS[group.kind]}, {counted(group.count, 'sample')}: {group.cause}"]
     if _is_the_rule(group, result):
         meaning = (
-            "which is sound if the loss masks it"
+            "which is fine if the loss masks it"
             if group.kind == "not-finite"
-            else "so the code or a path is at fault"
+            else "so the code or a path is wrong"
         )
         return f"{lines[0]}\n  That is {group.count / result.done:.0%} of them, {meaning}."
     lines += [f"  {data}[{index}]  {file}".rstrip() for index, file in group.samples[:_MOST_SHOWN]]
@@ -67,7 +67,7 @@ def render(result: ScanResult, data: str) -> str:
         headline += f" It stopped, since {result.trouble}."
     blocks = [headline, *(_group(group, result, data) for group in result.groups)]
     if result.done and not result.groups:
-        blocks.append("None of those raises, crashes, hangs, holds NaN or is unlike the rest.")
+        blocks.append("None of them raises an error, crashes, hangs, holds NaN or differs from the rest.")
     blocks += [
         f"{path} has no usual shape, so a batch needs it resized or padded." for path in result.varying
     ]

@@ -9,6 +9,12 @@ from playwright.sync_api import expect
 
 pytestmark = [pytest.mark.browser, pytest.mark.slow, pytest.mark.linux]
 PAGE = Path(__file__).parents[2] / "docs/getting-started.md"
+SHORTEN_PATHS = r"""cell => {
+    const texts = document.createTreeWalker(cell, NodeFilter.SHOW_TEXT);
+    while (texts.nextNode()) {
+        texts.currentNode.data = texts.currentNode.data.replace(/\/\S*(?=\/multiprocessing\/)/g, '…');
+    }
+}"""
 
 
 def test_from_the_hang_to_its_fix(open_tab, tmp_path):
@@ -18,6 +24,7 @@ def test_from_the_hang_to_its_fix(open_tab, tmp_path):
 
     def photograph(index, name):
         cell = tab.page.locator(f'.jp-Cell[data-windowed-list-index="{index}"]')
+        cell.evaluate(SHORTEN_PATHS)
         cell.screenshot(path=Path(os.getenv("NBGUARD_PICTURES", tmp_path), f"start-{name}.png"))
 
     expect(tab.run(1)).to_contain_text("0 1 2 3 4")

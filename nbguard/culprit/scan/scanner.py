@@ -136,7 +136,7 @@ class Scanner:
     def _go_on(self, rest: range) -> None:
         self._lost += 1
         if self._lost >= _HOPELESS and self._lost * 2 > self.done:
-            self._trouble = "most samples crash or hang, so the code is at fault"
+            self._trouble = "most samples crash or hang, so the code is wrong"
         elif rest:
             self._lanes.append(_Lane(self._source, self._context, rest))
 

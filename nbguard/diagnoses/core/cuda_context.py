@@ -25,7 +25,8 @@ RESTART = Fix(
     kind="restart",
 )
 LAUNCH_BLOCKING = Fix(
-    "To get the true line, make this the first cell after the restart, before torch is imported",
+    "To find the line that really fails, make this the first cell after the restart, before torch is "
+    "imported",
     code := 'import os\n\nos.environ["CUDA_LAUNCH_BLOCKING"] = "1"  # slower, so take it out afterwards',
     code,
     "experiment",

@@ -115,7 +115,9 @@ def _by_signal(name: str, library: str, place: str) -> Cause:
         )
     if name == "STATUS_HEAP_CORRUPTION":
         return _HEAP
-    return NATIVE, (Fix(f"Check what is passed at {place}. If that is sound, update or reinstall {library}"),)
+    return NATIVE, (
+        Fix(f"Check what is passed at {place}. If that is correct, update or reinstall {library}"),
+    )
 
 
 def likely_cause(death: Death, last_words: tuple[str, ...] = ()) -> Cause:

@@ -56,9 +56,7 @@ def fork_reason(process: Process, held_at_fork: tuple[str, ...], first: bool) ->
     for path in held_at_fork:
         name = re.findall(r"\w+", path)[-1]
         if re.search(rf"\b{name}\b", top.source):
-            return (
-                f"{path} was already locked when this worker was forked, and its holder stayed in the kernel"
-            )
+            return f"{path} was already locked when this worker was forked, so nothing here can release it"
     if waits.in_native_code(subject):
         return (
             "It waits inside native code, and fork is the likely cause: a thread pool (OpenMP, OpenCV, BLAS) "
@@ -66,7 +64,7 @@ def fork_reason(process: Process, held_at_fork: tuple[str, ...], first: bool) ->
         )
     pool = any(frame.within("/concurrent/futures/") for frame in subject.frames)
     if first and (pool or (top.origin != "user" and not top.within("/threading.py"))):
-        return "It blocked on its first work, so fork is the likely cause: fork copies locks but not threads"
+        return "It blocked on its first task, so fork is the likely cause: fork copies locks but not threads"
     return ""
 
 

@@ -30,7 +30,8 @@ _SPAWN_SAYS = re.compile(r"process (\d+) terminated with (?:signal (\w+)|exit co
 _ELASTIC_SAYS = re.compile(r"exitcode *: (-?\d+) \(pid: (\d+)\)")
 _ALONE_FIRST = " first. One process is easier to debug than several"
 _LESS_MEMORY = Fix(
-    "It left no word of why, as when the system kills it for lack of memory. Each process holds its own copy "
+    "It printed no reason, as happens when the system kills it for lack of memory. Each process holds its "
+    "own copy "
     "of the dataset, so try fewer ranks or workers"
 )
 _SAME_SHAPES = Fix(
@@ -174,7 +175,7 @@ def _crashed(rank: Rank, echoes: list[Rank], evidence: Evidence, explain: Explai
     words = evidence.last_words if death and death.signal == "SIGABRT" else ()
     lines = [wording.headline(error)] if error else [f"Last words: {line}" for line in words]
     lines += wording.whereabouts(frames)
-    lines += [f"{names(echoes)} then lost the connection, which only echoes this"] if echoes else []
+    lines += [f"{names(echoes)} then lost the connection, which is only a result of this"] if echoes else []
     own = own_frame(frames)
     verb = "was stopped" if rank.report.state == "stopped" else "failed"
     if death:
@@ -208,7 +209,7 @@ def _forked_rank(failure: Failure) -> Finding:
         [
             Fix(
                 "Start a fresh kernel, and keep every use of CUDA inside the function that the ranks run: "
-                "even torch.cuda.is_available() before the launch is too much"
+                "even torch.cuda.is_available() before the launch causes this"
             ),
             Fix("Or put the training in a .py file, and start it with torchrun"),
         ],
@@ -220,7 +221,10 @@ def explain(failure: Failure, evidence: Evidence) -> Finding | None:
         return _forked_rank(failure)
     first = Fix("Read the first error that any rank printed")
     died = in_a_log(
-        "rank-crashed", "One of the training processes died", "The other ranks' errors only echo that.", first
+        "rank-crashed",
+        "One of the training processes died",
+        "The other ranks' errors are only a result of that.",
+        first,
     )
     return died(failure, evidence) if says(failure.text, _LAUNCHER_SAYS) else None
 

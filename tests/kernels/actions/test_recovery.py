@@ -182,7 +182,7 @@ def test_a_shortage_means_less_prefetch_and_then_fewer_workers(kernel):
     """)
 
     assert (cell.result, cell.finding["code"]) == ("True", "shared-memory-full")
-    assert "Went on with 1 worker and 1 batch on order" in cell.text
+    assert "Went on with 1 worker and 1 batch prefetched" in cell.text
     assert kernel.ok("loader.num_workers").result == "4"
 
 

@@ -80,7 +80,7 @@ def test_the_odd_one_out(kernel, odd, words, workers):
         ),
         (
             "rows({'x': torch.zeros(1), 'y': 1})[16:], 8, collate_fn=lambda rows: 1 / 0",
-            "The collate function raised, and no one sample is to blame",
+            "The collate function raised an error, and no single sample is the cause",
         ),
     ],
 )
@@ -154,7 +154,7 @@ def test_a_scan_does_not_fork_for_a_dataset_that_uses_the_gpu(kernel, holds):
     said = kernel.ok("%nbguard scan resident").stdout
 
     assert "does not fork" in said
-    assert "None of those raises" in said
+    assert "None of them raises" in said
 
 
 @pytest.mark.linux

@@ -95,7 +95,7 @@ def test_the_sample_is_found(fail, setup, words, code, title, on_gpu):
     assert cell.finding["title"] == f"data[613] {title}"
     assert (cell.finding["code"], cell.finding["samples"]) == (f"{code}-out-of-range", [613])
     assert cell.finding["restart"] == on_gpu
-    assert "is not implicated" in cell.text
+    assert "is not the cause" in cell.text
 
 
 @pytest.mark.linux

@@ -124,7 +124,7 @@ def test_with_no_status_no_cause_is_claimed(kernel):
 
     assert (told.finding["code"], told.finding["title"]) == (
         "kernel-killed",
-        "The kernel died, and how is unknown",
+        "The kernel died, and the cause is unknown",
     )
     assert "Last words: std::bad_alloc" in told.text
 
