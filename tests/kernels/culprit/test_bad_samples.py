@@ -178,7 +178,7 @@ def test_a_scan_of_sound_data_blames_nothing(kernel):
     said = kernel.ok("%nbguard scan texts").stdout
 
     assert "sample['ids'] has no usual shape" in said
-    assert "sound if the loss masks it" in said
+    assert "fine if the loss masks it" in said
     assert "Subset" not in said
 
 

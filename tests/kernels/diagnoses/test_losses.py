@@ -36,7 +36,7 @@ def test_a_sample_that_holds_one(kernel, options):
         [171],
     )
     assert "loader.dataset[171] has NaN in sample[0]" in cell.text
-    assert "weights are already spoilt" in cell.text
+    assert "weights already hold NaN or inf" in cell.text
 
 
 def test_a_loss_that_grows_blames_no_masked_target(kernel):
@@ -55,14 +55,14 @@ def test_finite_inputs_that_make_it_in_one_step(kernel):
     kernel.ok(cell.finding["fixes"][0]["code"] + "\ntorch.autograd.set_detect_anomaly(False)")
 
 
-def test_a_gradient_that_spoils_the_weights_first(kernel):
+def test_a_gradient_that_damages_the_weights_first(kernel):
     leaky = "lambda out, y: torch.where(y.isnan(), 0, (out - y) ** 2).mean()"
 
     cell = kernel.ok(f"%%guarded_train\ny[83] = torch.nan\nfit(x, y, loss_of={leaky})")
 
     assert (cell.finding["samples"], "step 12" in cell.finding["title"]) == ([83], True)
     again = kernel.ok("%%guarded_train\nfor x, _ in loader: model(x).sum().backward()")
-    assert again.finding["title"].endswith("the weights were spoilt before this cell")
+    assert again.finding["title"].endswith("the weights held NaN or inf before this cell")
 
 
 def test_masks_and_skipped_steps_are_healthy_and_nothing_changes(kernel):

@@ -30,7 +30,7 @@ PARTS = [
 
 @pytest.mark.parametrize("part", PARTS)
 def test_the_rest_goes_on(kernel, part):
-    kernel.ok(f"{SETUP}\nspoilt = break_part({part!r}); broken.start();")
+    kernel.ok(f"{SETUP}\nbroken = break_part({part!r}); broken.start();")
     error, code = (
         ("OSError(24, '')", "too-many-open-files")
         if part == "out-of-memory"
@@ -51,7 +51,7 @@ def test_the_rest_goes_on(kernel, part):
 
 def test_the_timeout_outlives_the_diagnoses_of_waits(kernel):
     kernel.ok(
-        f"{SETUP}\nspoilt = [break_part(code) for code in ('worker-stuck', 'cell-stuck', 'slow-loader')]"
+        f"{SETUP}\nbroken = [break_part(code) for code in ('worker-stuck', 'cell-stuck', 'slow-loader')]"
     )
     kernel.ok("for each in broken: each.start()")
 
