@@ -150,11 +150,10 @@ def test_a_batch_size_that_is_edited_in_the_loops_header_starts_afresh(notebook)
 )
 def test_frames_of_an_animation_are_kept_or_named(notebook, imports, item):
     setup, train = SETUP + imports, with_end(f"frames.append({item})", "frames = []")
-    caveats = notebook.kill(setup, train)
+    notebook.kill(setup, train)  # its first copy may come before the first frame
     outcome = notebook.run(setup, train, "print(len(frames))")
-    assert (outcome.printed == "4\n", "frames" in caveats) == ("Image" in item, "Image" not in item), (
-        outcome.notes
-    )
+    caveats = " ".join(outcome.checkpoint["caveats"])
+    assert (outcome.printed == "4\n", "frames" in caveats) == ("Image" in item, "Image" not in item)
 
 
 def test_a_progress_bar_that_counts_the_steps(notebook):
