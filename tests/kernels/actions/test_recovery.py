@@ -175,10 +175,13 @@ def test_a_shortage_means_less_prefetch_and_then_fewer_workers(kernel):
             def __reduce__(self):
                 if get_worker_info().num_workers > 1:
                     raise RuntimeError("unable to write to file </torch_1_2>: No space left on device (28)")
+                open("one-worker", "w").close()
                 return int, (int(self),)
         collate = lambda rows: time.sleep(0.05) or list(map(Big, rows))
         loader = DataLoader(Rows(), 2, num_workers=4, collate_fn=collate)
-        seen(loader) == seen(loader) == {ALL}
+        while not os.path.exists("one-worker"):
+            assert seen(loader) == {ALL}
+        seen(loader) == {ALL}
     """)
 
     assert (cell.result, cell.finding["code"]) == ("True", "shared-memory-full")

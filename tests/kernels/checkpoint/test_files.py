@@ -127,7 +127,7 @@ def test_a_copy_that_does_not_read_back_replaces_nothing(notebook):
     setup = (
         f"{SETUP}import os\nsound = os.fsync\ndef torn(file):\n    os.pwrite(file, b'x' * 9, 20); sound(file)"
     )
-    train = f"{TRAIN}    if epoch == 1: time.sleep(0.3); os.fsync = torn\n"
+    train = f"{TRAIN}    __import__('bookkeeping').wait_for_writer()\n    if epoch == 1: os.fsync = torn\n"
 
     outcome = notebook.finish(setup, train)
 

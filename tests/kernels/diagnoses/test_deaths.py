@@ -72,13 +72,24 @@ def test_an_index_error_while_pickling_is_seen_too(kernel):
     assert "IndexError" in cell.text
 
 
+# A worker that is interrupted inside torch's own code can leave a lock held, and never end.
+INTERRUPT_A_BUSY_WORKER = """
+def nap():
+    open("napping", "w").close(), time.sleep(99)
+def interrupt():
+    while not os.path.exists("napping"): time.sleep(0.01)
+    os.remove("napping"), os.killpg(0, signal.SIGINT), time.sleep(9)
+"""
+
+
 def test_a_second_interrupt_is_no_kill_from_outside(kernel):
     """The workers have gone, and torch has said so, by the time that the second one ends the cell."""
+    kernel.ok(INTERRUPT_A_BUSY_WORKER)
     cell = kernel.run("""
         %%guarded_train
-        batches = iter(DataLoader(Rows(lambda: time.sleep(99), 1), num_workers=1))
+        batches = iter(DataLoader(Rows(nap, 1), num_workers=1))
         next(batches)
-        try: os.killpg(0, signal.SIGINT), time.sleep(9)
+        try: interrupt()
         except KeyboardInterrupt:
             batches._workers[0].join()
             try: batches._timeout = 0.1; next(batches)
@@ -89,10 +100,11 @@ def test_a_second_interrupt_is_no_kill_from_outside(kernel):
 
 
 def test_going_on_with_workers_that_an_interrupt_ended(kernel):
+    kernel.ok(INTERRUPT_A_BUSY_WORKER)
     cell = kernel.run("""
         %%guarded_train
-        for step, batch in enumerate(DataLoader(Rows(), num_workers=1)):
-            try: step or (os.killpg(0, signal.SIGINT), time.sleep(9))
+        for step, batch in enumerate(DataLoader(Rows(nap, 1), num_workers=1)):
+            try: step or interrupt()
             except KeyboardInterrupt: time.sleep(2.1)
     """)
 

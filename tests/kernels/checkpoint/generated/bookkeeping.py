@@ -60,12 +60,12 @@ def tick():
     copy_at = int(os.environ[COPY_AT])
     # These steps are far quicker than the writer. With no wait, every run would resume from its first step.
     if copy_at - SLOW_STEPS < step <= copy_at:
-        _wait_for_writer()
+        wait_for_writer()
     _note_first_copy()
 
     if step == int(os.environ[KILL_AT]):
         if not _last_copy():
-            _wait_for_writer()
+            wait_for_writer()
         _note_first_copy()
         os.kill(os.getpid(), signal.SIGKILL)
 
@@ -79,7 +79,7 @@ def _last_copy():
     return None
 
 
-def _wait_for_writer():
+def wait_for_writer():
     """Then the latest copy is on disk, and the next boundary finds the writer free."""
     from nbguard.run import current
 
