@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.kernel import Kernel, eventually
+from tests.kernel import PRELUDE, Kernel, eventually
 from tests.kernels.checkpoint.trainings import BUILD, SHAPES
 
 pytestmark = [pytest.mark.skipif(sys.platform != "win32", reason="for Windows"), pytest.mark.timeout(400)]
@@ -214,6 +214,7 @@ def test_the_kernels_crash(kernel):
     assert kernel.run(f"%%guarded_train\nos.write(2, b'last words')\n{CRASH}").status == "died"
 
     told = kernel.restart(now=True)
+    kernel.ok(PRELUDE)  # for the tests that follow
 
     assert told.finding["code"] == "kernel-crashed"
     assert all(words in told.text for words in ("STATUS_ACCESS_VIOLATION", "_read_null()", "last words"))
@@ -232,3 +233,19 @@ def test_a_run_resumes_and_can_be_deleted(kernel):
 
     assert (kernel.ok("outcome()").result, kept["resumed_at"]) == (expected, 19)
     assert list(kernel.folder.glob("nbguard-checkpoints/*/2*")) == []
+
+
+def test_a_pools_workers_get_their_own_globals_and_share_a_value(kernel):
+    cell = kernel.quiet("""
+        %%guarded_train
+        count, weights = multiprocessing.Value("i", 0), torch.zeros(1)
+        def work(_):
+            with count.get_lock():
+                count.value += 1
+            return weights.add_(1).item()
+        with multiprocessing.Pool(1) as pool:
+            answers = pool.map(work, range(3))
+        answers, count.value, weights.item()
+    """)
+
+    assert cell.result == "([1.0, 2.0, 3.0], 3, 0.0)"

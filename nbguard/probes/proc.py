@@ -14,6 +14,8 @@ class Stat(NamedTuple):
 
 
 def read(pid: int, name: str, thread: int | None = None) -> str:
+    if os.name == "nt":  # under Wine, the path would lead to an unrelated Linux process
+        raise FileNotFoundError("/proc")
     task = "" if thread is None else f"task/{thread}/"
     with open(f"/proc/{pid}/{task}{name}", "rb", buffering=0) as file:
         return file.read(8192).decode(errors="replace").strip()
