@@ -98,7 +98,8 @@ def test_a_worker_that_is_killed_while_it_holds_the_queue(kernel):
         %%guarded_train
         pool = fork.Pool(1)
         pool.map(len, names)
-        time.sleep(0.2), os.kill(pool._pool[0].pid, signal.SIGKILL)
+        while not pool._inqueue._rlock._semlock._is_zero(): time.sleep(0.01)
+        os.kill(pool._pool[0].pid, signal.SIGKILL)
         pool.map(len, names)
     """)
 

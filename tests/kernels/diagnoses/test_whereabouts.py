@@ -31,7 +31,8 @@ def test_a_silent_cell(kernel, impatient, line, words):
     kernel.ok(WORK)
 
     cell = kernel.start(f"%%guarded_train\nlist(DataLoader(Rows(lambda: time.sleep(0.2) or 0)))\n{line}")
-    cell.wait(lambda cell: cell.cards and cell.report["where"])
+    # The first reading may cover some time from before that line.
+    cell.wait(lambda cell: cell.cards and re.search(words, cell.report["where"]), limit=60)
     text = cell.text
     kernel.manager.interrupt_kernel()
 
