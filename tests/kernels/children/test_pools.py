@@ -99,7 +99,9 @@ def test_a_worker_that_is_killed_while_it_holds_the_queue(kernel):
         pool = fork.Pool(1)
         pool.map(len, names)
         while not pool._inqueue._rlock._semlock._is_zero(): time.sleep(0.01)
-        os.kill(pool._pool[0].pid, signal.SIGKILL)
+        worker = pool._pool[0]
+        os.kill(worker.pid, signal.SIGKILL)
+        while worker in pool._pool: time.sleep(0.01)  # as it dies, it could still take half of a task
         pool.map(len, names)
     """)
 
