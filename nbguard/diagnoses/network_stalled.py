@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -40,8 +41,9 @@ def _watch(evidence: Evidence) -> Iterator[Finding]:
         tuple(fixes),
         "A connection whose other end has gone quiet raises no error, and can stay open for hours.",
     )
-    judged = None if wait.has_limit else stuck.judged(finding, wait.seconds, waits.BUSY_S, evidence)
-    if judged:
+    # --timeout still ends one with a limit, since libraries set their own and then try again.
+    warn_after = math.inf if wait.has_limit else waits.BUSY_S
+    if judged := stuck.judged(finding, wait.seconds, warn_after, evidence):
         yield judged
     elif wait.seconds >= (evidence.glimpse or waits.BLOCKED_S):
         yield replace(finding, severity="note")

@@ -102,7 +102,7 @@ def test_a_worker_that_is_killed_while_it_holds_the_queue(kernel):
         worker = pool._pool[0]
         os.kill(worker.pid, signal.SIGKILL)
         while worker in pool._pool: time.sleep(0.01)  # as it dies, it could still take half of a task
-        pool.map(len, names)
+        pool.map(len, names, 10)
     """)
 
     assert (cell.alarms, cell.report["state"]) == ({"worker-killed"}, "stopped")

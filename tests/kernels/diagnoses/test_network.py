@@ -42,6 +42,7 @@ def server(kernel):
     "line",
     [
         "requests.get(url)",
+        "requests.get(url, timeout=600)",
         "ThreadPoolExecutor().submit(lambda: urllib.request.urlopen(url).read()).result()",
         "socket.create_connection(('127.0.0.1', port)).recv(1)",
         "!{sys.executable} fetch.py {url}",
@@ -67,7 +68,9 @@ def test_a_server_that_is_slow(kernel, manner):
 
 
 def test_a_download_with_a_timeout_of_its_own_gets_only_a_note(kernel, impatient):
-    cell = kernel.run("%%guarded_train --timeout 1\nrequests.get(serve('stalls'), timeout=8)")
+    kernel.ok("sooner = mock.patch('nbguard.patterns.waits.BUSY_S', 4); sooner.start();")
+    cell = kernel.run("%%guarded_train\nrequests.get(serve('stalls'), timeout=8)")
+    kernel.ok("sooner.stop()")
 
     assert (cell.error.partition(":")[0], cell.alarms) == ("ConnectionError", set())
     assert any(
