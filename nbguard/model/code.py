@@ -3,13 +3,23 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 _MODULE_PATH = r".*/(?:site-packages|dist-packages|python3\.\d+t?|[Ll]ib)/(.+)\.py$"
 
 # Whose code a frame is. "runtime" is Python, torch, Jupyter and nbguard, and "library" is any other package.
 Origin = Literal["user", "library", "runtime"]
+
+
+@dataclass(frozen=True)
+class Excerpt:
+    """One line of code, with a few lines around it."""
+
+    place: str  # such as "Cell In[3], line 7, in train"
+    line: int
+    first_line: int  # the number of the first of `lines`
+    lines: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -20,6 +30,9 @@ class Frame:
     source: str = ""
     origin: Origin = "runtime"
     label: str = ""  # what the user calls the file, such as "Cell In[3]"
+    # The user's lines around this one, with their indentation. They begin at the line `context_start`.
+    context: tuple[str, ...] = field(default=(), compare=False)
+    context_start: int = field(default=0, compare=False)
 
     @property
     def place(self) -> str:
@@ -31,6 +44,15 @@ class Frame:
     def quoted(self) -> str:
         """The place, followed by the line's source if that is known."""
         return f"{self.place}: {self.source}" if self.source else self.place
+
+    @property
+    def excerpt(self) -> Excerpt | None:
+        """This line as a card shows it. It is None if the line is not the user's, or its text is unknown."""
+        if self.origin != "user" or not self.source:
+            return None
+        if not self.context:
+            return Excerpt(self.place, self.line, self.line, (self.source,))
+        return Excerpt(self.place, self.line, self.context_start, self.context)
 
     @property
     def module(self) -> str:

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from nbguard.model import codec
 from nbguard.model.checkpoint import Checkpoint
+from nbguard.model.code import Excerpt
 from nbguard.model.gpu import Gpu
 from nbguard.model.progress import Progress
 
@@ -61,6 +62,7 @@ class Finding:
     forecast: bool = False  # it tells of what will happen if nothing changes
     event: str = ""  # what happened, where the title goes on to say what follows from it
     retrying: bool = False  # its workers have been replaced, and no batch has come since
+    excerpt: Excerpt | None = None  # the user's own line
 
     @property
     def alarm(self) -> bool:

@@ -16,17 +16,24 @@ from nbguard.views.text import printable
 @functools.cache
 def _template(name: str) -> jinja2.Template:
     environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        auto_reload=False,
         autoescape=True,
         trim_blocks=True,
         lstrip_blocks=True,
         undefined=jinja2.StrictUndefined,
         finalize=lambda value: printable(value) if type(value) is str else value,
     )
-    return environment.from_string((Path(__file__).parent / name).read_text(encoding="utf-8"))
+    return environment.get_template(name)
 
 
 def render(report: Report) -> str:
     return _template("card.html.j2").render(report=report, status=status)
+
+
+def brief(report: Report) -> str:
+    """Return the first alarm in a few lines, for the end of an output whose card is far above."""
+    return _template("brief.html.j2").render(report=report, status=status)
 
 
 def insert_button(label: str, source: str, hint: bool) -> str:
