@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from benchmarks.workloads import SETUP, value
-from tests.kernel import Kernel
+from tests.kernel import Cell, Kernel
 
 MINUTES = float(os.getenv("NBGUARD_SOAK_MINUTES", "30"))
 BURNERS = int(os.getenv("NBGUARD_SOAK_BURNERS", "3"))  # for each core
@@ -50,8 +50,23 @@ client = listener.accept()[0]; client.recv(4096); client.sendall(b"HTTP/1.0 200 
 for _ in range(6): time.sleep(2), client.sendall(b"x")'''
 """
 USAGE = "gc.collect(); me = psutil.Process(); me.memory_info().rss / 2**20, me.num_threads(), me.num_fds()"
+# Some cells do wait for a slow sample, a task, a lock or a server, and a note may say so.
+TRUE_NOTES = {"slow-loader", "worker-stuck", "stale-lock", "network-stalled"}
 # From the second third of the rounds to the last. torch's own heap moves by a few MiB.
 MOST_GROWTH = {"MiB": 8, "threads": 1, "descriptors": 3}
+
+
+def problems_of(cell: Cell) -> list[str]:
+    """Return all that a healthy cell should not have had, at any time in its run."""
+    problems = set()
+    if cell.status != "ok":
+        problems.add(str(cell.error))
+    for report in cell.reports:
+        problems.update(report["notices"])
+        for finding in report["findings"]:
+            if finding["severity"] != "note" or finding["code"] not in TRUE_NOTES:
+                problems.add(f"{finding['severity']} {finding['code']}: {finding['title']}")
+    return sorted(problems)
 
 
 def notebook(folder: Path, seed: int) -> list[str]:
@@ -64,8 +79,8 @@ def notebook(folder: Path, seed: int) -> list[str]:
         while time.monotonic() - began < MINUTES * 60:
             for source in dice.sample(CELLS, len(CELLS)):
                 cell = kernel.start(source).wait(limit=900)
-                if cell.status != "ok" or cell.alarms or (cell.cards and cell.report["notices"]):
-                    troubles.append(f"{source!r}: {cell.error} {cell.alarms}")
+                if problems := problems_of(cell):
+                    troubles.append(f"{source!r}: {problems}")
             rounds.append(value(kernel, USAGE))
             usage = ", ".join(
                 f"{amount:.1f} {unit}" for amount, unit in zip(rounds[-1], MOST_GROWTH, strict=True)
