@@ -5,6 +5,7 @@
     python dev.py test --quick     only those that take no time to speak of
     python dev.py test --all       the slow ones too
     python dev.py docs             write docs/findings.md and docs/hooks.md from the code
+    python dev.py gallery [--docs] draw every card and the sidebar; --docs renews docs/images
     python dev.py frameworks       run the tests with Lightning, transformers and others
     python dev.py lint             check style, types, the direction of imports, and patches
     python dev.py bench [names]    run the benchmarks (Linux)
@@ -82,6 +83,10 @@ def docs() -> None:
     run("python", "-m", "tools.hooks_page")
 
 
+def gallery(*options: str) -> None:
+    run("python", "-m", "tools.gallery", *options)
+
+
 def frameworks(*options: str) -> None:
     run("python", "-m", "pip", "install", "--quiet", "--editable", ".[dev,frameworks]")
     run(
@@ -104,7 +109,7 @@ def bench(*names: str) -> None:
 
 
 def main(command: str = "", *options: str) -> None:
-    actions: list[Callable[..., None]] = [demo, test, frameworks, lint, docs, bench]
+    actions: list[Callable[..., None]] = [demo, test, frameworks, lint, docs, gallery, bench]
     action = next((each for each in actions if each.__name__ == command), None)
     if action is None:
         sys.exit(__doc__)

@@ -86,5 +86,5 @@ def run(folder: Path) -> None:
         kernel.ok("globals().update({f'v{n}': [n] for n in range(10 * len(globals()))})")
         show("CPU,   ten times the variables", [value(kernel, GUARD + "share(counting())")], "% of a core")
         idle = "time.sleep(1); before = ours(); time.sleep(4); (ours() - before) / 4e7"
-        show("CPU, between cells", [value(kernel, idle)], "% of a core")
+        show("CPU, in a cell with no guard", [value(kernel, idle)], "% of a core")
         show("the saved card", [len(json.dumps(cells[-1].cards[-1], indent=1)) / 1000], "kB")

@@ -40,7 +40,8 @@ def run(folder: Path) -> None:
         kernel.ok(GUARD + "cnn(2)")
         empty_cells(kernel, "an empty cell under auto")
         empty_cells(kernel, "an empty cell, recorded only", "record_every_cell")
-        compare(kernel, "empty loop, a batch", "empty()", 100, "µs")
+        compare(kernel, "empty loop, a batch", "empty_in_blocks()", 50, "µs")
+        compare(kernel, "  over a whole cell of 0.2 s", "empty()", 100, "µs")
         compare(kernel, "  at ten times the batches", "empty(200000)", 12, "µs")
         compare(kernel, "a sample, in a worker", "in_worker()", 20, "µs")
         for workers in (0, 2):

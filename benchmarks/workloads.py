@@ -17,7 +17,7 @@ from tests.kernel import Kernel
 GUARD = "%%guarded_train\n"
 EPOCHS = "for _ in range(6): cnn({workers})"
 SETUP = """
-import contextlib, gc, psutil, statistics
+import contextlib, gc, itertools, psutil, statistics
 torch.set_num_threads(1)
 net = nn.Sequential(nn.Conv2d(1, 16, 3), nn.ReLU(), nn.Conv2d(16, 32, 3), nn.ReLU(), nn.Flatten(), nn.Linear(4608, 10))
 optimizer = torch.optim.SGD(net.parameters(), 0.01)
@@ -37,6 +37,14 @@ def empty(batches=20000):
     began = time.perf_counter()
     for _ in loop: pass
     return 1e6 * (time.perf_counter() - began) / batches
+def empty_in_blocks(blocks=20, batches=1000):
+    "The median block leaves out what happens once in a cell, such as the watchdog's first assessment."
+    loop, spans = iter(DataLoader(range(blocks * batches), None, collate_fn=id)), []
+    for _ in range(blocks):
+        began = time.perf_counter()
+        for _ in itertools.islice(loop, batches): pass
+        spans.append(time.perf_counter() - began)
+    return 1e6 * statistics.median(spans) / batches
 class Stamps(Dataset):
     def __len__(self): return 200_000
     def __getitem__(self, i): return time.perf_counter()

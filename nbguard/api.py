@@ -86,7 +86,7 @@ class guard:
 
     def _started(self) -> Guard:
         if self._guard is None:
-            raise RuntimeError("This guard has not begun. Use it in a `with` statement.")
+            raise RuntimeError("This guard has not begun. Use it in a with statement.")
         return self._guard
 
     def __enter__(self) -> guard:

@@ -61,7 +61,7 @@ def status(options: argparse.Namespace) -> Answer:
     if not options.json:
         others = _other_kernels({each.pid for each in kernels})
         if others:
-            lines.append(f"Other kernels, for `nbguard inspect PID`: {', '.join(map(str, others))}")
+            lines.append(f"Other kernels, for nbguard inspect PID: {', '.join(map(str, others))}")
     return {"schema": SCHEMA, "kernels": [each.to_json() for each in kernels]}, "\n".join(lines)
 
 
@@ -82,7 +82,7 @@ def report(options: argparse.Namespace) -> Answer:
     if kernels and kernels[0].problem:
         raise Refusal(kernels[0].problem)
     if which:
-        raise Refusal(f"There is no report for {which}. `nbguard status` lists the kernels that have one.")
+        raise Refusal(f"There is no report for {which}. To list the kernels that have one, run: nbguard status")
     return Report(state="finished").to_json(), "There is no report: no kernel has run a guarded cell."
 
 
@@ -134,7 +134,7 @@ def runs(options: argparse.Namespace) -> Answer:
         table = runs_view.render({str(root): found}, "nbguard")
         return {"schema": SCHEMA, "runs": codec.encode(found)}, table
     if options.name is None:
-        raise Refusal("Say which run to delete. `nbguard runs` lists them.")
+        raise Refusal("Say which run to delete. To list them, run: nbguard runs")
     try:
         folder = store.delete([root], options.name)
     except CheckpointError as error:
@@ -168,7 +168,7 @@ def show_demo(options: argparse.Namespace) -> Answer:
         copied = f"{demo.NAME} is here already, and was not changed. Delete it to get a new copy."
     if missing := demo.missing_packages():
         raise Refusal(
-            f"{copied}\nThe tour needs {', '.join(missing)}. Run this, and then `nbguard demo` again:\n\n"
+            f"{copied}\nThe tour needs {', '.join(missing)}. Run this, and then nbguard demo again:\n\n"
             f"    {demo.install_command(missing)}"
         )
     print(copied, "Starting Jupyter.", file=sys.stderr, flush=True)

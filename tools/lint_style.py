@@ -1,8 +1,9 @@
-"""Find two packed forms that ruff has no rule for: `[x] * condition`, and a conditional inside another."""
+"""Find what ruff has no rule for: `[x] * condition`, a conditional in another, and backticks in messages."""
 
 from __future__ import annotations
 
 import ast
+import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,6 +11,9 @@ from pathlib import Path
 PACKAGE = Path(__file__).parents[1] / "nbguard"
 _TESTS = ("bool", "any", "all", "isinstance", "callable", "hasattr")
 _PREFIXES = ("is_", "has_", "can_")
+_MARKED_CODE = re.compile(r"`[^`]+`")
+# These write or read Markdown.
+_WITH_MARKDOWN = ("nbguard/hooks/", "nbguard/logs/", "nbguard/views/markdown.py")
 
 
 def _is_a_truth_value(node: ast.expr) -> bool:
@@ -47,6 +51,26 @@ def _complaint(node: ast.AST) -> str:
     return ""
 
 
+def _markdown(tree: ast.AST) -> set[ast.AST]:
+    """Return the nodes of docstrings and of the diagnoses' manuals, which may have backticks."""
+    nodes: set[ast.AST] = set()
+    for node in ast.walk(tree):
+        match node:
+            case ast.Expr(value=ast.Constant() as text) | ast.keyword(arg="manual", value=text):
+                nodes.update(ast.walk(text))
+    return nodes
+
+
+def backticks_in(source: str) -> Iterator[tuple[int, str]]:
+    """Yield a complaint for each message that marks code as Markdown does. A card shows the marks raw."""
+    tree = ast.parse(source)
+    markdown = _markdown(tree)
+    for node in ast.walk(tree):
+        if isinstance(node, (ast.Constant, ast.JoinedStr)) and node not in markdown:
+            if _MARKED_CODE.search(ast.unparse(node)):
+                yield node.lineno, "leave the backticks out of a message"
+
+
 def complaints_in(source: str) -> Iterator[tuple[int, str]]:
     """Yield each complaint with its line number."""
     for node in ast.walk(ast.parse(source)):
@@ -56,8 +80,13 @@ def complaints_in(source: str) -> Iterator[tuple[int, str]]:
 
 def complaints() -> Iterator[str]:
     for path in sorted(PACKAGE.rglob("*.py")):
-        for number, complaint in complaints_in(path.read_text("utf-8")):
-            yield f"{path.relative_to(PACKAGE.parent).as_posix()}:{number}: {complaint}"
+        source = path.read_text("utf-8")
+        name = path.relative_to(PACKAGE.parent).as_posix()
+        found = list(complaints_in(source))
+        if not name.startswith(_WITH_MARKDOWN):
+            found += backticks_in(source)
+        for number, complaint in found:
+            yield f"{name}:{number}: {complaint}"
 
 
 if __name__ == "__main__":

@@ -24,8 +24,8 @@ class _Explanation(NamedTuple):
 
 
 _IN_A_BLOCK = _Explanation(
-    reason="The loop is directly in the `with` block",
-    cure="move the loop into a function that is defined above the `with` line, "
+    reason="The loop is directly in the with block",
+    cure="move the loop into a function that is defined above the with statement, "
     "and call that function in the block",
 )
 _IN_A_LIBRARY = _Explanation(
@@ -35,8 +35,8 @@ _IN_A_LIBRARY = _Explanation(
 )
 _ELSEWHERE = _Explanation(
     reason="nbguard cannot follow this loop",
-    cure="write it as a plain `for` loop that calls backward(), "
-    "and not as a generator, a comprehension, an `async def` or a callback",
+    cure="write it as a plain for loop that calls backward(), "
+    "and not as a generator, a comprehension, an async function or a callback",
 )
 
 

@@ -95,7 +95,7 @@ def _one_sample(bad: BadSample, loader: Loader) -> _Story:
     if bad.stage == "load":
         title = f"Sample {first} could not be loaded"
         why = "The error comes from this one sample's data."
-        repair = "Fix or replace it"
+        repair = "Repair or replace that file" if bad.file else "Repair or replace that sample"
     else:
         title = f"Sample {first} does not fit in a batch with the others"
         why = "A batch is made by stacking samples, so all must have the same form."
@@ -174,7 +174,7 @@ def _explain(failure: Failure, evidence: Evidence) -> Finding | None:
     frames = error.frames[fetch:]
     if own_frame(frames):
         lines += wording.whereabouts(frames)[:1]
-    finding = failure.finding("bad-sample", story.title, story.explanation, lines, story.fixes)
+    finding = failure.finding("bad-sample", story.title, story.explanation, lines, story.fixes, at=frames)
     return replace(finding, samples=bad.samples)
 
 

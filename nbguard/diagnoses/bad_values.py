@@ -62,7 +62,8 @@ def explain(failure: Failure, evidence: Evidence) -> Finding | None:
     headline = wording.headline(failure.error)
     if not (asserts and "Assertion" in headline):
         lines.append(headline)
-    if not on_gpu and (own := own_frame(failure.error.frames)):
+    frames = () if on_gpu else failure.error.frames
+    if own := own_frame(frames):
         lines.append(f"At {own.quoted}")
 
     general_title, explanation = _GENERAL[kind]
@@ -74,7 +75,7 @@ def explain(failure: Failure, evidence: Evidence) -> Finding | None:
     title = _title(kind, culprit, loader) or general_title
     # A title may begin with a variable's name, whose case must stay.
     title = re.sub(r"^(the|sample) ", lambda word: word[0].capitalize(), title)
-    finding = failure.finding(_BY_KIND[kind].code, title, explanation, lines, fixes)
+    finding = failure.finding(_BY_KIND[kind].code, title, explanation, lines, fixes, at=frames)
     return replace(finding, samples=culprit.samples)
 
 

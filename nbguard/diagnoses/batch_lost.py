@@ -38,7 +38,7 @@ def explain(failure: Failure, evidence: Evidence) -> Finding | None:
     elif lost.error and "could not unlink" in lost.error.message:
         fix = Fix(
             "Something else deletes files in /dev/shm. On a server, systemd does so when you log out: "
-            "have its administrator set RemoveIPC=no, or run `loginctl enable-linger`"
+            "have its administrator set RemoveIPC=no, or run: loginctl enable-linger"
         )
     else:
         fix = Fix(
@@ -53,6 +53,7 @@ def explain(failure: Failure, evidence: Evidence) -> Finding | None:
         lines + wording.sample_lines(loader, lost.samples),
         [fix, wording.workers_zero(evidence.cell, loader)],
         event=wording.could_not_send(lost),
+        at=lost.error.frames if lost.error else (),
     )
 
 

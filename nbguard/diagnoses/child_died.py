@@ -18,7 +18,7 @@ def _raised(failure: Failure, child: DeadChild, error: Error) -> Finding | None:
     if child.site:
         lines.append(f"It was started at {child.site.quoted}")
     title = f"{child.command} failed with {error.kind}"
-    return failure.finding("child-died", title, deaths.CELL_GOES_ON, lines, [deaths.READ_THE_TRACEBACK])
+    return failure.finding("child-died", title, deaths.CELL_GOES_ON, lines, [deaths.READ_THE_TRACEBACK], at=error.frames)
 
 
 def _explain(failure: Failure, evidence: Evidence) -> Finding | None:
@@ -27,6 +27,7 @@ def _explain(failure: Failure, evidence: Evidence) -> Finding | None:
     death = child.death
     if death.error:
         return _raised(failure, child, death.error)
+    started_at = (child.site,) if child.site else ()
     killed = deaths.from_outside(child.death)
     who = f"Process {child.pid}" if child.pid else "It"
     lines = [f"{who} ended with {deaths.manner(death)}"]
@@ -39,10 +40,9 @@ def _explain(failure: Failure, evidence: Evidence) -> Finding | None:
     if not killed:
         why, fixes = deaths.likely_cause(death, child.last_words)
         if "python" in child.command and not death.frames:
-            fixes = (*fixes, Fix("To learn the line, run it with `python -X faulthandler`"))
-        return failure.finding(
-            "child-died", f"{child.command} crashed with {death.signal}", why, lines, fixes
-        )
+            fixes = (*fixes, Fix("To learn the line, run it with python -X faulthandler"))
+        title = f"{child.command} crashed with {death.signal}"
+        return failure.finding("child-died", title, why, lines, fixes, at=death.frames or started_at)
     if death.signal == "SIGKILL" and child.oom_kills == 0:
         lines.append("The system recorded no kill for lack of memory")
     return failure.finding(
@@ -51,6 +51,7 @@ def _explain(failure: Failure, evidence: Evidence) -> Finding | None:
         "The cell did not send that signal, and a signal does not say who did.",
         lines,
         [deaths.FIND_THE_SENDER],
+        at=started_at,
     )
 
 

@@ -34,9 +34,9 @@ def _fixes(command: str, prompt: str) -> tuple[Fix, ...]:
     flag = next((f": {hint}" for pattern, hint in _FLAGS.items() if re.search(pattern, command)), "")
     asks_for_a_value = prompt.rstrip().endswith(":") and not _YES_OR_NO.search(prompt)
     if flag or not asks_for_a_value:
-        piped = Fix("Or answer yes to all of its questions, by putting `yes |` before the command that asks")
+        piped = Fix('Or answer yes to all of its questions, by putting "yes |" before the command that asks')
     else:
-        piped = Fix("Or put `echo`, your answer and `|` before the command that asks")
+        piped = Fix('Or put "echo", your answer and "|" before the command that asks')
     return Fix(f"Answer in advance, with an option{flag}"), piped
 
 
@@ -56,6 +56,7 @@ def _watch(evidence: Evidence) -> Iterator[Finding]:
         evidence=(question, *wording.whereabouts(script.frames)[:1]),
         fixes=_fixes(script.command, script.prompt),
         explanation="A notebook shows what a command prints, but cannot type into it.",
+        excerpt=wording.excerpt(script.frames),
     )
     if judged := stuck.judged(finding, seconds, stuck.blocked_limit(evidence.limits), evidence.limits):
         yield judged

@@ -54,7 +54,7 @@ def _fixes(load: CpuLoad, evidence: Evidence) -> tuple[Fix, ...]:
     if load.native_threads > cores:
         groups.append((load.native_threads, _smaller_pools(load, cores)))
     if load.python_threads > cores + _SERVICE_THREADS:
-        fewer = Fix(f"Start fewer threads, as in `ThreadPoolExecutor(max_workers={cores})`")
+        fewer = Fix(f"Start fewer threads, as in ThreadPoolExecutor(max_workers={cores})")
         groups.append((load.python_threads, fewer))
     if load.child_threads > max(cores, load.children * _SERVICE_THREADS):
         groups.append((load.child_threads, _smaller_pools_in_children(max(1, cores // load.children))))
@@ -72,13 +72,13 @@ def _fewer_processes(evidence: Evidence, cores: int) -> Fix:
 
 def _smaller_pools(load: CpuLoad, threads: int) -> Fix:
     for_torch = f"torch.set_num_threads({threads})"
-    summary = f"Compute with {counted(threads, 'thread')}: call `{for_torch}` before the loop"
+    summary = f"Compute with {counted(threads, 'thread')}: call {for_torch} before the loop"
     too_large = [pool.library for pool in load.pools if pool.threads > threads]
     if too_large == ["openmp"]:
         return Fix(summary, f"import torch\n\n{for_torch}")
     for_others = f"threadpoolctl.threadpool_limits({threads})"
     return Fix(
-        f"{summary}, and `{for_others}` for NumPy and other libraries",
+        f"{summary}, and {for_others} for NumPy and other libraries",
         f"import threadpoolctl\nimport torch\n\n{for_torch}\n{for_others}",
     )
 
@@ -86,7 +86,7 @@ def _smaller_pools(load: CpuLoad, threads: int) -> Fix:
 def _smaller_pools_in_children(threads: int) -> Fix:
     return Fix(
         f"Give each child process {counted(threads, 'thread')}: before they start, set OMP_NUM_THREADS to "
-        f'{threads} and call `threadpoolctl.threadpool_limits({threads}, "blas")`',
+        f'{threads} and call threadpoolctl.threadpool_limits({threads}, "blas")',
         "import os\n\nimport threadpoolctl\n\n"
         'for variable in ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"):\n'
         f'    os.environ[variable] = "{threads}"\n'

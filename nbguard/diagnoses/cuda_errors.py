@@ -9,7 +9,7 @@ from nbguard.diagnoses.core import cuda_context, wording
 from nbguard.diagnoses.core.diagnosis import Diagnosis
 from nbguard.diagnoses.core.failures import Failure
 from nbguard.diagnoses.core.gpu_wording import XID, silence, xid_line
-from nbguard.model.code import Error
+from nbguard.model.code import Error, Frames
 from nbguard.model.culprit import Culprit
 from nbguard.model.evidence import Evidence
 from nbguard.model.gpu import Gpu, GpuState
@@ -40,7 +40,7 @@ def _dead_already(failure: Failure, earlier: str) -> Finding:
         "Nothing may be wrong with this cell. After some CUDA errors, "
         "every later GPU call repeats the error.",
         [f"The earlier error: {earlier}"],
-        [cuda_context.RESTART, Fix("Then run the cell that failed first under the guard", "%%guarded_train")],
+        [cuda_context.RESTART, Fix("Then run the cell that failed first under the guard", "%%guarded_train", follows=True)],
     )
     return replace(finding, restart=True)
 
@@ -60,11 +60,13 @@ def _explain(failure: Failure, evidence: Evidence) -> Finding | None:
     return _fault(failure, error, evidence)
 
 
+def _true_frames(error: Error, gpu: GpuState) -> Frames:
+    """Return the error's stack if it points at the right line, which needs CUDA_LAUNCH_BLOCKING."""
+    return error.frames if gpu.launch_blocking else ()
+
+
 def _error_lines(error: Error, gpu: GpuState) -> list[str]:
-    lines = [wording.headline(error)]
-    if gpu.launch_blocking:  # only then does the traceback point at the right line
-        lines += wording.whereabouts(error.frames)[:1]
-    return lines
+    return [wording.headline(error), *wording.whereabouts(_true_frames(error, gpu))[:1]]
 
 
 def _ways_to_locate(gpu: GpuState) -> list[Fix]:
@@ -83,7 +85,7 @@ def _device_assert(failure: Failure, error: Error, gpu: GpuState, culprit: Culpr
     lines += _error_lines(error, gpu)
     title = "A check inside a GPU kernel failed"
     why = f"The usual causes are an index or a label out of range, or NaN. {_LATE}"
-    return failure.finding("device-assert", title, why, lines, _ways_to_locate(gpu))
+    return failure.finding("device-assert", title, why, lines, _ways_to_locate(gpu), at=_true_frames(error, gpu))
 
 
 def _fault(failure: Failure, error: Error, evidence: Evidence) -> Finding:
@@ -116,7 +118,8 @@ def _fault(failure: Failure, error: Error, evidence: Evidence) -> Finding:
     if not (sticky or evidence.ending or failure.in_another_program):
         fixes.append(Fix("If the next CUDA call fails too, restart the kernel"))
     title = f"The GPU stopped with an error that names no cause: {what}"
-    return failure.finding("cuda-fault", title, f"{_LATE} The evidence below narrows it down.", lines, fixes)
+    why = f"{_LATE} The evidence narrows it down."
+    return failure.finding("cuda-fault", title, why, lines, fixes, at=_true_frames(error, evidence.gpu))
 
 
 def _ruled_in_and_out(evidence: Evidence, failure: Failure) -> list[str]:

@@ -68,6 +68,7 @@ def explain(failure: Failure, evidence: Evidence) -> Finding | None:
         ],
         [_move_to_loop(loader, lines), wording.workers_zero(evidence.cell, loader)],
         event,
+        at=lines[:1],
     )
 
 
@@ -82,6 +83,7 @@ def watch(evidence: Evidence) -> Iterator[Finding]:
                 tuple(f"The dataset uses the GPU at {frame.quoted}" for frame in lines[:3]),
                 (_move_to_loop(loader, lines), wording.workers_zero(evidence.cell, loader)),
                 loader=loader.key,
+                excerpt=wording.excerpt(lines[:1]),
             )
 
 

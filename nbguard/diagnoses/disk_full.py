@@ -61,7 +61,7 @@ def _explain(failure: Failure, evidence: Evidence) -> Finding | None:
     title = (
         "The disk is full, or your quota is used up" if certain else "torch.save could not finish its file"
     )
-    return failure.finding("disk-full", title, why, lines, fixes)
+    return failure.finding("disk-full", title, why, lines, fixes, at=error.frames)
 
 
 def _facts(disk: Disk) -> list[str]:

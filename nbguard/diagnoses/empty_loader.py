@@ -64,6 +64,7 @@ def _watch(evidence: Evidence) -> Iterator[Finding]:
             tuple(fixes),
             "A loop over it ends at once, with no error, and one that starts it again never ends.",
             loader=loader.key,
+            excerpt=loader.site.excerpt if loader.site else None,
         )
         if stuck.is_past_timeout(empty.spinning_for, evidence.limits):
             finding = stuck.timed_out(finding, evidence.limits)

@@ -26,7 +26,7 @@ def _watch(evidence: Evidence) -> Iterator[Finding]:
 def _lines(overrun: Overrun) -> tuple[str, ...]:
     lines = [f"The loop is at {overrun.site.quoted}"]
     if overrun.may_end_early:
-        lines.append("It has a break or a return, which may still end it")
+        lines.append("It has a break, a return or a raise, which may still end it")
     return tuple(lines)
 
 
@@ -44,6 +44,7 @@ def _of_a_dataset(overrun: Overrun) -> Finding:
         ),
         explanation="A for loop over a dataset does not use __len__. It ends only when __getitem__ raises "
         f"IndexError, and {overrun.dataset}.__getitem__ has not raised it.",
+        excerpt=overrun.site.excerpt,
     )
 
 
@@ -60,6 +61,7 @@ def _of_an_iterable(overrun: Overrun) -> Finding:
         ),
         explanation="A loop does not use __len__. An epoch ends only when __iter__ does.",
         loader=overrun.loader,
+        excerpt=overrun.site.excerpt,
     )
 
 
@@ -69,9 +71,9 @@ ENDLESS_LOOP = Diagnosis(
     section="Loader",
     manual="""A `for` loop over a dataset has gone past its `len()`, because `__getitem__` never raises
     `IndexError`. Or the first epoch over an iterable dataset has had more than twice the batches that its
-    `__len__` gives, counting each worker. `--timeout` ends such a loop. One that has a `break` or a `return`
-    gets only a note, and a `while` loop is never reported. nbguard does not call your `__len__`, and can read
-    only one that is a single `return` of stored values, their lengths, and arithmetic.""",
+    `__len__` gives, counting each worker. `--timeout` ends such a loop. One that has a `break`, `return` or
+    `raise` gets only a note, and a `while` loop is never reported. nbguard does not call your `__len__`,
+    and can read only one that is a single `return` of stored values, their lengths, and arithmetic.""",
     watch=_watch,
     traits=Trait.MAY_STOP | Trait.POLLS,
 )

@@ -85,7 +85,7 @@ def _hardware(failure: Failure, evidence: Evidence) -> Finding | None:
     finding = failure.finding("gpu-hardware", "The GPU itself has failed", _WHY, lines, _FIXES)
     if evidence.ending:  # the kernel has died, so there is nothing to restart
         return finding
-    return replace(finding, fixes=(*_FIXES, cuda_context.RESTART), restart=True)
+    return replace(finding, fixes=(*_FIXES, replace(cuda_context.RESTART, follows=True)), restart=True)
 
 
 def _unsupported(failure: Failure, evidence: Evidence) -> Finding | None:

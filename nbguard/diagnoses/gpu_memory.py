@@ -18,7 +18,7 @@ from nbguard.patterns import errors, trends
 _NUMBERS = Fix(
     "Keep numbers from each step, with loss.item(), not tensors: a loss keeps all that was used to compute it"
 )
-_NO_GRAD = Fix("Evaluate without gradients, under `with torch.no_grad():`")
+_NO_GRAD = Fix("Evaluate without gradients, in a block that begins: with torch.no_grad()")
 _SMALLER_MODEL = Fix(
     "The weights themselves do not fit. Delete any model that you no longer need, or load this one in "
     "bfloat16, or choose a smaller one"
@@ -147,7 +147,7 @@ def explain(failure: Failure, evidence: Evidence) -> Finding | None:
         lines.insert(0, gathered_outputs.LINE)
     if failure.child:
         lines.append(f"That ended {failure.child.command}")
-    return failure.finding("gpu-out-of-memory", title, why, lines, fixes)
+    return failure.finding("gpu-out-of-memory", title, why, lines, fixes, at=frames)
 
 
 def watch(evidence: Evidence) -> Iterator[Finding]:

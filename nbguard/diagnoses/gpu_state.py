@@ -88,6 +88,7 @@ def _stuck(wait: GpuWait, state: GpuState) -> Finding:
         ),
         "Work that was sent to the GPU earlier has not finished. A busy GPU and a busy core are no sign of "
         "progress: a hung GPU reads 100% too, and the wait itself keeps a CPU core busy.",
+        excerpt=wording.excerpt(wait.frames),
     )
 
 

@@ -42,8 +42,8 @@ def _watch(evidence: Evidence) -> Iterator[Finding]:
 def _cause_and_fixes(training: CpuTraining, gpu: IdleGpu) -> tuple[str, tuple[Fix, ...]]:
     device = f"cuda:{gpu.position}" if gpu.position else "cuda"
     move = Fix(
-        f'Call `{training.model or "model"}.to("{device}")` before you make the optimizer. '
-        f'In the loop, move each batch too, as in `x = x.to("{device}")`'
+        f'Call {training.model or "model"}.to("{device}") before you make the optimizer. '
+        f'In the loop, move each batch too, as in x = x.to("{device}")'
     )
     if not training.torch_cuda:
         install = Fix(f"Uninstall torch, install a CUDA build {_INSTALL}")
@@ -55,7 +55,7 @@ def _cause_and_fixes(training: CpuTraining, gpu: IdleGpu) -> tuple[str, tuple[Fi
     cause = f"{training.model or 'the model'} was not moved to the GPU"
     if training.cuda_started:
         return cause, (move,)
-    check = f'If your code does that already, `torch.zeros(1, device="{device}")` shows why CUDA fails'
+    check = f'If your code does that already, torch.zeros(1, device="{device}") shows why CUDA fails'
     return cause, (Fix(f"{move.summary}. {check}"),)
 
 

@@ -15,7 +15,7 @@ from nbguard.diagnoses.core import dead_scripts, growth, memory_use, wording, wo
 from nbguard.diagnoses.core.diagnosis import Diagnosis
 from nbguard.diagnoses.core.failures import Failure
 from nbguard.model.children import DeadChild
-from nbguard.model.code import Error, own_frame
+from nbguard.model.code import Error, Frames, own_frame
 from nbguard.model.evidence import Evidence, Holder, Host, Loader, Resource
 from nbguard.model.process import Death
 from nbguard.model.report import Finding, Fix
@@ -48,6 +48,7 @@ class _Advice:
     lines: list[str]
     fixes: list[Fix]
     cause: str = ""  # the end of the title
+    at: Frames = ()  # the user's line that is to blame
 
 
 def _holder_lines(holders: tuple[Holder, ...]) -> list[str]:
@@ -58,6 +59,11 @@ def _holder_lines(holders: tuple[Holder, ...]) -> list[str]:
         if holder.line:
             lines.append(f"It grows at {holder.line.quoted}")
     return lines
+
+
+def _where_it_grows(holders: tuple[Holder, ...]) -> Frames:
+    """Return the line that adds to the first holder, if it is known."""
+    return (holders[0].line,) if holders and holders[0].line else ()
 
 
 def _copied(holder: Holder) -> str:
@@ -106,13 +112,14 @@ def _descriptors(evidence: Evidence, loader: Loader | None) -> _Advice:
         return _Advice(
             "A process may keep only so many files open. Something opens files and does not close them.",
             lines + [f"Still open: {path}" for path in host.open_files],
-            [Fix("Close each file when you have read it: open it in a `with` statement")],
+            [Fix("Close each file when you have read it: open it in a with statement")],
         )
     return _Advice(
         "Each tensor that a worker sends counts as an open file for as long as you keep it, even after "
         ".numpy(). Raising the limit only delays the failure.",
         _holder_lines(host.holders) + lines,
         [_clone_fix(host.holders, evidence.cell), wording.workers_zero(evidence.cell, loader)],
+        at=_where_it_grows(host.holders),
     )
 
 
@@ -137,7 +144,7 @@ def _shm(evidence: Evidence, loader: Loader | None) -> _Advice:
         wanted_gib = max(2, math.ceil(gauge.limit * 4 / 2**30))
     enlarge = Fix(
         "Give the container more shared memory when you start it, "
-        f"with `docker run --shm-size={wanted_gib}g`. "
+        f"with docker run --shm-size={wanted_gib}g. "
         "On Kubernetes, mount an emptyDir with medium: Memory at /dev/shm"
     )
     if holders:  # kept batches fill it however few are waiting
@@ -150,7 +157,7 @@ def _shm(evidence: Evidence, loader: Loader | None) -> _Advice:
         "Workers hand batches over through shared memory (/dev/shm), and several batches wait there at a "
         "time. Docker allows only 64 MB of it unless told otherwise."
     )
-    return _Advice(why, lines, fixes)
+    return _Advice(why, lines, fixes, at=_where_it_grows(holders))
 
 
 def _commit(evidence: Evidence, loader: Loader | None) -> _Advice:
@@ -165,7 +172,7 @@ def _commit(evidence: Evidence, loader: Loader | None) -> _Advice:
         "Windows sets aside RAM and paging file for everything a process might use. Each worker loads its "
         "own copy of torch, which can take gigabytes of that allowance even when RAM looks free."
     )
-    return _Advice(why, _holder_lines(holders), fixes)
+    return _Advice(why, _holder_lines(holders), fixes, at=_where_it_grows(holders))
 
 
 def _memory(evidence: Evidence, loader: Loader | None, error: Error | None = None) -> _Advice:
@@ -179,7 +186,8 @@ def _memory(evidence: Evidence, loader: Loader | None, error: Error | None = Non
     if gauge := evidence.host.gauge("memory"):
         peak = max([gauge.used, *(reading.used for reading in gauge.history)])
         lines.append(f"The most seen in use is {size(peak)}, of {size(gauge.limit)} for {gauge.scope}")
-    return _Advice("This is the computer's main memory (RAM), not the GPU's.", lines, use.fixes, use.cause)
+    why = "This is the computer's main memory (RAM), not the GPU's."
+    return _Advice(why, lines, use.fixes, use.cause, at=use.at or frames)
 
 
 def _memory_of_a_command(child: DeadChild, evidence: Evidence) -> _Advice:
@@ -250,7 +258,7 @@ class _Limit:
         if failure.dead and failure.loader:
             lines += wording.worker_samples(failure.loader, failure.dead)
         title = self._with_cause(self.title, evidence.host.holders, advice)
-        return failure.finding(self.code, title, advice.explanation, lines, fixes)
+        return failure.finding(self.code, title, advice.explanation, lines, fixes, at=advice.at)
 
     def watch(self, evidence: Evidence) -> Iterator[Finding]:
         loader = evidence.loaders[0] if evidence.loaders else None
@@ -270,6 +278,7 @@ class _Limit:
                     fixes=tuple(advice.fixes),
                     explanation=advice.explanation,
                     forecast=True,
+                    excerpt=wording.excerpt(advice.at),
                 )
 
 

@@ -12,7 +12,7 @@ from dataclasses import replace
 from nbguard.diagnoses.core import deaths, import_crashes, wording
 from nbguard.diagnoses.core.diagnosis import Diagnosis, Explain, has, in_a_log
 from nbguard.diagnoses.core.failures import Failure
-from nbguard.model.code import Error, Frame, own_frame
+from nbguard.model.code import Error, Frame, Frames, own_frame
 from nbguard.model.evidence import Ending, Evidence, Freeze, Host, Loader
 from nbguard.model.process import Death
 from nbguard.model.report import Finding, Fix
@@ -46,12 +46,13 @@ def _frozen(freeze: Freeze, evidence: Evidence) -> Finding:
     lines += _progress(evidence.loaders)
     on_disk = kernel.subject is not None and waits.kind_of(kernel.subject) is waits.Activity.DISK
     if kernel.stopped:
-        fix = Fix(f"If it was not paused on purpose, run `kill -CONT {kernel.pid}` in a terminal")
+        fix = Fix(f"If it was not paused on purpose, run this in a terminal: kill -CONT {kernel.pid}")
         return Finding("kernel-frozen", "note", f"The kernel has been paused for {length}", (), (fix,))
     if on_disk or kernel.still_for < (evidence.limits.glimpse or FROZEN_S):
         title = f"The kernel has been inside one long call for {length}, and cannot report meanwhile"
         fix = Fix("Wait, if this is expected: loading a large pickle looks like this")
-        return Finding("kernel-frozen", "note", title, (f"It is {waits.doing(kernel)}", *lines), (fix,))
+        lines.insert(0, f"It is {waits.doing(kernel)}")
+        return Finding("kernel-frozen", "note", title, tuple(lines), (fix,), excerpt=wording.excerpt(frames))
     return Finding(
         "kernel-frozen",
         "warning",
@@ -65,6 +66,7 @@ def _frozen(freeze: Freeze, evidence: Evidence) -> Finding:
             _unfreeze(own),
         ),
         _HOLDS_THE_GIL,
+        excerpt=wording.excerpt(frames),
     )
 
 
@@ -141,7 +143,14 @@ def _post_mortem(ending: Ending, evidence: Evidence, explain: Explain) -> Findin
         summary = "Load nbguard first, to learn the line and the last output next time"
         fixes.append(Fix(summary, "%load_ext nbguard"))
     fixes += _resuming(evidence)
-    return replace(cause, severity="error", evidence=tuple(lines), fixes=tuple(fixes))
+    excerpt = cause.excerpt or wording.excerpt(_last_stack(ending))
+    return replace(cause, severity="error", evidence=tuple(lines), fixes=tuple(fixes), excerpt=excerpt)
+
+
+def _last_stack(ending: Ending) -> Frames:
+    """Return where the kernel crashed or was frozen, or else where it was last seen."""
+    last_seen = ending.last_seen.frames if ending.last_seen else ()
+    return ending.death.frames or ending.frozen_at or last_seen
 
 
 def _specific_cause(ending: Ending, evidence: Evidence, explain: Explain) -> Finding | None:

@@ -132,7 +132,8 @@ def _watch(evidence: Evidence) -> Iterator[Finding]:
         lines.append(f"{bad.count:,} steps have had such a loss")
     if bad.bad_weights or bad.bad_weights_before:
         lines.append("The weights already hold NaN or inf, so further training is wasted")
-        fixes.append(Fix("Make the model and its optimizer again, or load a checkpoint from before this"))
+        again = "Make the model and its optimizer again, or load a checkpoint from before this"
+        fixes.append(Fix(again, follows=True))
     elif bad.bad_weights is False:
         lines.append("The weights are still finite")
     else:
@@ -146,6 +147,7 @@ def _watch(evidence: Evidence) -> Iterator[Finding]:
         explanation=story.explanation,
         samples=story.samples,
         loader=bad.loader,
+        excerpt=bad.site.excerpt if bad.site else None,
     )
 
 

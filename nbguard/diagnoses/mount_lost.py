@@ -55,7 +55,7 @@ def _mount_again(mount: Mount, is_disconnected: bool) -> Fix:
         return Fix("Mount the Drive again, and then run the cell again", code)
     if is_disconnected and mount.is_fuse:
         return Fix(
-            f"Unmount {mount.folder} with `fusermount -u`, and mount it again as you did before. "
+            f"Unmount {mount.folder} with fusermount -u, and mount it again as you did before. "
             "Then run the cell again"
         )
     return Fix(
@@ -99,8 +99,8 @@ def _explain(failure: Failure, evidence: Evidence) -> Finding | None:
     lines += [wording.headline(error), *wording.whereabouts(error.frames)[:1]]
     fixes = [_mount_again(mount, is_disconnected)]
     if any(frame.within("/torch/utils/data/_utils/fetch.py") for frame in error.frames):
-        fixes.append(Fix("Then copy the data to a local disk, so that training no longer needs the mount"))
-    return failure.finding("mount-lost", title, why, lines, fixes)
+        fixes.append(Fix("For next time, copy the data to a local disk, so that training no longer needs the mount"))
+    return failure.finding("mount-lost", title, why, lines, fixes, at=error.frames)
 
 
 MOUNT_LOST = Diagnosis(

@@ -31,8 +31,8 @@ def _openmp(failure: Failure, evidence: Evidence) -> Finding | None:
         [
             Fix(
                 "Get torch, numpy and the rest from one source. A fresh environment is the surest way: in a "
-                "terminal, run `conda create -n train python`, `conda activate train`, and then "
-                "`pip install torch numpy matplotlib jupyterlab`"
+                'terminal, run "conda create -n train python", "conda activate train", and then '
+                '"pip install torch numpy matplotlib jupyterlab"'
             ),
             Fix(
                 "Or replace Anaconda's numpy with one that needs no MKL",
@@ -57,7 +57,7 @@ def _missing(failure: Failure, evidence: Evidence) -> Finding | None:
         [
             Fix(
                 "Take other CUDA and cuDNN folders off the search path, then start Jupyter again. In its "
-                "terminal, `unset LD_LIBRARY_PATH` does that; on Windows, look through PATH"
+                'terminal, "unset LD_LIBRARY_PATH" does that; on Windows, look through PATH'
             ),
             Fix(
                 "Reinstall torch with the command that pytorch.org gives for your driver, and check that "

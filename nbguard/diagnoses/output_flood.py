@@ -14,7 +14,7 @@ from nbguard.model.units import duration, size
 from nbguard.model.usage import Flood
 
 _REDRAWING = ("set_postfix", "set_postfix_str", "set_description", "set_description_str")  # tqdm's methods
-_LESS_OFTEN = "for example only `if step % 100 == 0`, or once in each epoch"
+_LESS_OFTEN = "for example once in each epoch, or only if step % 100 == 0"
 
 
 def _watch(evidence: Evidence) -> Iterator[Finding]:
@@ -35,6 +35,7 @@ def _watch(evidence: Evidence) -> Iterator[Finding]:
         tuple(lines),
         (_fix(flood, line, evidence.cell),),
         "The browser must draw all of this output. The page can stop responding while the kernel runs on.",
+        excerpt=wording.excerpt(flood.frames),
     )
 
 
@@ -51,13 +52,13 @@ def _doing(flood: Flood) -> str:
 def _fix(flood: Flood, line: Frame | None, cell: str) -> Fix:
     in_tqdm = [frame.function for frame in flood.frames if frame.module.partition(".")[0] == "tqdm"]
     if line and line.source.startswith("!"):
-        return Fix("Send the command's output to a file: add `> output.log 2>&1` to its line")
+        return Fix("Send the command's output to a file. Add this to its line: > output.log 2>&1")
     if line and in_tqdm and in_tqdm[0] in _REDRAWING:
         return _without_redrawing(line, in_tqdm[0], cell)
     if "__init__" in in_tqdm or "close" in in_tqdm:
         return Fix("Make one progress bar for the outer loop, and not a new one for each short inner loop")
     if in_tqdm and "write" not in in_tqdm:
-        return Fix("Redraw the bar less often: give tqdm `mininterval=1`, and do not call `refresh()`")
+        return Fix("Redraw the bar less often: give tqdm mininterval=1, and do not call refresh()")
     if flood.from_children:
         return Fix("Remove the print from the code that the workers run, such as the dataset's __getitem__")
     if flood.unit == "bytes":
@@ -68,7 +69,7 @@ def _fix(flood: Flood, line: Frame | None, cell: str) -> Fix:
 
 
 def _without_redrawing(line: Frame, method: str, cell: str) -> Fix:
-    summary = f"Give {method}() `refresh=False`. The bar then shows the new text at its own pace"
+    summary = f"Give {method}() refresh=False. The bar then shows the new text at its own pace"
     edited = _with_refresh_off(line.source, method)
     if not edited:
         return Fix(summary)

@@ -87,7 +87,8 @@ def infer(failure: Failure, evidence: Evidence) -> Finding | None:
     if short.devices > 1:
         lines.append(f"DataParallel splits that over {short.devices} GPUs as {' + '.join(map(str, split))}")
     lines.append(wording.headline(error))
-    if not says(error.text, CUDA) and (own := own_frame(error.frames)):
+    frames = () if says(error.text, CUDA) else error.frames
+    if own := own_frame(frames):
         lines.append(f"At {own.quoted}")
     keep = []
     if not says(error.message, _ONE_VALUE):  # no change of shape helps BatchNorm
@@ -99,7 +100,7 @@ def infer(failure: Failure, evidence: Evidence) -> Finding | None:
     title = f"The error came on the last batch, which has only {counted(left, 'sample')}"
     if short.devices > 1 and left == short.devices:
         title += ", one on each GPU"
-    finding = failure.finding("short-last-batch", title, WHY, lines, [drop(loader), *keep])
+    finding = failure.finding("short-last-batch", title, WHY, lines, [drop(loader), *keep], at=frames)
     return replace(finding, samples=short.samples[:64])
 
 

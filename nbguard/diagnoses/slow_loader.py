@@ -192,6 +192,7 @@ def _slow_loader(loader: Loader, reads: MountReads | None, evidence: Evidence) -
         tuple(lines),
         tuple(fixes),
         loader=loader.key,
+        excerpt=hot.frame.excerpt if hot and idle_share < _MAIN_CAUSE else None,
     )
 
 

@@ -60,6 +60,7 @@ def _watch(evidence: Evidence) -> Iterator[Finding]:
         "On such a mount, each request for a file waits for a server or another program. "
         "A local disk is usually much faster.",
         loader=reads.loader,
+        excerpt=line.excerpt if line else None,
     )
 
 

@@ -53,7 +53,7 @@ def _get_a_wheel(build: Build) -> Fix:
 def _keep_the_wheel(build: Build) -> Fix:
     command = "uv build --wheel" if build.tool == "uv" and build.origin == "folder" else "pip wheel"
     return Fix(
-        f"If you will need it on a new machine or runtime, make a wheel once with `{command}`, keep that "
+        f"If you will need it on a new machine or runtime, make a wheel once with {command}, keep that "
         "file, and install from it"
     )
 

@@ -38,7 +38,8 @@ def _delete(lock: LockWait) -> Fix:
     else:
         then = "run the cell again"
     return Fix(
-        f"{first} the lock file: run `{command}` in a terminal, or stop the cell and run this. Then {then}",
+        f"{first} the lock file: stop the cell and run this code. Then {then}. "
+        f"A terminal can delete it too: {command}",
         f"import pathlib\npathlib.Path({lock.path!r}).unlink(missing_ok=True)",
     )
 
@@ -84,7 +85,7 @@ def _stuck_holder(lock: LockWait, holder: Process, kernel: Process) -> _StuckHol
     if any(map(waits.could_act, (holder, *holder.children))):
         return None
     state = "stopped" if holder.stopped else "itself blocked"
-    fix = Fix(f"End that process, if you do not need it: run `kill -9 {holder.pid}` in a terminal")
+    fix = Fix(f"End that process, if you do not need it. In a terminal, run: kill -9 {holder.pid}")
     return _StuckHolder(f"{holder.name} (pid {holder.pid}), which is {state}", holder.still_for, fix)
 
 
@@ -105,7 +106,7 @@ def _finding(lock: LockWait, holder: _StuckHolder | None, runner: str) -> Findin
         fixes = [_delete(lock)]
     file = f"{lock.path}, made {duration(lock.age)} ago" if lock.by_existence else lock.path
     lines = (f"The file is {file}", f"It is held by {who}", *wording.whereabouts(lock.frames))
-    return Finding("stale-lock", "warning", title, lines, tuple(fixes), why)
+    return Finding("stale-lock", "warning", title, lines, tuple(fixes), why, excerpt=wording.excerpt(lock.frames))
 
 
 def _watch(evidence: Evidence) -> Iterator[Finding]:

@@ -110,7 +110,7 @@ def _stuck_worker(loader: Loader, wait: Wait, worker: Worker, blocked: bool, cel
         lines.append(fork_reason)
         fixes = _fixes_for_fork(loader, process, cell)
     elif process.stopped:
-        fixes = [Fix(f"Let the worker continue: run `kill -CONT {process.pid}` in a terminal")]
+        fixes = [Fix(f"Let the worker continue. In a terminal, run: kill -CONT {process.pid}")]
     else:
         own = own_frame(frames)
         fixes = [stuck.look_at(own.place if own else wording.loading_method(loader), process, blocked)]
@@ -135,6 +135,7 @@ def _stuck_worker(loader: Loader, wait: Wait, worker: Worker, blocked: bool, cel
         loader=loader.key,
         worker=worker.id,
         event=event,
+        excerpt=wording.excerpt(frames),
     )
 
 
@@ -218,6 +219,7 @@ def _stuck_cell(evidence: Evidence, seconds: float, blocked: bool, loader: Loade
         explanation=why,
         samples=samples,
         loader=loader.key if loader else None,
+        excerpt=wording.excerpt(frames),
     )
 
 
@@ -239,6 +241,7 @@ def _slow_batch(loader: Loader, wait: Wait, worker: Worker | None, process: Proc
         samples=samples,
         loader=loader.key,
         worker=worker.id if worker else None,
+        excerpt=wording.excerpt(frames),
     )
 
 

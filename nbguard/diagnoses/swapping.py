@@ -52,8 +52,8 @@ def _fixes(paging: Paging, evidence: Evidence) -> Iterator[Fix]:
         summary = f"Use {half} of {loader.num_workers} workers: they hold most of the run's memory"
         yield wording.with_workers(evidence.cell, half, summary)
     yield Fix(
-        "Keep less in memory: `del` large variables that you no longer need, and load each sample only "
-        "when it is used"
+        "Keep less in memory: delete large variables that you no longer need with del, and load each "
+        "sample only when it is used"
     )
     if evidence.loaders:
         yield wording.smaller_batches(evidence.loaders[0])

@@ -90,6 +90,7 @@ def _crashed(failure: Failure, loader: Loader, worker: Worker, death: Death) -> 
         "torch could pass on, so the loop cannot get its batches.",
         lines,
         fixes,
+        at=frames,
     )
 
 

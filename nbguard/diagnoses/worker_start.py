@@ -27,6 +27,7 @@ _NOT_IN_MAIN = re.compile(
 )
 _LAMBDA_IN_MAIN = re.compile(r"attribute lookup <lambda> on __main__|not found as __main__\.<lambda>")
 _PICKLER = ("/multiprocessing/reduction.py",)
+_GUARD_CANNOT_HELP = 'The line if __name__ == "__main__": cannot help in a cell, only in a script.'
 _MODULE = "my_dataset"  # the name that a fix gives to the new file
 
 
@@ -128,7 +129,7 @@ def _not_in_a_pool(failure: Failure, error: Error, name: str, cell: str) -> Find
     why = "A spawned process is a new Python, and knows only what it can import from a file. "
     fixes = [Fix(f"Move {name} to the top level of a .py file, and import it")]
     if in_a_cell:
-        why += '`if __name__ == "__main__":` cannot help in a cell, only in a script.'
+        why += _GUARD_CANNOT_HELP
         fixes.append(send)
     title = f"{who} cannot load {name}, because it is defined {where}"
     return failure.finding("cell-definition", title, why, lines, fixes)
@@ -140,7 +141,7 @@ def _cell_function(failure: Failure, name: str) -> Finding:
     fixes.append(
         Fix('Or, on Linux and before CUDA is used, fork the ranks: start_processes with start_method="fork"')
     )
-    why = 'A spawned rank knows only what it can import. `if __name__ == "__main__":` cannot help in a cell.'
+    why = f"A spawned rank knows only what it can import. {_GUARD_CANNOT_HELP}"
     title = f"The ranks cannot load {name}, because it is defined in a notebook cell"
     return failure.finding("cell-definition", title, why, [], fixes)
 
@@ -170,7 +171,7 @@ def _missing_main_guard(failure: Failure, error: Error, cell: str) -> Finding:
         script = frame.label or frame.file
         start = f", from line {frame.line} on,"
         lines.append(f"The worker ran {frame.quoted}")
-    fixes = [Fix(f'In {script}, indent the training code{start} under `if __name__ == "__main__":`')]
+    fixes = [Fix(f'In {script}, indent the training code{start} under this line: if __name__ == "__main__":')]
     if failure.loader:
         fixes.append(wording.workers_zero(cell, failure.loader))
     return failure.finding(
@@ -180,6 +181,7 @@ def _missing_main_guard(failure: Failure, error: Error, cell: str) -> Finding:
         "training code too, tries to start workers of its own, and dies.",
         lines,
         fixes,
+        at=tuple(imported[:1]),
     )
 
 
@@ -192,7 +194,7 @@ def _move_to_a_file(parts: list[Part]) -> list[Fix]:
     then = "Then import from that file, and make the dataset and the loader, or the pool, again"
     if not all(part.source for part in parts):
         named = ". Give a lambda a name, with def" if any(part.kind == "lambda" for part in parts) else ""
-        return [Fix(f"Move {names} to the top level of a .py file{named}"), Fix(then)]
+        return [Fix(f"Move {names} to the top level of a .py file{named}"), Fix(then, follows=True)]
     imports = dict.fromkeys(line for part in parts for line in part.needs)
     # A base class comes before those that derive from it.
     ordered = sorted(parts, key=lambda part: sum(other.name in part.source for other in parts))
@@ -201,7 +203,7 @@ def _move_to_a_file(parts: list[Part]) -> list[Fix]:
     )
     return [
         Fix(f"Move {names} to a file, with a cell like this", module, module),
-        Fix(then, f"from {_MODULE} import {names}"),
+        Fix(then, f"from {_MODULE} import {names}", follows=True),
     ]
 
 
@@ -236,7 +238,7 @@ def _cell_definition(failure: Failure, loader: Loader, part: Part, cell: str) ->
         "cell-definition",
         f"Workers cannot load {what}, because it is defined in a notebook cell",
         f"These workers start as fresh Python processes ({loader.start_method}), which know only what they "
-        'can import from a file. `if __name__ == "__main__":` cannot help in a cell, only in a script.',
+        f"can import from a file. {_GUARD_CANNOT_HELP}",
         lines,
         [*fixes, wording.workers_zero(cell, loader)],
     )

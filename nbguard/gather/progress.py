@@ -109,7 +109,7 @@ class ProgressObserver(Observer):
             loader = evidence.loaders[0]
             progress = Progress(counts=(Count("batch", loader.batch, loader.total),))
         if evidence.training.bad_loss:
-            progress = replace(progress, loss=None)
+            progress = replace(progress, loss=None, curve=())
         if not moment.final:
             progress = replace(progress, long_turn=self._long_turns.long_turn())
         training = replace(

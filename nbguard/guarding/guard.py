@@ -91,7 +91,7 @@ class Guard:
     def shared_with_this_thread(self, given: dict[str, Any]) -> Iterator[None]:
         """Let a `nbguard.guard()` block in another thread use this guard, with its own `workers`."""
         if given.keys() - {"workers"}:
-            self.scene.faults.notify("A guard in another thread can set only `workers` while this one runs.")
+            self.scene.faults.notify("A guard in another thread can set only its workers while this one runs.")
         by_thread = self.scene.tap.override.workers_by_thread
         thread = threading.get_ident()
         with contextlib.ExitStack() as undo:
@@ -197,6 +197,7 @@ class Guard:
 
     def _last_report(self, error: BaseException | None) -> Report:
         state = self._state_after(error)
+        ended_at = round(time.time(), 1)
         # Most cells under `auto` end before the first assessment, and nobody will see their report.
         told = error or self.scene.surface.always or self.report.elapsed or self.scene.checkpoint()
         if not (told or any(observer.saw_something for observer in self._observers)):
@@ -206,7 +207,7 @@ class Guard:
             # The search for a bad sample takes seconds, in which the kernel must not look frozen.
             self.scene.faults.run("watchdog", "open", lambda: self._resources.watchdog.start(self._stamp))
             self._assess(state, error)
-            report = replace(self.report, state=state)
+            report = replace(self.report, state=state, ended_at=ended_at)
             self.report = through(self._actions, "conclude", report, lambda a, last: a.conclude(last, error))
         finally:
             self._resources.watchdog.stop()

@@ -30,7 +30,10 @@ from nbguard.loops.search import items_given
 from nbguard.loops.syntax import Outlines
 from nbguard.patterns.errors import is_a_workers_death
 
-_EVERY_S = 0.1
+# The time between two readings at steps. It grows with the run, whose pace is soon known.
+_SOONEST_S = 0.1
+_LATEST_S = 0.5
+_SHARE_OF_THE_RUN = 0.1
 _OTHERS_EVERY_S = 1.0  # for an optimizer that is not the one followed
 _SHARE = 0.002  # of the time for readings, and as much again for searches of all objects
 _ALLOWANCE_S = 0.1
@@ -83,7 +86,7 @@ class Sampler:
         self._silent_budget = Budget(_SILENT_SHARE, _ALLOWANCE_S, _LONGEST_READING_S)
         self._search_budget = Budget(_SHARE, _ALLOWANCE_S)
         self._silent_search_budget = Budget(_SILENT_SHARE, 3 * _ALLOWANCE_S)
-        self._search_from = perf_counter() + _SEARCH_AFTER_S
+        self._began = perf_counter()
         self._steppers: dict[int, Stepper] = {}  # by the optimizer's id
         self._of_backward = Stepper(lambda: None)
         self._nest = Nest()  # at the followed stepper's last reading
@@ -104,7 +107,7 @@ class Sampler:
         tap = self._tap
         steppers = self._steppers
 
-        def count(optimizer: Any) -> None:  # it runs at every step
+        def count(optimizer: Any) -> None:  # it runs at every step, so `_on_backward`'s lines are repeated
             stepper = steppers.get(id(optimizer))
             if stepper is None or stepper.optimizer() is not optimizer:
                 stepper = self._add(optimizer)
@@ -114,10 +117,11 @@ class Sampler:
                 self._at_a_step(stepper)
 
         hide_from_the_compiler(count)
+        torch = sys.modules["torch"]
 
         def _optimizer_step_code(optimizer: Any) -> Any:
             __tracebackhide__ = True
-            compiler = getattr(sys.modules["torch"], "compiler", None)
+            compiler = getattr(torch, "compiler", None)
             if not getattr(compiler, "is_compiling", bool)():
                 count(optimizer)
             return stock(optimizer)
@@ -141,8 +145,9 @@ class Sampler:
             self._at_a_step(stepper)
 
     def _at_a_step(self, stepper: Stepper) -> None:
+        now = perf_counter()
         stepper.due_step = math.inf
-        stepper.due_at = perf_counter() + _EVERY_S
+        stepper.due_at = now + min(_LATEST_S, max(_SOONEST_S, _SHARE_OF_THE_RUN * (now - self._began)))
         nest = self._read(is_silent=False)
         if nest is None:
             return
@@ -213,7 +218,7 @@ class Sampler:
         if type(container) in (list, tuple) and not is_silent:  # a list has an end, and steps are counted
             return None
         budget = self._silent_search_budget if is_silent else self._search_budget
-        if perf_counter() < self._search_from or not budget.allows:
+        if perf_counter() < self._began + _SEARCH_AFTER_S or not budget.allows:
             return None
         with budget.spending():
             return items_given(container)

@@ -61,7 +61,7 @@ class LoopSource:
 
     @functools.cached_property
     def may_end_early(self) -> bool:
-        if any(isinstance(node, ast.Return) for node in self.nodes):
+        if any(isinstance(node, (ast.Return, ast.Raise)) for node in self.nodes):
             return True
         return any(_breaks(statement) for statement in self.body)
 

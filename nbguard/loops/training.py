@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from nbguard.loader.progress import Progress as Counters
 from nbguard.loader.track import Track
 from nbguard.loops import naming
+from nbguard.loops.curve import Curve
 from nbguard.loops.loop import Key, Loop
 from nbguard.loops.sampler import Occasion, Reading
 from nbguard.loops.timing import Timing
@@ -40,6 +41,7 @@ class TrainingProgress:
         self._step: Reading | None = None
         self._pass: Reading | None = None
         self._rhythm = _Rhythm()
+        self._curve = Curve()
 
     def take(self, reading: Reading) -> None:
         if reading.occasion is Occasion.PASS:
@@ -50,6 +52,8 @@ class TrainingProgress:
             self._note_rhythm(reading, loops)
             self._step = reading
             self._timing.add(reading.at, loops)
+            if reading.loss is not None:
+                self._curve.add(reading.at, reading.loss)
 
     def _note_rhythm(self, reading: Reading, loops: tuple[Loop, ...]) -> None:
         before = self._step
@@ -97,7 +101,7 @@ class TrainingProgress:
 
     def _of_training(self, reading: Reading, now: float, quiet_for: float, is_running: bool) -> Progress:
         steps = reading.stepper.steps if reading.stepper else 0
-        progress = Progress(steps=steps, loss=reading.loss)
+        progress = Progress(steps=steps, loss=reading.loss, curve=self._curve.points)
         loops = naming.down_to_the_step(reading.nest.loops)
         current = self._brought_up_to_date(reading, loops)
         if current is None and is_running and now - reading.at < _FRESH_S:

@@ -21,6 +21,12 @@ class Excerpt:
     first_line: int  # the number of the first of `lines`
     lines: tuple[str, ...]
 
+    @property
+    def source(self) -> str:
+        """The line itself."""
+        numbered = dict(enumerate(self.lines, self.first_line))
+        return numbered.get(self.line, "").strip()
+
 
 @dataclass(frozen=True)
 class Frame:

@@ -44,6 +44,20 @@ class Progress:
     evaluation: Count | None = None  # set while a loader's batches are used without training
     evaluation_left: TimeLeft | None = None
     long_turn: LongTurn | None = None
+    curve: tuple[float, ...] = ()  # the mean loss in each of a few equal parts of the run so far
+
+    @property
+    def share_done(self) -> float | None:
+        """How much of the outermost loop is done, from 0 to 1, if its total is known."""
+        share = None
+        for count in reversed(self.counts):
+            if not count.total:
+                share = None
+                continue
+            is_innermost = count is self.counts[-1] and self.evaluation is None
+            of_this_turn = 1.0 if is_innermost else (share or 0.0)
+            share = min(1.0, max(0.0, (count.number - 1 + of_this_turn) / count.total))
+        return share
 
 
 @dataclass(frozen=True)
@@ -56,7 +70,7 @@ class Overrun:
     length: int  # what `__len__` gives
     reached: int  # samples of a dataset that is indexed, or else steps
     seconds: float  # since it was first seen past that length
-    may_end_early: bool = False  # it has a `break` or a `return`
+    may_end_early: bool = False  # it has a `break`, a `return` or a `raise`
     loader: int | None = None  # the key of the loader, if there is one
     batches: int = 0  # how many that length would give, over all workers
     is_indexed: bool = False  # it has no `__iter__`, so only an IndexError ends the loop

@@ -41,6 +41,7 @@ class Fix:
     cell: str = ""  # a whole cell with the fix applied, ready to insert
     action: Action = ""  # the panel has a button for it
     kind: FixKind = ""  # marks the fixes that are dropped or moved up in some cases
+    follows: bool = False  # it must be done as well as the first fix, and is no alternative to it
 
 
 @dataclass(frozen=True)
@@ -128,6 +129,7 @@ class Report:
     run: str = ""  # names this guard in its kernel's flight record
     rerun: bool = False  # a button has run the cell again, without workers
     progress: Progress | None = None
+    ended_at: float = 0  # Unix time at which the cell ended or the kernel died, if that is known
 
     @property
     def alarms(self) -> tuple[Finding, ...]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import time
+
 from nbguard.model.progress import Count
 
 
@@ -13,6 +15,22 @@ def duration(seconds: float) -> str:
     if hours:
         return f"{hours} h {minutes:02} min"
     return f"{minutes} min {rest:02} s" if minutes else f"{rest} s"
+
+
+def time_of_day(at: float, with_date: bool = False) -> str:
+    """Return a Unix time as this machine's clock shows it, such as "14:03 CET".
+
+    It names the time zone, since a hosted kernel's is seldom the reader's.
+    """
+    try:
+        local = time.localtime(at)
+    except (OverflowError, OSError, ValueError):
+        return "an unknown time"
+    zone = local.tm_zone
+    if not (zone.isalpha() and len(zone) <= 5):  # Windows has names such as "W. Europe Standard Time"
+        zone = time.strftime("UTC%z", local)
+    words = f"{local.tm_hour:02}:{local.tm_min:02} {zone}"
+    return f"{words} on {local.tm_mday} {time.strftime('%b', local)}" if with_date else words
 
 
 def size(count: float) -> str:

@@ -22,7 +22,7 @@ class NbGuard(Configurable):
     # Not "observe", which is a method of every Configurable.
     observe_only = traitlets.Bool(False, help="Report only: never stop or repair.").tag(config=True)
     recover = traitlets.Bool(False, help="Replace a failed or stuck worker, and go on.").tag(config=True)
-    auto = traitlets.Bool(False, help="Guard every cell, as `%nbguard auto` does.").tag(config=True)
+    auto = traitlets.Bool(False, help="Guard every cell, as %nbguard auto does.").tag(config=True)
     record_every_cell = traitlets.Bool(
         True, help="Keep the flight record in cells with no guard too, so that any death is explained."
     ).tag(config=True)

@@ -69,7 +69,8 @@ def post_mortem(record: Record, exit_code: int | None = None, unasked: bool = Fa
     evidence = replace(recorded_run.last_evidence(record), ending=ending)
     without_workers = tuple(replace(loader, workers=()) for loader in evidence.loaders)
     shown = replace(evidence, loaders=without_workers)
-    return recorded_run.report_on(record, shown, diagnose(evidence), "died", died_at)
+    report = recorded_run.report_on(record, shown, diagnose(evidence), "died", died_at)
+    return replace(report, ended_at=round(died_at, 1))
 
 
 def _death(record: Record, exit_code: int | None, stderr: str) -> Death:

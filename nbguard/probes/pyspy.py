@@ -13,7 +13,7 @@ from typing import Any
 
 from nbguard.model.code import Frame, Thread
 
-HOW_TO_GET = "Install it with `pip install py-spy`, or where that has no wheel, `cargo install py-spy`."
+HOW_TO_GET = 'Install it with "pip install py-spy", or where that has no wheel, "cargo install py-spy".'
 _DEADLINE_S = 5
 _PATHS = ("lock_filename", "build_directory")
 
@@ -97,6 +97,6 @@ def _refusal(pid: int, said: str) -> str:
     }.get(sys.platform, "that needs ptrace rights, which Ubuntu and most containers do not give")
     again = "from an administrator's prompt" if sys.platform == "win32" else "with sudo"
     return (
-        f"The system refuses to let py-spy read process {pid}: {why}. Run `nbguard inspect {pid}` {again}, "
+        f"The system refuses to let py-spy read process {pid}: {why}. Run nbguard inspect {pid} {again}, "
         "or use %%guarded_train next time, which needs no such rights."
     )

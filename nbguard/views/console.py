@@ -26,7 +26,7 @@ class Console:
         fresh += [notice for notice in report.notices if notice not in self._printed]
         self._printed.update(blocks, report.notices)
         if final and (self.always or report.trains or report.findings):
-            fresh.append(text.status_line(report))
+            fresh.append(text.status_line(report, "run"))
             if report.checkpoint:
                 fresh += map(text.printable, report.checkpoint.notes)
         if fresh and sys.stderr is not None:

@@ -9,7 +9,7 @@ from pathlib import Path
 import jinja2
 
 from nbguard.model.report import Report
-from nbguard.views import status
+from nbguard.views import curve, highlight, layout, status
 from nbguard.views.text import printable
 
 
@@ -24,6 +24,7 @@ def _template(name: str) -> jinja2.Template:
         undefined=jinja2.StrictUndefined,
         finalize=lambda value: printable(value) if type(value) is str else value,
     )
+    environment.globals.update(layout=layout, tokens=highlight.tokens, curve=curve)
     return environment.get_template(name)
 
 

@@ -2,36 +2,74 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from nbguard.model.codec import UNKNOWN
 from nbguard.model.gpu import Gpu
 from nbguard.model.progress import Count, LongTurn, Progress
 from nbguard.model.report import LoaderStatus, RankStatus, Report, WorkerStatus
-from nbguard.model.units import count_words, counted, duration, size
+from nbguard.model.units import count_words, counted, duration, size, time_of_day
 
 # Each state has its own shape, so that none depends on colour.
 DOTS = {"busy": "●", "idle": "○", "stuck": "▲", "dead": "✕", "ended": "◌", UNKNOWN: "?"}
 MARKS = {"error": "✕ Error", "warning": "▲ Warning", "note": "Note", UNKNOWN: "? Unknown severity"}
-_MOST_DOTS = 32
+_MOST_DESCRIBED = 4
 _MOST_GPUS = 2
 _MOST_RANKS = 16
+_ENDINGS = {
+    "finished": "the {} finished",
+    "failed": "the {} failed",
+    "stopped": "the {} was stopped",
+    "interrupted": "the {} was interrupted",
+    "frozen": "the kernel is frozen",
+    "died": "the kernel died",
+    "ended": "the {} has ended",
+    "inspected": "seen from outside",
+    "explained": "read from a log",
+}
+_WORKER_WORDS = {"busy": "loading", "idle": "waiting", "stuck": "stuck", "dead": "died", "ended": "ended"}
 
 
-def verdict(report: Report) -> str:
-    if report.state != "running":
-        return report.state
-    if report.alarms:
-        return "needs attention"
-    return "retrying" if report.retrying else "running"
+class WorkerGroup(NamedTuple):
+    """The workers that are in one state."""
+
+    health: str
+    mark: str
+    words: str  # such as "3 loading"
+    workers: tuple[WorkerStatus, ...]
+
+
+def verdict(report: Report, noun: str = "cell") -> str:
+    """Return what has happened, and when. `noun` is what to call the guarded code."""
+    if report.state == "running":
+        if report.alarms:
+            return "needs attention"
+        return "retrying" if report.retrying else "running"
+    words = _ENDINGS.get(report.state, "in an unknown state").format(noun)
+    if not report.ended_at:
+        return words
+    # A death is often first read on another day.
+    return f"{words} at {time_of_day(report.ended_at, with_date=report.state == 'died')}"
 
 
 def figures(report: Report) -> list[str]:
     """Return the parts of the status line between the verdict and the workers."""
+    return main_figures(report) + other_figures(report)
+
+
+def main_figures(report: Report) -> list[str]:
+    """Return the figures that say how far the run is."""
     parts = []
     if report.elapsed:
         parts.append(duration(report.elapsed))
     if len(report.loaders) > 1:
         parts.append(report.loaders[0].name or report.loaders[0].dataset)
-    parts += _progress(report.progress, report.loaders)
+    return parts + _progress(report.progress, report.loaders)
+
+
+def other_figures(report: Report) -> list[str]:
+    """Return the figures that say how it runs."""
+    parts = _rates(report.loaders)
     for gpu in report.gpus[:_MOST_GPUS]:
         parts.append(f"GPU {gpu.index} {', '.join(gpu_figures(gpu))}".strip())
     if checkpoint := report.checkpoint:
@@ -47,13 +85,12 @@ def figures(report: Report) -> list[str]:
 
 
 def _progress(progress: Progress | None, loaders: tuple[LoaderStatus, ...]) -> list[str]:
-    parts = _position(progress) if progress else []
+    if progress:
+        return _position(progress)
     if not loaders:
-        return parts
-    loader = loaders[0]
-    if progress is None:  # all that a dead kernel or an older report has
-        parts += [f"epoch {loader.epoch}", count_words(Count("batch", loader.batch, loader.total))]
-    return parts + _rates(loader)
+        return []
+    loader = loaders[0]  # all that a dead kernel or an older report has
+    return [f"epoch {loader.epoch}", count_words(Count("batch", loader.batch, loader.total))]
 
 
 def _position(progress: Progress) -> list[str]:
@@ -81,7 +118,10 @@ def _long_turn(turn: LongTurn) -> str:
     )
 
 
-def _rates(loader: LoaderStatus) -> list[str]:
+def _rates(loaders: tuple[LoaderStatus, ...]) -> list[str]:
+    if not loaders:
+        return []
+    loader = loaders[0]
     parts = []
     if loader.rate >= 0.5:
         decimals = 0 if loader.rate >= 100 else 1
@@ -122,13 +162,9 @@ def further_lines(report: Report) -> list[str]:
 
 
 def _rank_line(rank: RankStatus) -> str:
-    parts = [f"{rank.name}: {rank.doing}"]
-    dots = ""
-    parts += _progress(rank.progress, rank.loaders)
-    for loader in rank.loaders:
-        dots += "".join(DOTS[worker.health] for worker in loader.workers[:_MOST_DOTS])
-    if dots:
-        parts.append(f"workers {dots}")
+    parts = [f"{rank.name}: {rank.doing}", *_progress(rank.progress, rank.loaders), *_rates(rank.loaders)]
+    if groups := worker_groups(rank.loaders):
+        parts.append(workers_in_words(groups))
     return " · ".join(parts)
 
 
@@ -145,8 +181,27 @@ def gpu_figures(gpu: Gpu) -> list[str]:
     return parts
 
 
-def workers(report: Report) -> tuple[WorkerStatus, ...]:
-    return report.loaders[0].workers[:_MOST_DOTS] if report.loaders else ()
+def worker_groups(loaders: tuple[LoaderStatus, ...]) -> list[WorkerGroup]:
+    """Return the latest loader's workers, grouped by what they do. There are none once all have ended."""
+    workers = loaders[0].workers if loaders else ()
+    if all(worker.health == "ended" for worker in workers):
+        return []
+    groups = []
+    for health, mark in DOTS.items():
+        alike = tuple(worker for worker in workers if worker.health == health)
+        if alike:
+            words = f"{len(alike)} {_WORKER_WORDS.get(health, 'unknown')}"
+            groups.append(WorkerGroup(health, mark, words, alike))
+    return groups
+
+
+def workers_in_words(groups: list[WorkerGroup]) -> str:
+    return "workers: " + ", ".join(f"{group.mark} {group.words}" for group in groups)
+
+
+def describe_workers(group: WorkerGroup) -> str:
+    """Return a line for each of the first few workers of a group, for its tooltip."""
+    return "\n".join(map(describe_worker, group.workers[:_MOST_DESCRIBED]))
 
 
 def describe_worker(worker: WorkerStatus) -> str:

@@ -5,9 +5,10 @@ from __future__ import annotations
 import re
 import textwrap
 
+from nbguard.model.code import Excerpt
 from nbguard.model.evidence import Evidence
-from nbguard.model.report import Finding, Report
-from nbguard.views import status
+from nbguard.model.report import Finding, Fix, Report
+from nbguard.views import layout, status
 
 _CONTROL = re.compile(r"\x1b\[[0-9;]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -17,25 +18,43 @@ def printable(text: str) -> str:
     return _CONTROL.sub("", text).encode("utf-8", "backslashreplace").decode()
 
 
-def status_line(report: Report) -> str:
-    dots = "".join(status.DOTS[worker.health] for worker in status.workers(report))
-    parts = [f"nbguard: {status.verdict(report)}", *status.figures(report)]
-    if dots:
-        parts.append(f"workers {dots}")
+def status_line(report: Report, noun: str = "cell") -> str:
+    parts = [f"nbguard: {status.verdict(report, noun)}", *status.figures(report)]
+    if groups := status.worker_groups(report.loaders):
+        parts.append(status.workers_in_words(groups))
     return printable(" · ".join(parts))
 
 
 def finding_text(finding: Finding) -> str:
     lines = [f"{finding.severity.upper()} [{finding.code}] {finding.title}"]
+    if finding.excerpt and finding.alarm:
+        lines += _excerpt_lines(finding.excerpt)
+    for number, (_, fix) in enumerate(layout.recommended(finding)):
+        lines += _fix_lines("  And: " if number else "  Fix: ", fix)
     if finding.alarm:
-        lines += textwrap.wrap(finding.explanation, 100, initial_indent="  ", subsequent_indent="  ")
+        lines += textwrap.wrap(finding.explanation, 100, initial_indent="  Why: ", subsequent_indent=" " * 7)
     lines += [f"  - {line}" for line in finding.evidence]
-    fixes = finding.fixes if finding.alarm else finding.fixes[:1]
-    for number, fix in enumerate(fixes, 1):
-        lines.append(f"  {number}. {fix.summary}")
-        if fix.code and finding.alarm:
-            lines.append(textwrap.indent(fix.code, " " * 7))
+    others = layout.other_fixes(finding)
+    if others and finding.alarm:
+        lines.append("  What else you can do:")
+        for _, fix in others:
+            lines += _fix_lines("  - ", fix)
     return printable("\n".join(lines))
+
+
+def _excerpt_lines(excerpt: Excerpt) -> list[str]:
+    lines = [f"  {excerpt.place}"]
+    for row in layout.rows(excerpt):
+        marker = ">" if row.is_the_line else " "
+        lines.append(f"  {marker} {row.number} | {row.text}".rstrip())
+    return lines
+
+
+def _fix_lines(lead: str, fix: Fix) -> list[str]:
+    lines = [lead + fix.summary]
+    if fix.code:
+        lines.append(textwrap.indent(fix.code, " " * 7))
+    return lines
 
 
 def render(report: Report) -> str:

@@ -55,7 +55,8 @@ def explain(failure: Failure, group: WorkerGroup, member: ChildWorker, limits: L
     verb, why, fixes = _crash(group, member, death)
     if group.kind == "pool" and member.phase != "init":
         fixes.append(_USE_AN_EXECUTOR)
-    return failure.finding("worker-crashed", f"{who} {verb}", f"{why} {consequence}".strip(), lines, fixes)
+    why = f"{why} {consequence}".strip()
+    return failure.finding("worker-crashed", f"{who} {verb}", why, lines, fixes, at=frames)
 
 
 def _crash(group: WorkerGroup, member: ChildWorker, death: Death) -> tuple[str, str, list[Fix]]:

@@ -97,6 +97,7 @@ def _queue_not_read(group: WorkerGroup, member: ChildWorker, seconds: float) -> 
         evidence=(line, *waiting_lines(group)),
         fixes=(_DRAIN,),
         explanation="A process does not end while anything that it has put on a queue is still on its way.",
+        excerpt=wording.excerpt(group.awaited),
     )
 
 
@@ -117,7 +118,7 @@ def _stuck_member(group: WorkerGroup, member: ChildWorker, seconds: float) -> Fi
     lines += waiting_lines(group)
 
     if process.stopped:
-        fixes = [Fix(f"Let it continue: run `kill -CONT {process.pid}` in a terminal")]
+        fixes = [Fix(f"Let it continue. In a terminal, run: kill -CONT {process.pid}")]
     elif fork_reason:
         fixes = _after_a_fork(group, process)
     else:
@@ -127,7 +128,7 @@ def _stuck_member(group: WorkerGroup, member: ChildWorker, seconds: float) -> Fi
     who = worker_groups.who(group, member)
     title = f"{who} is stuck{worker_groups.on_item(member)}: the cell has waited {duration(seconds)} for it"
     why = "It is waiting, and nothing that could end its wait is running."
-    return Finding("worker-stuck", "warning", title, tuple(lines), tuple(fixes), why)
+    return Finding("worker-stuck", "warning", title, tuple(lines), tuple(fixes), why, excerpt=wording.excerpt(frames))
 
 
 def _after_a_fork(group: WorkerGroup, process: Process) -> list[Fix]:
@@ -165,7 +166,7 @@ def _blocked_script(script: Script, evidence: Evidence) -> Finding | None:
     if any(map(stuck.has_filled_its_pipe, script.processes)):
         fix = stuck.READ_THE_PIPE
     else:
-        fix = Fix(f"If it is Python, see its line from a terminal, with `nbguard inspect {last.pid}`")
+        fix = Fix(f"If it is Python, this shows its line, in a terminal: nbguard inspect {last.pid}")
     why = "The cell waits for this command, and nothing that could end the command's own wait is running."
     finding = Finding(
         "cell-stuck",
@@ -174,5 +175,6 @@ def _blocked_script(script: Script, evidence: Evidence) -> Finding | None:
         evidence=(*wording.whereabouts(script.frames)[:1], f"Process {last.pid} is {doing}"),
         fixes=(fix,),
         explanation=why,
+        excerpt=wording.excerpt(script.frames),
     )
     return stuck.judged(finding, seconds, stuck.blocked_limit(evidence.limits), evidence.limits)

@@ -57,7 +57,8 @@ def with_restart(finding: Finding, failure: Failure, evidence: Evidence) -> Find
         return finding  # the process whose context it was has gone
     if not is_dead(failure, evidence.gpu, evidence.blame):
         return finding
-    return replace(finding, fixes=(*finding.fixes[:1], RESTART, *finding.fixes[1:]), restart=True)
+    restart = replace(RESTART, follows=True)
+    return replace(finding, fixes=(*finding.fixes[:1], restart, *finding.fixes[1:]), restart=True)
 
 
 def is_from_a_forked_rank(failure: Failure, place: Place | None, logged: tuple[Error, ...]) -> bool:

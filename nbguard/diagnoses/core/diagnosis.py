@@ -62,7 +62,8 @@ def manual_entry(code: str) -> str:
             f"No finding has the code {code[:60]!r}. The codes are: {', '.join(sorted(catalogue()))}."
         )
     without_links = re.sub(r"\[([^]]+)\]\([^)]+\)", r"\1", diagnosis.manual)
-    return f"{diagnosis.code}\n\n{textwrap.fill(' '.join(without_links.split()), 100)}"
+    plain = " ".join(without_links.replace("`", "").split())
+    return f"{diagnosis.code}\n\n{textwrap.fill(plain, 100)}"
 
 
 def traits_of(finding: Finding) -> Trait:
@@ -106,6 +107,7 @@ def in_a_log(code: str, title: str, explanation: str, *fixes: Fix, severity: Sev
         if not failure.logged or failure.error is None:
             return None
         lines = [wording.headline(failure.error), *wording.whereabouts(failure.error.frames)[:1]]
-        return replace(failure.finding(code, title, explanation, lines, [*fixes, guard]), severity=severity)
+        finding = failure.finding(code, title, explanation, lines, [*fixes, guard], at=failure.error.frames)
+        return replace(finding, severity=severity)
 
     return explain

@@ -8,9 +8,9 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 
-from nbguard.diagnoses.core import worker_groups
+from nbguard.diagnoses.core import wording, worker_groups
 from nbguard.model.children import ChildWorker, DeadChild, WorkerGroup
-from nbguard.model.code import Error
+from nbguard.model.code import Error, Frames
 from nbguard.model.evidence import Evidence, Loader, LostBatch, Rank, Worker
 from nbguard.model.process import Death, Process
 from nbguard.model.report import Finding, Fix, Severity
@@ -87,8 +87,12 @@ class Failure:
         evidence: Iterable[str],
         fixes: Iterable[Fix],
         event: str = "",
+        at: Frames = (),
     ) -> Finding:
-        """Make a finding with this failure's severity, loader, worker and samples."""
+        """Make a finding with this failure's severity, loader, worker and samples.
+
+        `at` is a stack whose line of the user's is known to be where it happened.
+        """
         return Finding(
             code,
             self.severity,
@@ -101,6 +105,7 @@ class Failure:
             loader=self.loader.key if self.loader else None,
             worker=self.worker,
             stop="cannot-finish" if self.hopeless else "",
+            excerpt=wording.excerpt(at),
         )
 
 

@@ -19,7 +19,9 @@ _FULL = 0.6  # of the limit. A reading below this was taken before the trouble, 
 _REQUEST = re.compile(r"(?:tried|Unable) to allocate (\d+(?:\.\d*)?) (bytes|[KMGTPE]iB)")
 _UNITS = ("bytes", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB")
 
-_HOLD_LESS = Fix("Hold less at once: read the data in pieces, use a smaller dtype, and `del` old data")
+_HOLD_LESS = Fix(
+    "Hold less at once: read the data in pieces, use a smaller dtype, and delete old data with del"
+)
 _NUMBERS = Fix("Keep numbers from each step, with loss.item(), not tensors, and load samples when asked for")
 _SMALLER_WORKERS = Fix(
     "Keep less in each worker: do not cache samples in the dataset, and keep long lists as numpy arrays, "
@@ -40,6 +42,7 @@ class Use:
     cause: str  # the end of the title, or "" if no cause stands out
     lines: list[str]
     fixes: list[Fix]
+    at: Frames = ()  # the line that adds to a variable which keeps growing
 
 
 def describe(evidence: Evidence, loader: Loader | None, error: Error | None, frames: Frames) -> Use:
@@ -49,7 +52,8 @@ def describe(evidence: Evidence, loader: Loader | None, error: Error | None, fra
     if growers := evidence.training.growers:
         lines = [line for grower in growers for line in growth.lines(grower)]
         fixes = list(dict.fromkeys(map(growth.fix, growers)))
-        return Use(f", because {growers[0].path} keeps growing", lines, fixes)
+        at = (growers[0].line,) if growers[0].line else ()
+        return Use(f", because {growers[0].path} keeps growing", lines, fixes, at)
     if gathered_outputs.were_being_joined(frames):
         cause = " while the Trainer gathered the model's outputs"
         return Use(cause, [gathered_outputs.LINE], [gathered_outputs.KEEP_LESS])

@@ -43,4 +43,5 @@ def finding(code: str, failure: Failure, error: Error, dotted: str, outdated: tu
         f"This happens {how}.",
         lines,
         fixes,
+        at=error.frames,
     )

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import re
 
-from nbguard.model.code import Error, Frame, Frames, own_frame
+from nbguard.model.code import Error, Excerpt, Frame, Frames, own_frame
 from nbguard.model.evidence import Limits, Loader, LostBatch, Worker
 from nbguard.model.report import Fix
 
@@ -26,6 +26,12 @@ def whereabouts(frames: Frames) -> list[str]:
     if frames[-1] is not own:
         lines.append(f"Innermost: {frames[-1].quoted}")
     return lines
+
+
+def excerpt(frames: Frames) -> Excerpt | None:
+    """Return the user's own line in a stack, with the lines around it."""
+    own = own_frame(frames)
+    return own.excerpt if own else None
 
 
 def headline(error: Error) -> str:

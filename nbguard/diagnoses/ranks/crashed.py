@@ -205,7 +205,7 @@ def _absence(title: str, error: Error, absent: Iterable[Rank] = ()) -> Finding:
         if subject and (own := own_frame(subject.frames)):
             lines.append(f"{rank.name} was last seen at {own.quoted}")
     fixes = (SAME_BATCHES, _MORE_TIME) if absent else (SAME_BATCHES,)
-    return Finding("rank-stuck", "error", title, tuple(lines), fixes, SAME_CALLS)
+    return Finding("rank-stuck", "error", title, tuple(lines), fixes, SAME_CALLS, excerpt=wording.excerpt(error.frames))
 
 
 def _frozen_script(rank: Rank) -> Finding | None:
@@ -224,6 +224,7 @@ def _frozen_script(rank: Rank) -> Finding | None:
         (*wording.whereabouts(frames), f"It is {waits.doing(process)}, and has done no work in that time"),
         (Fix("Interrupt the cell, and update the library that is called there"),),
         "A call into native code holds Python's global lock (the GIL), and has not returned.",
+        excerpt=wording.excerpt(frames),
     )
 
 
@@ -240,7 +241,7 @@ def _failed_script(rank: Rank) -> Finding | None:
         return None
     title = f"{rank.name} failed with {error.kind}{wording.at_place(own_frame(error.frames))}"
     lines = (wording.headline(error), *wording.whereabouts(error.frames))
-    return Finding("rank-crashed", "error", title, lines, (deaths.READ_THE_TRACEBACK,), deaths.CELL_GOES_ON)
+    return Finding("rank-crashed", "error", title, lines, (deaths.READ_THE_TRACEBACK,), deaths.CELL_GOES_ON, excerpt=wording.excerpt(error.frames))
 
 
 def _what_happened(rank: Rank, cell_error: Error | None) -> tuple[str, str]:
@@ -283,8 +284,9 @@ def _crashed(rank: Rank, echoes: list[Rank], evidence: Evidence, explain: Explai
 
     own = own_frame(frames)
     title += wording.at_place(own)
+    finding = Finding("rank-crashed", "error", title, tuple(lines), (), excerpt=wording.excerpt(frames))
     if _MISMATCH.search(" ".join(lines)):
-        return Finding("rank-crashed", "error", title, tuple(lines), (_SAME_SHAPES, SAME_BATCHES), SAME_CALLS)
+        return replace(finding, fixes=(_SAME_SHAPES, SAME_BATCHES), explanation=SAME_CALLS)
     advice = "Fix that line" if own else "Fix that process"
     why = ""
     if rank.place.rank is not None:
@@ -295,7 +297,7 @@ def _crashed(rank: Rank, echoes: list[Rank], evidence: Evidence, explain: Explai
     if death and death.signal and not error and not deaths.from_outside(death):
         cause_of_crash, fixes = deaths.likely_cause(death, words)
         why = f"{cause_of_crash} {why}".strip()
-    return Finding("rank-crashed", "error", title, tuple(lines), fixes, why)
+    return replace(finding, fixes=fixes, explanation=why)
 
 
 def _forked_rank(failure: Failure) -> Finding:

@@ -22,9 +22,9 @@ from nbguard.patterns import waits
 SAME_CALLS = "Every rank must make the same collective calls, in the same order."
 SAME_BATCHES = Fix(
     "Give every rank the same number of batches, with DistributedSampler's drop_last=True, or put the loop "
-    "under `with ddp_model.join():`, so that DDP makes up the difference"
+    'under "with ddp_model.join():", so that DDP makes up the difference'
 )
-_NOT_UNDER_IF = Fix("Do not put a collective call, or a backward pass, under `if rank == 0`")
+_NOT_UNDER_IF = Fix('Do not put a collective call, or a backward pass, under "if rank == 0"')
 _PAIR_UP = Fix(
     "Have one side send while the other receives, or begin both with dist.isend and dist.irecv and "
     "then wait for them"
@@ -213,7 +213,7 @@ def _stuck(
     if uneven:
         counts = (f"{rank.name.lower()} has had {_batches(rank):,}" for rank in ranks[:_MOST_NAMED])
         lines.append(f"Batches so far: {', '.join(counts)}")
-    return Finding("rank-stuck", "warning", title, tuple(lines), _fixes(missing[0], call, uneven), SAME_CALLS)
+    return Finding("rank-stuck", "warning", title, tuple(lines), _fixes(missing[0], call, uneven), SAME_CALLS, excerpt=wording.excerpt(call.frames))
 
 
 def _where(rank: Rank, reason: str, awaited: Collective) -> str:
@@ -230,7 +230,7 @@ def _where(rank: Rank, reason: str, awaited: Collective) -> str:
 def _fixes(missing: Rank, call: Collective, uneven: bool) -> tuple[Fix, ...]:
     process = missing.evidence.kernel
     if missing.alive and process.stopped:
-        return (Fix(f"Let {missing.name.lower()} continue: run `kill -CONT {missing.pid}` in a terminal"),)
+        return (Fix(f"Let {missing.name.lower()} continue. In a terminal, run: kill -CONT {missing.pid}"),)
     if call.name.startswith(("send", "recv")):
         fixes = [_PAIR_UP]
     elif uneven:
@@ -266,6 +266,7 @@ def _out_of_sight(rank: Rank, call: Collective, ranks: list[Rank]) -> Finding | 
         (*wording.whereabouts(call.frames)[:1], f"{_numbers(unseen)} cannot be seen from here{why}"),
         (_START_ALL, look) if call.name == JOINING else (look, _NOT_UNDER_IF, SAME_BATCHES),
         SAME_CALLS,
+        excerpt=wording.excerpt(call.frames),
     )
 
 
