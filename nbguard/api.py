@@ -113,7 +113,7 @@ class guard:
             surface = outer.scene.surface
             if isinstance(surface, child_guard.Quiet) and not surface.echo:
                 surface.echo = Console()
-        elif shell is not None and traps.cell_label is None:  # a forked child has only a copy of the shell
+        elif shell is not None and traps.cells is None:  # a forked child has only a copy of the shell
             self._enter_shell(shell)
         else:
             self._enter_script(caller.f_globals)

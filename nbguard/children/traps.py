@@ -12,17 +12,20 @@ import contextlib
 import os
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from nbguard.hooks import registry
 from nbguard.hooks.installer import Installer
 from nbguard.hooks.process import SITE_FOLDER
 
+if TYPE_CHECKING:
+    from nbguard.probes.cell_text import KnownCells
+
 VARIABLE = registry.RECORD_VARIABLE.name
 
 _traps = Installer()
 _start_guard: Callable[[], object] = object
-cell_label: Callable[[str], str] | None = None  # a forked child runs the kernel's cells
+cells: KnownCells | None = None  # a forked child runs the kernel's cells
 
 
 def announce(record: str, hooks: Installer) -> None:

@@ -89,11 +89,14 @@ class WhereaboutsObserver(Observer):
         if moment.final or not is_quiet or not self._lines:
             return evidence
         self._measure_usage(now)
-        frames = scene.sources.frames(frames_from(scene.top_frame()))
+        compiled = frames_from(scene.top_frame())
+        frames = scene.sources.frames(compiled)
         subject = threads.with_wait(os.getpid(), Thread("", frames, "subject", scene.native_thread))
         own = own_frame(frames)
-        here = (own.file, own.line) if own else ("", 0)
-        seconds, loop = self._stay(here, now)
+        line = compiled[frames.index(own)].line if own else 0
+        seconds, loop = self._stay((own.file if own else "", line), now)
+        if own:  # the notebook may number a cell's lines differently from Python
+            loop = tuple(number + own.line - line for number in loop)
         where = Whereabouts(
             Process(os.getpid(), cpu_percent=self._cpu_percent, threads=(subject,)),
             quiet_for=now - self._quiet_since,

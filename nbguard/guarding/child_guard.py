@@ -18,6 +18,7 @@ from nbguard.hooks import registry
 from nbguard.hooks.installer import Installer, install_for_good
 from nbguard.model import codec
 from nbguard.model.report import Report
+from nbguard.probes.cell_text import StoredCells
 from nbguard.record import layout
 from nbguard.record.reading import Record
 from nbguard.run import current
@@ -56,11 +57,9 @@ def under(
     parent: Record, namespace: dict[str, Any], one_block: bool = False
 ) -> tuple[CellContext, Resources]:
     """Return the context and resources for a guard whose record is kept inside its parent's."""
-    label = traps.cell_label
-    program = "" if label else os.path.basename(sys.argv[0])
-    context = CellContext(
-        namespace, cell_label=label or (lambda file: ""), program=program, one_block=one_block
-    )
+    program = "" if traps.cells else os.path.basename(sys.argv[0])
+    cells = traps.cells or StoredCells()
+    context = CellContext(namespace, known_cells=cells, program=program, one_block=one_block)
     return context, Resources(within=parent.folder / layout.RANKS, lean=not one_block)
 
 
@@ -116,7 +115,7 @@ def _after_fork() -> None:
     if recording:
         recording.abandon()
     if guard and guard.abandon():
-        traps.cell_label = guard.scene.context.cell_label
+        traps.cells = guard.scene.context.known_cells
         traps.await_training(guard_this_process)
 
 

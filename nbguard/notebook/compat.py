@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import linecache
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from nbguard.companion.kernel_stderr import KernelStderr
@@ -29,22 +29,28 @@ class CellFiles:
         return self._numbers
 
     def _read_history(self) -> None:
+        from nbguard.probes.cell_text import captured_bodies  # not before a guard needs it
+
         history = self._shell.history_manager.input_hist_raw
         start = self._next_to_read
         self._next_to_read = len(history)
         for number, source in enumerate(history[start:], start):
-            for newlines in range(4):  # the history has dropped the newlines that a cell ended with
-                file = self._file(source + "\n" * newlines, number)
-                if file in linecache.cache:
+            for text in (source, *captured_bodies(source).values()):
+                file = next((file for file in self.files_of(text, number) if file in linecache.cache), None)
+                if file:
                     self._numbers[file] = number
-                    break
 
-    def _file(self, source: str, number: int) -> str:
+    def file_of(self, source: str, number: int) -> str:
         return str(self._shell.compile.get_code_name(source, source, number))
+
+    def files_of(self, stored: str, number: int) -> Iterator[str]:
+        """Yield the files that a cell of the history may have. It has lost the newlines at its end."""
+        for newlines in range(4):
+            yield self.file_of(stored.rstrip("\n") + "\n" * newlines, number)
 
     def running(self, source: str) -> tuple[str, int]:
         """Return the file and number of the cell that has begun, or is about to."""
-        file = self._file(source, self._shell.execution_count)
+        file = self.file_of(source, self._shell.execution_count)
         history = self._shell.history_manager
         stored = history.input_hist_raw if history else [""]
         number = len(stored)

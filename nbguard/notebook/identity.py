@@ -2,23 +2,15 @@
 
 from __future__ import annotations
 
-import itertools
-import linecache
 import os
-import re
-from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from nbguard.notebook import compat, transform
+from nbguard.notebook import transform
 from nbguard.record.owner import Owner
-
-if TYPE_CHECKING:
-    from nbguard.record.flight import Cell
 
 RERUN = "nbguardRerun"  # a key in a request's metadata
 _VS_CODES_FILE = "__vsc_ipynb_file__"
-_DEFINES = re.compile(r"\b(def|lambda|for)\b")
 
 
 def in_vs_code(shell: Any) -> bool:
@@ -77,36 +69,3 @@ def request_of(shell: Any) -> str:
     """Return the id of the request being served, or "" if it is not an execute request."""
     header = (getattr(shell, "parent_header", None) or {}).get("header", {})
     return str(header["msg_id"]) if header.get("msg_type") == "execute_request" else ""
-
-
-class Cells:
-    """This kernel's cells, by the file names that they have in a stack."""
-
-    def __init__(self, shell: Any) -> None:
-        self._files = compat.CellFiles(shell)
-        self._looked_at = 0  # how many of IPython's cells have been looked at
-        self._with_code: list[str] = []  # the files of cells whose code may run later
-
-    def label(self, file: str) -> str:
-        """Return a name such as "Cell In[3]", or "" for a file that is not a cell."""
-        number = self._files.numbers.get(file)
-        return "" if number is None else f"Cell In[{number}]"
-
-    def unsaved(self, source: str, saved: Callable[[str], bool]) -> Iterator[Cell]:
-        """Yield the cell that is about to run, then unsaved ones that a stack could name, newest first."""
-        from nbguard.record.flight import Cell  # not before a guard needs it
-
-        current, number = self._files.running(source)
-        files = self._files.numbers
-        yield Cell(current, f"Cell In[{number}]", source)
-        new_count = max(0, len(files) - self._looked_at)
-        new = list(itertools.islice(reversed(files), new_count))
-        self._looked_at = len(files)
-        self._with_code += [file for file in reversed(new) if _DEFINES.search(_text(file))]
-        for file in reversed(self._with_code):
-            if file != current and not saved(file):
-                yield Cell(file, self.label(file), _text(file))
-
-
-def _text(file: str) -> str:
-    return "".join(linecache.getlines(file))

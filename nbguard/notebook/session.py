@@ -25,6 +25,7 @@ from nbguard.model.code import Error
 from nbguard.model.report import Report
 from nbguard.notebook import compat, identity, transform
 from nbguard.notebook.card import Card
+from nbguard.notebook.cells import Cells
 from nbguard.notebook.config import NbGuard, in_kernel
 from nbguard.notebook.iopub import IoPub
 from nbguard.probes.sources import Sources
@@ -59,7 +60,7 @@ class Session:
             )
         self._hooks = Installer()
         follow_forks(self._hooks)
-        self._cells = identity.Cells(shell)
+        self._cells = Cells(shell)
         self._guard: Guard | None = None
         self._surface: Card | Console | None = None
         self._iopub = IoPub(shell.kernel) if self.in_kernel else None
@@ -71,7 +72,7 @@ class Session:
             namespace=self.shell.user_ns,
             cell=transform.body_of(cell),
             cell_id=identity.cell_id_of(self.shell),
-            cell_label=self._cells.label,
+            known_cells=self._cells,
             cells=functools.partial(self._cells.unsaved, cell),
             leaving=lambda: bool(self.shell.exit_now),
             in_vs_code=functools.partial(identity.in_vs_code, self.shell),
@@ -170,7 +171,7 @@ class Session:
     def note_failure(self, error: Exception) -> None:
         """Keep a plain cell's error for `%nbguard report`. A typo must not replace a report with a cause."""
         if not self._last_names_a_cause():
-            self.failure = Sources(self._cells.label).error(unwrap(describe(error)))
+            self.failure = Sources(self._cells).error(unwrap(describe(error)))
 
     def show_panel(self, report: Report) -> None:
         with contextlib.suppress(ImportError, OSError):  # the card is enough; only the buttons are lost

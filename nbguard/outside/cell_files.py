@@ -9,7 +9,9 @@ from pathlib import Path, PurePath
 
 import psutil
 
+from nbguard.probes import cell_text
 from nbguard.probes.sources import Sources
+from nbguard.record.flight import Cell
 
 _SEED = 0xC70F6907  # ipykernel names a cell's file by a hash of its text
 _LARGEST = 100 * 1024 * 1024  # bytes of a notebook that is still read
@@ -20,8 +22,7 @@ def sources_for(pid: int, files: Iterable[str], notebook: Path | None) -> Source
     wanted = {
         PurePath(file).stem: file for file in files if PurePath(file).parent.name.startswith("ipykernel_")
     }
-    texts = {}
-    labels = dict.fromkeys(wanted.values(), "a cell")
+    found = [Cell(file, "a cell", "") for file in wanted.values()]
     with contextlib.suppress(psutil.Error, OSError, ValueError, LookupError, TypeError, ImportError):
         from ipykernel.compiler import murmur2_x86
 
@@ -30,7 +31,7 @@ def sources_for(pid: int, files: Iterable[str], notebook: Path | None) -> Source
         cells = json.loads(path.read_bytes())["cells"] if path.stat().st_size < _LARGEST else []
         for number, cell in enumerate(cells, 1):
             text = "".join(cell["source"])
-            if file := wanted.get(str(murmur2_x86(text, _SEED))):
-                texts[file] = text
-                labels[file] = f"Cell {number} of {path.name}"
-    return Sources(lambda file: labels.get(file, ""), texts)
+            for skipped, code in {0: text, **cell_text.captured_bodies(text)}.items():
+                if file := wanted.get(str(murmur2_x86(code, _SEED))):
+                    found.append(Cell(file, f"Cell {number} of {path.name}", text, skipped))
+    return Sources(cell_text.StoredCells(found))

@@ -8,6 +8,7 @@ from nbguard.diagnoses.core.status import loader_statuses
 from nbguard.model.evidence import Evidence, Loader
 from nbguard.model.process import Process
 from nbguard.model.report import Finding, Report, State
+from nbguard.probes.cell_text import StoredCells
 from nbguard.probes.sources import Sources
 from nbguard.record import layout
 from nbguard.record.reading import Record
@@ -15,11 +16,7 @@ from nbguard.record.reading import Record
 
 def saved_sources(record: Record) -> Sources:
     """Return the sources of the cells that the record has kept."""
-    cells = {cell.file: cell for cell in record.cells}
-    return Sources(
-        lambda file: cells[file].label if file in cells else "",
-        {file: cell.source for file, cell in cells.items()},
-    )
+    return Sources(StoredCells(record.cells))
 
 
 def last_evidence(record: Record) -> Evidence:

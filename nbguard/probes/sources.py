@@ -1,19 +1,20 @@
-"""Fill in a frame's source line, and say whose code it is."""
+"""Fill in a frame's source line and the lines around it, and say whose code it is."""
 
 from __future__ import annotations
 
-import ast
-import contextlib
 import functools
 import linecache
 import os
 import re
 import sysconfig
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from nbguard.model.code import Error, Frame, Frames, Origin
+from nbguard.probes import cell_text
+from nbguard.probes.cell_text import KnownCells, StoredCells
+from nbguard.record.flight import Cell
 
 _INSTALLED = re.compile(r"[/\\](?:site|dist)-packages[/\\](\w*)")
 _RUNTIME = {"torch", "IPython", "ipykernel", "ipykernel_launcher", "nbguard", "tornado", "traitlets", "zmq"}
@@ -25,8 +26,9 @@ _RUNTIME_FOLDERS = tuple(
 _ANOTHER_PYTHON = re.compile(
     r"/lib(64)?/python\d\.\d+t?/|(?i:\\(envs\\[^\\]+|\w*(conda|forge|python)\w*)\\lib\\)"
 )
-_SHELL_ESCAPE = re.compile(r"get_ipython\(\)\.system\((['\"].*)\)")  # what IPython makes of `!command`
 _LONGEST_LINE = 240
+_LINES_BEFORE = 2
+_LINES_AFTER = 1
 
 
 @functools.lru_cache(maxsize=2048)
@@ -48,32 +50,42 @@ def short_name(file: str) -> str:
     return "/".join(parts[-2:]) if parts[-1] in ("__init__.py", "__main__.py") else parts[-1]
 
 
+def _quoting(frame: Frame, lines: Sequence[str]) -> Frame:
+    """Return the frame with its own line of `lines`, and with the lines around that if it is the user's."""
+    source = lines[frame.line - 1].strip() if 0 < frame.line <= len(lines) else ""
+    if not source or frame.origin != "user":
+        return replace(frame, source=(source or frame.source)[:_LONGEST_LINE])
+    nearby = range(max(1, frame.line - _LINES_BEFORE), min(len(lines), frame.line + _LINES_AFTER) + 1)
+    written = [number for number in nearby if lines[number - 1].strip()]
+    context = tuple(line.rstrip()[:_LONGEST_LINE] for line in lines[written[0] - 1 : written[-1]])
+    return replace(frame, source=source[:_LONGEST_LINE], context=context, context_start=written[0])
+
+
 class Sources:
-    def __init__(
-        self, cell_label: Callable[[str], str] = lambda file: "", cells: dict[str, str] | None = None
-    ) -> None:
-        """`cell_label` names a cell by its file. `cells` has the text of another process's cells, by file."""
-        self._cell_label = cell_label
-        self._cells = cells or {}
-        self._files: dict[str, tuple[Origin, str]] = {}
+    """Fills in frames. A cell's frame gets the number that its line has in the notebook."""
+
+    def __init__(self, cells: KnownCells | None = None) -> None:
+        self._cells = cells or StoredCells()
+        self._files: dict[str, Cell | None] = {}
 
     def frame(self, frame: Frame) -> Frame:
-        if frame.file not in self._files:
-            linecache.checkcache(frame.file)
-            label = self._cell_label(frame.file) or short_name(frame.file)
-            self._files[frame.file] = origin_of(frame.file), label
-        origin, label = self._files[frame.file]
-        if frame.file in self._cells:
-            lines = self._cells[frame.file].split("\n")
-            source = "".join(lines[max(0, frame.line - 1) : frame.line]).strip()
-        else:
-            source = linecache.getline(frame.file, frame.line).strip() or frame.source
-        if command := _SHELL_ESCAPE.fullmatch(source):
-            with contextlib.suppress(SyntaxError, ValueError):
-                source = f"!{ast.literal_eval(command[1])}"
+        if frame.context:  # it is filled in already, and its line must not be moved twice
+            return frame
         if frame.function.startswith("<cell line"):  # IPython 7's name for a cell's own code
             frame = replace(frame, function="<module>")
-        return replace(frame, source=source[:_LONGEST_LINE], origin=origin, label=label)
+        if frame.file not in self._files:
+            linecache.checkcache(frame.file)
+            self._files[frame.file] = self._cells.find(frame.file)
+        cell = self._files[frame.file]
+        if cell is None:
+            frame = replace(frame, origin=origin_of(frame.file), label=short_name(frame.file))
+            return _quoting(frame, linecache.getlines(frame.file))
+        frame = replace(frame, origin="user", label=cell.label)
+        lines = cell_text.lines_of(cell.source)
+        numbers = cell_text.compiled_numbers(lines, cell.skipped)
+        if not 0 < frame.line <= len(numbers):
+            return frame
+        return _quoting(replace(frame, line=numbers[frame.line - 1]), lines)
 
     def frames(self, frames: Frames) -> Frames:
         return tuple(self.frame(frame) for frame in frames)

@@ -36,7 +36,8 @@ class Cell:
 
     file: str
     label: str
-    source: str
+    source: str  # as the user wrote it
+    skipped: int = 0  # lines above the file's code. Under %%capture, the body has a file of its own
 
 
 def make_root(root: Path) -> None:
@@ -142,7 +143,7 @@ class FlightRecord:
             if journal.written - start > layout.RING_CAPACITY // 4:
                 break
             self._saved[cell.file] = journal.written
-            journal.note("cell", file=cell.file, label=cell.label, source=cell.source[:_LONGEST_CELL])
+            journal.note("cell", **vars(replace(cell, source=cell.source[:_LONGEST_CELL])))
         os.ftruncate(self.faults, 0)
         for index in (layout.EPOCH, layout.BATCH, layout.TOTAL, layout.INTERRUPTED_AT):
             journal.words[index] = 0

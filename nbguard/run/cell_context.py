@@ -11,6 +11,7 @@ from typing import Any, Protocol, runtime_checkable
 from nbguard.hooks.installer import Installer
 from nbguard.model.report import Report
 from nbguard.model.usage import OutputUnit
+from nbguard.probes.cell_text import KnownCells, StoredCells
 from nbguard.record.flight import Cell
 
 
@@ -47,7 +48,7 @@ class CellContext:
     namespace: dict[str, Any]
     cell: str = ""  # its source
     cell_id: str = ""
-    cell_label: Callable[[str], str] = field(default=lambda file: "")  # the user's name for a cell's file
+    known_cells: KnownCells = field(default_factory=StoredCells)
     # Returns the cells that a stack could point into. Its argument says which files are saved already.
     cells: Callable[[Callable[[str], bool]], Iterable[Cell]] = field(default=lambda saved: ())
     leaving: Callable[[], bool] = field(default=lambda: False)  # whether the kernel is shutting down
