@@ -12,10 +12,11 @@ from collections.abc import Callable
 from types import FrameType
 from typing import ClassVar
 
+from nbguard.agent.facts import describe
 from nbguard.hooks import registry
 from nbguard.hooks.installer import Installer
 from nbguard.log import optional
-from nbguard.probes.sources import origin_of
+from nbguard.probes.sources import Sources
 from nbguard.run.interrupts import must_wait
 
 
@@ -26,6 +27,8 @@ class TrainingStopped(BaseException):
     # An exception that is set from another thread is given as a class, with no arguments.
     _messages: ClassVar[dict[int, Callable[[], str]]] = {}
 
+    sources: ClassVar[Sources] = Sources()  # of the latest guard
+
     def __init__(self, *args: object) -> None:
         if not args and (message := self._messages.pop(threading.get_ident(), None)):
             args = (message(),)
@@ -33,8 +36,10 @@ class TrainingStopped(BaseException):
 
     def _render_traceback_(self) -> list[str]:
         """Return the lines that IPython shows in place of twenty frames of torch and multiprocessing."""
-        frames = [f for f in traceback.extract_tb(self.__traceback__) if origin_of(f.filename) == "user"]
-        lines = [f"  stopped at line {frame.lineno}: {frame.line}" for frame in frames[:1]]
+        sources = self.sources
+        own = [frame for frame in sources.frames(describe(self).frames) if frame.origin == "user"]
+        in_the_cell = [frame for frame in own if frame.function == "<module>" and frame.source]
+        lines = [f"  stopped at line {frame.line}: {frame.source}" for frame in in_the_cell[-1:] or own[:1]]
         return [f"\x1b[31mTrainingStopped\x1b[39m: {self}", *lines]
 
 

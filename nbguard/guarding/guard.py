@@ -59,7 +59,7 @@ class Guard:
         steps = BetweenSteps(faults)
         wiring = Wiring(Slots(resources.new_slot), relay.pipe if relay and relay.captures else None)
         tap = Tap(wiring, faults.notify, record.journal.words if record else None, steps.queue)
-        sources = Sources(context.known_cells)
+        sources = TrainingStopped.sources = Sources(context.known_cells)
         self.scene = scene = Scene(
             options=options,
             context=context,

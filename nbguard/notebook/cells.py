@@ -6,6 +6,7 @@ import itertools
 import linecache
 import re
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 from nbguard.notebook import compat
@@ -13,15 +14,32 @@ from nbguard.probes import cell_text
 from nbguard.record.flight import Cell
 
 _DEFINES = re.compile(r"\b(def|lambda|for|run_cell_magic)\b")
+_TIMED = re.compile(r"run_cell_magic\(|run_line_magic\('(time|timeit|prun)'")
 
 
 class Cells:
     def __init__(self, shell: Any) -> None:
         self._shell = shell
         self._files = compat.CellFiles(shell)
+        self._source = ""  # of the latest cell that has begun
         self._looked_at = 0  # how many of IPython's cells have been looked at
         self._with_code: list[str] = []  # the files of cells whose code may run later
         self._found: dict[tuple[str, int], Cell] = {}  # by file and number, since a cell can run again
+        self._is_timed: dict[str, bool] = {}  # by file
+        self._finished: set[int] = set()  # the numbers of timed cells that have run to their end
+        self._changed: set[int] = set()  # those of them that the record does not yet know as finished
+
+    def note_start(self, source: str) -> None:
+        self._source = source
+
+    def note_success(self, source: str) -> None:
+        if cell_text.TIMED.search(source) and self._history[-1] == source.rstrip("\n"):
+            self._finished.add(len(self._history) - 1)
+            self._changed.add(len(self._history) - 1)
+
+    @property
+    def running(self) -> Cell | None:
+        return self.find(self._files.file_of(self._source, self._shell.execution_count))
 
     def find(self, file: str) -> Cell | None:
         number = self._files.numbers.get(file)
@@ -29,8 +47,16 @@ class Cells:
             return None
         if (file, number) not in self._found:
             cell = self._from_history(file, number)
-            self._found[file, number] = cell or Cell(file, _label(number), cell_text.as_written(_text(file)))
-        return self._found[file, number]
+            self._found[file, number] = cell or _cell(file, number, cell_text.as_written(_text(file)))
+        cell = self._found[file, number]
+        return replace(cell, finished=True) if cell.number in self._finished else cell
+
+    def timed(self) -> Iterator[Cell]:
+        for file in list(self._files.numbers):
+            if file not in self._is_timed and (text := _text(file)):
+                self._is_timed[file] = bool(_TIMED.search(text))
+            if self._is_timed.get(file) and (cell := self.find(file)):
+                yield cell
 
     @property
     def _history(self) -> list[str]:
@@ -42,7 +68,7 @@ class Cells:
             source = self._history[stored] if 0 < stored < len(self._history) else ""
             for skipped, code in {0: source, **cell_text.captured_bodies(source)}.items():
                 if file in self._files.files_of(code, number):
-                    return Cell(file, _label(stored), source, skipped)
+                    return _cell(file, stored, source, skipped)
         return None
 
     def _starting(self, source: str) -> list[Cell]:
@@ -52,10 +78,10 @@ class Cells:
         skipped = next((line for line, body in bodies.items() if body.rstrip() == source.rstrip()), 0)
         file, number = self._files.running(source)
         if skipped:
-            return [Cell(file, _label(len(self._history) - 1), latest, skipped)]
-        cells = [Cell(file, _label(number), source)]
+            return [_cell(file, len(self._history) - 1, latest, skipped)]
+        cells = [_cell(file, number, source)]
         for line, body in cell_text.captured_bodies(source).items():
-            cells.append(Cell(self._files.file_of(body, number), _label(number), source, line))
+            cells.append(_cell(self._files.file_of(body, number), number, source, line))
         return cells
 
     def unsaved(self, source: str, saved: Callable[[str], bool]) -> Iterator[Cell]:
@@ -68,13 +94,16 @@ class Cells:
         new = list(itertools.islice(reversed(files), new_count))
         self._looked_at = len(files)
         self._with_code += [file for file in reversed(new) if _DEFINES.search(_text(file))]
+        changed = self._changed
+        self._changed = set()
         for file in reversed(self._with_code):
-            if file not in current and not saved(file) and (cell := self.find(file)):
+            is_due = file not in current and (not saved(file) or files[file] in changed)
+            if is_due and (cell := self.find(file)):
                 yield cell
 
 
-def _label(number: int) -> str:
-    return f"Cell In[{number}]"
+def _cell(file: str, number: int, source: str, skipped: int = 0) -> Cell:
+    return Cell(file, f"Cell In[{number}]", source, skipped, number)
 
 
 def _text(file: str) -> str:

@@ -192,6 +192,8 @@ class Extension:
             if error is None:
                 # torch's SIGCHLD handler can raise while IPython handles the first error. It is stored here.
                 error = result.error_before_exec
+            if error is None and "session" in vars(self):
+                self.session.cells.note_success(self.cell_source)
             self._end_if_owner(error)
         finally:
             self._running.pop()

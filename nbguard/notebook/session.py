@@ -60,7 +60,7 @@ class Session:
             )
         self._hooks = Installer()
         follow_forks(self._hooks)
-        self._cells = Cells(shell)
+        self.cells = Cells(shell)
         self._guard: Guard | None = None
         self._surface: Card | Console | None = None
         self._iopub = IoPub(shell.kernel) if self.in_kernel else None
@@ -68,12 +68,13 @@ class Session:
         self._plain_cell: str | None = None  # the source of the running cell, if it has no guard
 
     def _context(self, cell: str, plain: bool = False) -> CellContext:
+        self.cells.note_start(cell)
         return CellContext(
             namespace=self.shell.user_ns,
             cell=transform.body_of(cell),
             cell_id=identity.cell_id_of(self.shell),
-            known_cells=self._cells,
-            cells=functools.partial(self._cells.unsaved, cell),
+            known_cells=self.cells,
+            cells=functools.partial(self.cells.unsaved, cell),
             leaving=lambda: bool(self.shell.exit_now),
             in_vs_code=functools.partial(identity.in_vs_code, self.shell),
             plain=plain,
@@ -171,7 +172,7 @@ class Session:
     def note_failure(self, error: Exception) -> None:
         """Keep a plain cell's error for `%nbguard report`. A typo must not replace a report with a cause."""
         if not self._last_names_a_cause():
-            self.failure = Sources(self._cells).error(unwrap(describe(error)))
+            self.failure = Sources(self.cells).error(unwrap(describe(error)))
 
     def show_panel(self, report: Report) -> None:
         with contextlib.suppress(ImportError, OSError):  # the card is enough; only the buttons are lost

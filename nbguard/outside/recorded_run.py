@@ -16,7 +16,7 @@ from nbguard.record.reading import Record
 
 def saved_sources(record: Record) -> Sources:
     """Return the sources of the cells that the record has kept."""
-    return Sources(StoredCells(record.cells))
+    return Sources(StoredCells(record.cells, record.run.file))
 
 
 def last_evidence(record: Record) -> Evidence:

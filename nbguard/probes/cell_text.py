@@ -18,11 +18,18 @@ _NEWLINE = re.compile(r"\r\n|\r|\n")
 _HEADER = re.compile(r"\s*%%(\w+)")
 _ESCAPED = re.compile(r"\s*(\w[\w, .]*=\s*)?(!(?!=)|%[a-zA-Z])")
 _CALL = re.compile(r"(.*?)get_ipython\(\)\.(system|getoutput|run_line_magic|run_cell_magic)(\(.*\))( +#.*)?")
+TIMED = re.compile(r"%(time|timeit|prun)\b")
 _GUARD = "%%guarded_train"
 
 
 class KnownCells(Protocol):
     """The cells that a kernel has run."""
+
+    @property
+    def running(self) -> Cell | None: ...
+
+    def timed(self) -> Iterable[Cell]:
+        """Return those that may use the magic %time, %timeit or %prun."""
 
     def find(self, file: str) -> Cell | None:
         """Return the cell that has this file name in a stack."""
@@ -31,8 +38,13 @@ class KnownCells(Protocol):
 class StoredCells:
     """The cells of another process, or none."""
 
-    def __init__(self, cells: Iterable[Cell] = ()) -> None:
+    def __init__(self, cells: Iterable[Cell] = (), running: str = "") -> None:
+        """`running` is the file of the cell that runs."""
         self._cells = {cell.file: cell for cell in cells}
+        self.running = self._cells.get(running)
+
+    def timed(self) -> Iterable[Cell]:
+        return [cell for cell in self._cells.values() if TIMED.search(cell.source)]
 
     def find(self, file: str) -> Cell | None:
         return self._cells.get(file)

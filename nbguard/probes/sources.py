@@ -12,7 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from nbguard.model.code import Error, Frame, Frames, Origin
-from nbguard.probes import cell_text
+from nbguard.probes import cell_text, timed_code
 from nbguard.probes.cell_text import KnownCells, StoredCells
 from nbguard.record.flight import Cell
 
@@ -68,11 +68,14 @@ class Sources:
         self._cells = cells or StoredCells()
         self._files: dict[str, Cell | None] = {}
 
-    def frame(self, frame: Frame) -> Frame:
-        if frame.context:  # it is filled in already, and its line must not be moved twice
+    def frame(self, frame: Frame, callers: Sequence[Frame] = ()) -> Frame:
+        is_placed = frame.file in timed_code.MAGICS and frame.label not in ("", frame.file)
+        if frame.context or is_placed:  # its line must not be moved twice
             return frame
         if frame.function.startswith("<cell line"):  # IPython 7's name for a cell's own code
             frame = replace(frame, function="<module>")
+        if frame.file in timed_code.MAGICS and (timed := self._timed(frame, callers)):
+            return timed
         if frame.file not in self._files:
             linecache.checkcache(frame.file)
             self._files[frame.file] = self._cells.find(frame.file)
@@ -87,8 +90,28 @@ class Sources:
             return frame
         return _quoting(replace(frame, line=numbers[frame.line - 1]), lines)
 
+    def _timed(self, frame: Frame, callers: Sequence[Frame]) -> Frame | None:
+        """Place a frame of code under a magic such as %%time. If several cells fit, say what they share."""
+        placed = []
+        for block in timed_code.blocks_for(frame, callers, self._cells):
+            own = replace(frame, origin="user", label=block.cell.label, line=block.number(frame.line))
+            if frame.file == "<magic-timeit>" and frame.function == "inner":  # IPython's name for the body
+                own = replace(own, function="<module>")
+            placed.append(_quoting(own, cell_text.lines_of(block.cell.source)))
+        if len({each.line for each in placed}) != 1:
+            return None
+        first = placed[0]
+        if len({each.source for each in placed}) > 1:
+            first = replace(first, source="")
+        if len({each.context for each in placed}) > 1:
+            first = replace(first, context=(), context_start=0)
+        return replace(first, label=" or ".join(sorted({each.label for each in placed})))
+
     def frames(self, frames: Frames) -> Frames:
-        return tuple(self.frame(frame) for frame in frames)
+        filled: list[Frame] = []
+        for frame in frames:
+            filled.append(self.frame(frame, filled))
+        return tuple(filled)
 
     def error(self, error: Error) -> Error:
         frames = self.frames(error.frames)

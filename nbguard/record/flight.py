@@ -38,6 +38,8 @@ class Cell:
     label: str
     source: str  # as the user wrote it
     skipped: int = 0  # lines above the file's code. Under %%capture, the body has a file of its own
+    number: int = 0  # its execution count
+    finished: bool = False  # it is known to have run to its end
 
 
 def make_root(root: Path) -> None:
