@@ -53,7 +53,8 @@ INPUT_TRANSFORMER = ListItem(
 AST_TRANSFORMER = ListItem(
     "IPython's AST transformers",
     When.LOADED,
-    "rewrites the loops of a cell that keeps checkpoints, so that they report their turns",
+    "rewrites the loops of a cell that keeps checkpoints, so that they report their turns. "
+    "It also notes a `%%time` that will not pass an error on",
 )
 CELL_EVENTS = ShellEvent("IPython's events", When.LOADED, "notes when a cell begins and ends")
 IOPUB_SEND = Attribute(

@@ -122,7 +122,8 @@ class Card:
         floods = any(finding.code == "output-flood" for finding in report.findings)
         if floods and report.state != "running":  # a cell that keeps clearing its output has wiped the note
             return not self._is_captured()
-        if outputs.clears_next or self._is_captured():
+        ended_early = report.state not in ("running", "finished")
+        if outputs.clears_next or (self._is_captured() and not ended_early):
             return False
         if report.state != "running":
             return not outputs.was_cleared

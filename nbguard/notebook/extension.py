@@ -18,6 +18,7 @@ from nbguard.hooks.installer import Installer
 from nbguard.notebook import compat, flags, identity, transform
 from nbguard.notebook.config import NbGuard, in_kernel
 from nbguard.notebook.loop_rewriter import LoopRewriter
+from nbguard.notebook.swallowed import CompileWatcher, RunningCell
 from nbguard.record.place import may_hold_news
 from nbguard.run import current as process
 from nbguard.run import interrupts
@@ -63,7 +64,7 @@ class Extension:
         self._told = False  # whether the last kernel's death has been looked for
         self._hooks = Installer()
         self._stderr = compat.stderr_of(shell)  # now, before a later cell can redirect it
-        self._cells: dict[int, list[Any]] = {}  # each thread's running cells, outermost first
+        self._cells: dict[int, list[RunningCell]] = {}  # each thread's running cells, outermost first
         self._requests: dict[int, str] = {}  # the id of each thread's latest execute request
         self._owner: _CellPlace | None = None  # the cell that started the running guard
         self._transformer = transform.make_transformer(shell.input_transformer_manager.transform_cell)
@@ -94,6 +95,7 @@ class Extension:
         cleanup = shell.input_transformer_manager, "cleanup_transforms"
         install(registry.INPUT_TRANSFORMER, *cleanup, self._transformer, first=True)
         install(registry.AST_TRANSFORMER, shell, "ast_transformers", self._rewriter)
+        install(registry.AST_TRANSFORMER, shell, "ast_transformers", CompileWatcher(lambda: self._running))
         for event, callback in self._events.items():
             install(registry.CELL_EVENTS, shell, event, callback)
         for kind, name, function in self._magics:
@@ -113,12 +115,12 @@ class Extension:
             self.config.set_trait(name, getattr(former.config, name))
 
     @property
-    def _running(self) -> list[Any]:
+    def _running(self) -> list[RunningCell]:
         return self._cells.setdefault(threading.get_ident(), [])
 
     @property
     def cell_source(self) -> str:
-        return str(self._running[-1].raw_cell) if self._running else ""
+        return self._running[-1].source if self._running else ""
 
     def _begin(self, given: dict[str, Any], always: bool) -> None:
         """Start a guard for the running cell, or give these options to the one that guards it already."""
@@ -136,10 +138,14 @@ class Extension:
         guard.begin()
 
     def _here(self) -> _CellPlace:
-        return _CellPlace(threading.get_ident(), len(self._running))
+        """Return the place of the running cell. The body of a %%capture counts as its whole cell."""
+        depth = len(self._running)
+        while depth and self._running[depth - 1].is_a_body:
+            depth -= 1
+        return _CellPlace(threading.get_ident(), depth)
 
     def _end_if_owner(self, error: BaseException | None) -> None:
-        if self._owner == self._here():
+        if self._owner == _CellPlace(threading.get_ident(), len(self._running)):
             self.session.end(error)
             self._owner = None
 
@@ -161,7 +167,8 @@ class Extension:
     @uninterrupted
     def _before_cell(self, info: Any) -> None:
         self._end_abandoned_cells()
-        self._running.append(info)
+        outer = self._running[-1] if self._running else None
+        self._running.append(RunningCell.begin(str(info.raw_cell), outer))
         process.note_earlier_error()
         self.tell_of_last_kernel()
         if (self.config.auto or identity.is_a_rerun(self.shell)) and process.guard is None:
@@ -187,11 +194,16 @@ class Extension:
             self._stop_recording()
             # An interrupted `await` cell has no result.
             error = KeyboardInterrupt() if result is None else result.error_in_exec
+            cell = self._running[-1]
+            if error is None:
+                error = cell.swallowed_error()
             if isinstance(error, Exception) and self._owner is None and not isinstance(error, UsageError):
                 self.session.note_failure(error)
             if error is None:
                 # torch's SIGCHLD handler can raise while IPython handles the first error. It is stored here.
                 error = result.error_before_exec
+            if cell.is_a_body:
+                self._running[-2].error_of_body = error
             if error is None and "session" in vars(self):
                 self.session.cells.note_success(self.cell_source)
             self._end_if_owner(error)
