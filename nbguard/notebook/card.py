@@ -13,25 +13,24 @@ import os
 import re
 import sys
 import time
-import uuid
 from collections.abc import Callable
 from typing import Any
 
-from nbguard.agent.objects import is_a
 from nbguard.companion.kernel_stderr import KernelStderr
 from nbguard.hooks.installer import Installer
 from nbguard.log import optional
 from nbguard.model.report import Report
-from nbguard.notebook import compat
+from nbguard.notebook import bars, compat
 from nbguard.notebook.iopub import Content, IoPub
 from nbguard.notebook.outputs import Outputs
+from nbguard.notebook.reminder import Reminder
 from nbguard.run.cell_context import Traffic
 from nbguard.views.bundle import bundle
 from nbguard.views.text import printable
 
 _HEALTHY_EVERY_S = 0.9
 _ALARMED_EVERY_S = 5.0  # each update undoes a selection, and can swallow a click on Stop
-_STILL_BAR_S = 9.0  # a progress bar that has not moved for this long is no longer a sign of life
+_STILL_LINE_S = 9.0  # an open line that has not grown for this long is no longer a sign of life
 _CAPTURED = re.compile(r"\s*(%%.*\n\s*)*%%capture\b")
 
 
@@ -53,28 +52,30 @@ class Card:
         self._parent = shell.parent_header
         self._request = shell.parent_header.get("header", {}).get("msg_id")
         self._outputs = Outputs(iopub, self._parent)
+        self._reminder = Reminder(self._outputs)
         self._began = time.time()
         self._sent_at = 0.0
         self._latest = Report()
         self._gist: object = None  # the gist of the last report that was sent to `_put`
         self._seen: object = None  # the gist of the last report that reached the screen
-        self._log = None if compat.takes_input(shell) else stderr.terminal  # a descriptor, with no user
+        self._has_a_user = compat.takes_input(shell)
+        self._log = None if self._has_a_user else stderr.terminal  # a descriptor, with no user
         self._logged: set[tuple[str, str]] = set()
-
-    @functools.cached_property
-    def _id(self) -> str:
-        return uuid.uuid4().hex
 
     def open(self, report: Report) -> None:
         self._latest = report
         self._iopub.later(lambda: self._iopub.listen(self._request, self._on_output, self.traffic))
 
-    def close(self, report: Report) -> None:
+    def close(self, report: Report, panel_follows: bool) -> None:
+        if report.alarms:  # the reminder goes below the cell's last words
+            _flush_streams()
+
         def leave() -> None:
             self._iopub.stop_listening(self._request)
             # A card that went ahead of a progress bar may have had no update since.
             if self._outputs.has_card and self._seen != report.gist:
                 self._outputs.update_card(self._content(report))
+            self._reminder.end(report, panel_follows)
 
         self._iopub.later(leave)
 
@@ -94,26 +95,30 @@ class Card:
         self._gist = gist
         self._sent_at = time.monotonic()
         if report.state != "running" and not self._outputs.has_card:  # a bar's last newline is still buffered
-            with optional("Flushing the streams"):
-                sys.stdout.flush()
-                sys.stderr.flush()
+            _flush_streams()
         self._iopub.later(functools.partial(self._put, report, self._content(report)))
 
     def _content(self, report: Report) -> Content:
-        return {"data": bundle(report), "metadata": {}, "transient": {"display_id": self._id}}
+        return {"data": bundle(report), "metadata": {}}
 
     def _put(self, report: Report, content: Content) -> None:
         """Update the card, or add it if there is room. This runs in the sending thread."""
         outputs = self._outputs
         last = report.state != "running"
-        wiped_by_the_panel = last and report.alarms and outputs.clears_next
-        if outputs.has_card and not wiped_by_the_panel:
+        is_news = report.gist != self._seen
+        # After clear_output(wait=True), the panel or a reminder would wipe the card, so it is added again.
+        needs_a_reminder = is_news and outputs.hides_card and outputs.can_show_again
+        would_be_wiped = report.alarms and outputs.clears_next and (last or needs_a_reminder)
+        if outputs.has_card and not would_be_wiped:
             outputs.update_card(content)
-        elif report.gist != self._seen and self._may_appear(report):
+        elif is_news and self._may_appear(report):
             outputs.add_card(content, last)
+            self._reminder.note_new_card()
         else:
             return
         self._seen = report.gist
+        if not last:
+            self._reminder.follow(report)
 
     def _may_appear(self, report: Report) -> bool:
         outputs = self._outputs
@@ -127,25 +132,34 @@ class Card:
             return False
         if report.state != "running":
             return not outputs.was_cleared
+        if outputs.has_space:
+            return True
+        if outputs.in_a_bar:
+            return False
         if report.where:
-            return outputs.open_line_age >= _STILL_BAR_S
+            return outputs.open_line_age >= _STILL_LINE_S
         return not outputs.was_cleared and outputs.open_line_age == math.inf
 
     def _is_captured(self) -> bool:
-        in_a_block = is_a(self._shell.display_pub, "IPython", "CapturingDisplayPublisher")
-        return in_a_block or bool(_CAPTURED.match(self._cell))
+        return compat.captures_displays(self._shell) or bool(_CAPTURED.match(self._cell))
 
     def _on_output(self, kind: str, content: bytes) -> None:
-        """Note an output of the cell.
-
-        Once a progress bar has begun there is no room for the card, so the card goes ahead of a bar that
-        counts batches.
-        """
-        if self._seen is None and kind == "stream" and b"\\r" in content:
-            report = self._latest
-            if self._may_appear(report) and (self.trains() or _bar_counts_batches(self._began)):
-                self._put(report, self._content(report))
+        """Note an output of the cell, which is about to be sent."""
+        if self._seen is None and self._outputs.draws_a_bar(kind, content):
+            self._go_ahead_of_a_bar()
+        elif self._reminder.waits and self._outputs.open_line_age == math.inf:
+            self._reminder.follow(self._latest)
         self._outputs.note(kind, content)
+
+    def _go_ahead_of_a_bar(self) -> None:
+        """Show the card if the cell trains, or else keep a space for it. Below a bar there is no room."""
+        report = self._latest
+        if not self._may_appear(report):
+            return
+        if self.trains() or bars.one_counts_batches(self._began):
+            self._put(report, self._content(report))
+        elif self._has_a_user:
+            self._outputs.keep_space()
 
     def _tell_the_log(self, report: Report) -> None:
         """Print each new alarm as one line, if there is no user to see the card.
@@ -167,13 +181,7 @@ class Card:
         self._iopub.publish("stream", {"name": "stderr", "text": text}, self._parent)
 
 
-def _bar_counts_batches(since: float) -> bool:
-    """Return whether a new tqdm bar wraps a DataLoader.
-
-    It draws itself before it asks the loader for a batch.
-    """
-    with contextlib.suppress(AttributeError, KeyError, RuntimeError):
-        bars = [vars(bar) for bar in sys.modules["tqdm"].tqdm._instances]
-        fresh = [bar for bar in bars if bar.get("start_t", since) >= since]
-        return any(is_a(bar.get("iterable"), "torch", "DataLoader") for bar in fresh)
-    return False
+def _flush_streams() -> None:
+    with optional("Flushing the streams"):
+        sys.stdout.flush()
+        sys.stderr.flush()

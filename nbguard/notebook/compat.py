@@ -75,6 +75,11 @@ def takes_input(shell: Any) -> bool:
     return bool(getattr(shell.kernel, "_allow_stdin", True))
 
 
+def captures_displays(shell: Any) -> bool:
+    """Return whether %%capture or `capture_output` takes what is displayed now."""
+    return type(shell.display_pub).__name__ == "CapturingDisplayPublisher"
+
+
 def event_loop(kernel: Any) -> Any:
     return kernel.io_loop.asyncio_loop
 

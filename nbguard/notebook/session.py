@@ -157,13 +157,14 @@ class Session:
         if guard is None or surface is None:
             return
         report = guard.finish(error)
+        # nbclient and papermill take no input, and nothing will be there to answer a button.
+        has_panel = bool(report.alarms) and self.in_kernel and compat.takes_input(self.shell)
         if isinstance(surface, Card):
-            surface.close(report)
+            surface.close(report, has_panel and not compat.captures_displays(self.shell))
         if surface.shown or (report.error and not self._last_names_a_cause()):
             self.last = report
             self.failure = None
-        # nbclient and papermill take no input, and nothing will be there to answer a button.
-        if report.alarms and self.in_kernel and compat.takes_input(self.shell):
+        if has_panel:
             self.show_panel(report)
 
     def _last_names_a_cause(self) -> bool:
