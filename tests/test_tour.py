@@ -39,6 +39,9 @@ def test_the_tour(tmp_path):
     assert "with --resume" in str(again.cells[0].outputs)
     assert "Resumed from the checkpoint" in str(again.cells[-1].outputs)
 
+    resumed = "".join(output.get("text", "") for output in again.cells[-1].outputs)
+    assert re.findall(r"epoch (\d)", resumed)[-3:] == ["3", "4", "5"]
+
     cards = 0
     for cell in (cell for cell in notebook.cells if cell.cell_type == "code"):
         reports = [output.data[MIME] for output in cell.outputs if MIME in output.get("data", {})]
