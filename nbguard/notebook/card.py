@@ -21,6 +21,7 @@ from nbguard.hooks.installer import Installer
 from nbguard.log import optional
 from nbguard.model.report import Report
 from nbguard.notebook import bars, compat
+from nbguard.notebook.cadence import Cadence
 from nbguard.notebook.iopub import Content, IoPub
 from nbguard.notebook.outputs import Outputs
 from nbguard.notebook.reminder import Reminder
@@ -28,8 +29,6 @@ from nbguard.run.cell_context import Traffic
 from nbguard.views.bundle import bundle
 from nbguard.views.text import printable
 
-_HEALTHY_EVERY_S = 0.9
-_ALARMED_EVERY_S = 5.0  # each update undoes a selection, and can swallow a click on Stop
 _STILL_LINE_S = 9.0  # an open line that has not grown for this long is no longer a sign of life
 _CAPTURED = re.compile(r"\s*(%%.*\n\s*)*%%capture\b")
 
@@ -54,9 +53,8 @@ class Card:
         self._outputs = Outputs(iopub, self._parent)
         self._reminder = Reminder(self._outputs)
         self._began = time.time()
-        self._sent_at = 0.0
+        self._cadence = Cadence()
         self._latest = Report()
-        self._gist: object = None  # the gist of the last report that was sent to `_put`
         self._seen: object = None  # the gist of the last report that reached the screen
         self._has_a_user = compat.takes_input(shell)
         self._log = None if self._has_a_user else stderr.terminal  # a descriptor, with no user
@@ -87,13 +85,9 @@ class Card:
         if not (self.shown or self.always or report.trains or report.findings or report.where):
             return
         self._tell_the_log(report)
-        gist = report.gist
-        every = _ALARMED_EVERY_S if report.alarms else _HEALTHY_EVERY_S
-        if gist == self._gist and time.monotonic() - self._sent_at < every:
+        if not self._cadence.takes(report, time.monotonic()):
             return
         self.shown = True
-        self._gist = gist
-        self._sent_at = time.monotonic()
         if report.state != "running" and not self._outputs.has_card:  # a bar's last newline is still buffered
             _flush_streams()
         self._iopub.later(functools.partial(self._put, report, self._content(report)))
