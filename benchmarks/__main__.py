@@ -16,6 +16,7 @@ NAMES = (
     "peers",
     "latency",
     "status",
+    "night",
     "explain",
     "repair",
 )
