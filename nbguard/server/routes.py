@@ -19,6 +19,7 @@ from nbguard.model import codec
 from nbguard.model.report import SCHEMA, Report
 from nbguard.outside import servers
 from nbguard.probes import pyspy
+from nbguard.server import offline_buffers
 from nbguard.server.kernel_processes import KernelProcesses, Managed
 from nbguard.server.kernel_service import KernelService
 
@@ -165,4 +166,5 @@ def load(server: Any) -> None:
         processes.scan()
 
     ioloop.PeriodicCallback(scan, _SCAN_EVERY_MS).start()
+    offline_buffers.keep_thin(server.kernel_manager)
     servers.announce()
