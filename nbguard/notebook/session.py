@@ -25,6 +25,7 @@ from nbguard.model.code import Error
 from nbguard.model.report import Report
 from nbguard.notebook import compat, identity, transform
 from nbguard.notebook.card import Card
+from nbguard.notebook.cells import Cells
 from nbguard.notebook.config import NbGuard, in_kernel
 from nbguard.notebook.iopub import IoPub
 from nbguard.probes.sources import Sources
@@ -59,7 +60,7 @@ class Session:
             )
         self._hooks = Installer()
         follow_forks(self._hooks)
-        self._cells = identity.Cells(shell)
+        self.cells = Cells(shell)
         self._guard: Guard | None = None
         self._surface: Card | Console | None = None
         self._iopub = IoPub(shell.kernel) if self.in_kernel else None
@@ -67,12 +68,13 @@ class Session:
         self._plain_cell: str | None = None  # the source of the running cell, if it has no guard
 
     def _context(self, cell: str, plain: bool = False) -> CellContext:
+        self.cells.note_start(cell)
         return CellContext(
             namespace=self.shell.user_ns,
             cell=transform.body_of(cell),
             cell_id=identity.cell_id_of(self.shell),
-            cell_label=self._cells.label,
-            cells=functools.partial(self._cells.unsaved, cell),
+            known_cells=self.cells,
+            cells=functools.partial(self.cells.unsaved, cell),
             leaving=lambda: bool(self.shell.exit_now),
             in_vs_code=functools.partial(identity.in_vs_code, self.shell),
             plain=plain,
@@ -155,13 +157,14 @@ class Session:
         if guard is None or surface is None:
             return
         report = guard.finish(error)
+        # nbclient and papermill take no input, and nothing will be there to answer a button.
+        has_panel = bool(report.alarms) and self.in_kernel and compat.takes_input(self.shell)
         if isinstance(surface, Card):
-            surface.close(report)
+            surface.close(report, has_panel and not compat.captures_displays(self.shell))
         if surface.shown or (report.error and not self._last_names_a_cause()):
             self.last = report
             self.failure = None
-        # nbclient and papermill take no input, and nothing will be there to answer a button.
-        if report.alarms and self.in_kernel and compat.takes_input(self.shell):
+        if has_panel:
             self.show_panel(report)
 
     def _last_names_a_cause(self) -> bool:
@@ -170,7 +173,7 @@ class Session:
     def note_failure(self, error: Exception) -> None:
         """Keep a plain cell's error for `%nbguard report`. A typo must not replace a report with a cause."""
         if not self._last_names_a_cause():
-            self.failure = Sources(self._cells.label).error(unwrap(describe(error)))
+            self.failure = Sources(self.cells).error(unwrap(describe(error)))
 
     def show_panel(self, report: Report) -> None:
         with contextlib.suppress(ImportError, OSError):  # the card is enough; only the buttons are lost
