@@ -82,7 +82,9 @@ def report(options: argparse.Namespace) -> Answer:
     if kernels and kernels[0].problem:
         raise Refusal(kernels[0].problem)
     if which:
-        raise Refusal(f"There is no report for {which}. To list the kernels that have one, run: nbguard status")
+        raise Refusal(
+            f"There is no report for {which}. To list the kernels that have one, run: nbguard status"
+        )
     return Report(state="finished").to_json(), "There is no report: no kernel has run a guarded cell."
 
 

@@ -66,9 +66,10 @@ def backticks_in(source: str) -> Iterator[tuple[int, str]]:
     tree = ast.parse(source)
     markdown = _markdown(tree)
     for node in ast.walk(tree):
-        if isinstance(node, (ast.Constant, ast.JoinedStr)) and node not in markdown:
-            if _MARKED_CODE.search(ast.unparse(node)):
-                yield node.lineno, "leave the backticks out of a message"
+        if node in markdown or not isinstance(node, (ast.Constant, ast.JoinedStr)):
+            continue
+        if _MARKED_CODE.search(ast.unparse(node)):
+            yield node.lineno, "leave the backticks out of a message"
 
 
 def complaints_in(source: str) -> Iterator[tuple[int, str]]:

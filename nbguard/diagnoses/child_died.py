@@ -18,7 +18,9 @@ def _raised(failure: Failure, child: DeadChild, error: Error) -> Finding | None:
     if child.site:
         lines.append(f"It was started at {child.site.quoted}")
     title = f"{child.command} failed with {error.kind}"
-    return failure.finding("child-died", title, deaths.CELL_GOES_ON, lines, [deaths.READ_THE_TRACEBACK], at=error.frames)
+    return failure.finding(
+        "child-died", title, deaths.CELL_GOES_ON, lines, [deaths.READ_THE_TRACEBACK], at=error.frames
+    )
 
 
 def _explain(failure: Failure, evidence: Evidence) -> Finding | None:

@@ -40,7 +40,10 @@ def _dead_already(failure: Failure, earlier: str) -> Finding:
         "Nothing may be wrong with this cell. After some CUDA errors, "
         "every later GPU call repeats the error.",
         [f"The earlier error: {earlier}"],
-        [cuda_context.RESTART, Fix("Then run the cell that failed first under the guard", "%%guarded_train", follows=True)],
+        [
+            cuda_context.RESTART,
+            Fix("Then run the cell that failed first under the guard", "%%guarded_train", follows=True),
+        ],
     )
     return replace(finding, restart=True)
 
@@ -85,7 +88,9 @@ def _device_assert(failure: Failure, error: Error, gpu: GpuState, culprit: Culpr
     lines += _error_lines(error, gpu)
     title = "A check inside a GPU kernel failed"
     why = f"The usual causes are an index or a label out of range, or NaN. {_LATE}"
-    return failure.finding("device-assert", title, why, lines, _ways_to_locate(gpu), at=_true_frames(error, gpu))
+    return failure.finding(
+        "device-assert", title, why, lines, _ways_to_locate(gpu), at=_true_frames(error, gpu)
+    )
 
 
 def _fault(failure: Failure, error: Error, evidence: Evidence) -> Finding:

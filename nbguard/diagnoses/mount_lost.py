@@ -99,7 +99,9 @@ def _explain(failure: Failure, evidence: Evidence) -> Finding | None:
     lines += [wording.headline(error), *wording.whereabouts(error.frames)[:1]]
     fixes = [_mount_again(mount, is_disconnected)]
     if any(frame.within("/torch/utils/data/_utils/fetch.py") for frame in error.frames):
-        fixes.append(Fix("For next time, copy the data to a local disk, so that training no longer needs the mount"))
+        fixes.append(
+            Fix("For next time, copy the data to a local disk, so that training no longer needs the mount")
+        )
     return failure.finding("mount-lost", title, why, lines, fixes, at=error.frames)
 
 

@@ -37,7 +37,15 @@ def _watch(evidence: Evidence) -> Iterator[Finding]:
     if wait.received:
         lines.append(f"{size(wait.received)} had come over this connection")
     why = "A connection whose other end has gone quiet raises no error, and can stay open for hours."
-    finding = Finding("network-stalled", "warning", title, tuple(lines), tuple(fixes), why, excerpt=wording.excerpt(wait.frames))
+    finding = Finding(
+        "network-stalled",
+        "warning",
+        title,
+        tuple(lines),
+        tuple(fixes),
+        why,
+        excerpt=wording.excerpt(wait.frames),
+    )
     # A wait that has a timeout of its own gets no warning. --timeout still ends it, since libraries set
     # their own timeouts and then try again.
     warn_after = math.inf if wait.has_limit else waits.BUSY_S

@@ -106,7 +106,9 @@ def _finding(lock: LockWait, holder: _StuckHolder | None, runner: str) -> Findin
         fixes = [_delete(lock)]
     file = f"{lock.path}, made {duration(lock.age)} ago" if lock.by_existence else lock.path
     lines = (f"The file is {file}", f"It is held by {who}", *wording.whereabouts(lock.frames))
-    return Finding("stale-lock", "warning", title, lines, tuple(fixes), why, excerpt=wording.excerpt(lock.frames))
+    return Finding(
+        "stale-lock", "warning", title, lines, tuple(fixes), why, excerpt=wording.excerpt(lock.frames)
+    )
 
 
 def _watch(evidence: Evidence) -> Iterator[Finding]:

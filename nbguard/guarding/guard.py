@@ -91,7 +91,9 @@ class Guard:
     def shared_with_this_thread(self, given: dict[str, Any]) -> Iterator[None]:
         """Let a `nbguard.guard()` block in another thread use this guard, with its own `workers`."""
         if given.keys() - {"workers"}:
-            self.scene.faults.notify("A guard in another thread can set only its workers while this one runs.")
+            self.scene.faults.notify(
+                "A guard in another thread can set only its workers while this one runs."
+            )
         by_thread = self.scene.tap.override.workers_by_thread
         thread = threading.get_ident()
         with contextlib.ExitStack() as undo:

@@ -37,4 +37,4 @@ def picture(progress: Progress | None) -> Picture | None:
         f'stroke="{_COLOUR}" stroke-width="1.5" stroke-linejoin="round" points="{" ".join(points)}"/></svg>'
     )
     address = f"data:image/svg+xml;base64,{base64.b64encode(svg.encode()).decode()}"
-    return Picture(address, f"loss {losses[0]:.3g} to {losses[-1]:.3g}")
+    return Picture(address, f"mean loss {losses[0]:.3g} to {losses[-1]:.3g}")

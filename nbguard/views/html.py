@@ -24,7 +24,7 @@ def _template(name: str) -> jinja2.Template:
         undefined=jinja2.StrictUndefined,
         finalize=lambda value: printable(value) if type(value) is str else value,
     )
-    environment.globals.update(layout=layout, tokens=highlight.tokens, curve=curve)
+    environment.globals.update(status=status, layout=layout, tokens=highlight.tokens, curve=curve)
     return environment.get_template(name)
 
 

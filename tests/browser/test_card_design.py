@@ -36,6 +36,7 @@ WORST_CONTRAST = """card => {
 
 def test_cards_are_legible_and_fit_the_screen(open_tab):
     tab = open_tab("", first="pass")
+    tab.page.route("**/nbguard/card*", lambda route: route.abort())  # the server knows none of these runs
     card = tab.output(1).locator(".nbguard")
     everything = reports.healthy() | reports.of_findings()
 

@@ -77,7 +77,7 @@ def test_a_crash_is_told_by_the_next_kernel(hosted, start_kernel):
 
     told = kernel.restart(now=True).text
     assert "At Cell In[2], line 3, in show: ctypes.string_at(0)" in told
-    assert "called from Cell In[4], line 1: show()" in told
+    assert "Called from Cell In[4], line 1: show()" in told
 
 
 @pytest.fixture

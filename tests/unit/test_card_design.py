@@ -71,7 +71,9 @@ def test_a_restart_that_is_needed_is_not_among_the_alternatives():
     assert shown.index("And: Restart the kernel") < shown.index("What else you can do")
 
 
-@given(st.text(st.characters(exclude_categories=["Cc", "Cs"])) | st.sampled_from(['"<b>', "# </div>", "{{1}}"]))
+@given(
+    st.text(st.characters(exclude_categories=["Cc", "Cs"])) | st.sampled_from(['"<b>', "# </div>", "{{1}}"])
+)
 def test_the_users_line_stays_text_when_it_is_highlighted(line):
     line = f"x = {line};"
     excerpt = Excerpt("Cell In[1], line 1", 1, 1, (line,))
@@ -145,7 +147,7 @@ def test_a_healthy_card_stays_under_8_kb_in_the_saved_notebook(state, workers):
     crew = tuple(WorkerStatus(n, 10**6 + n, health, 87.5, 2**30, 10**6, 10**7) for n in range(workers))
     loaders = tuple(replace(report.loaders[0], key=key, workers=crew) for key in range(2))
     progress = replace(report.progress, steps=10**8, curve=tuple(1.234e-05 * n for n in range(32)))
-    report = replace(report, state=state, elapsed=10**6, loaders=loaders, progress=progress)
+    report = replace(report, state=state, elapsed=10**6, loaders=loaders, progress=progress, gpus=report.gpus * 8)
     output = nbformat.v4.new_output("display_data", bundle(report))
     saved = nbformat.writes(nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(outputs=[output])]))
 

@@ -10,18 +10,18 @@ from tests.lab import Tab
 from tools.gallery import reports
 from tools.gallery.lab import THEMES, server_and_page
 
-_SHOW = """([data, trusted]) => {
-    const model = jupyterapp.shell.currentWidget.content.widgets[1].model;
-    model.outputs.clear();
-    model.trusted = trusted;
-    model.outputs.add({output_type: 'display_data', data, metadata: {}});
-}"""
+_MODEL = "jupyterapp.shell.currentWidget.content.widgets[1].model"
+_ADD = "data => %s.outputs.add({output_type: 'display_data', data, metadata: {}})"
 
 
 def show(tab: Tab, report: Report, trusted: bool = True) -> None:
     """Make the report's card the only output of the tab's second cell."""
-    tab.page.evaluate(_SHOW, [bundle(report), trusted])
-    tab.output(1).locator(".nbguard").wait_for()
+    card = tab.output(1).locator(".nbguard")
+    tab.page.evaluate(f"{_MODEL}.outputs.clear()")
+    card.wait_for(state="detached")
+    tab.page.evaluate(f"trusted => {_MODEL}.trusted = trusted", trusted)
+    tab.page.evaluate(_ADD % _MODEL, bundle(report))
+    card.wait_for()
 
 
 def pictures(folder: Path) -> list[tuple[str, Path, Path]]:
@@ -29,6 +29,7 @@ def pictures(folder: Path) -> list[tuple[str, Path, Path]]:
     cards = reports.healthy() | reports.of_findings()
     paths: dict[str, list[Path]] = {}
     with server_and_page() as (server, page):
+        page.route("**/nbguard/card*", lambda route: route.abort())  # the server knows none of these runs
         tab = Tab(server, page, "", first="pass")
 
         def photograph(name: str, theme: str) -> None:

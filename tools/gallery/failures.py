@@ -83,7 +83,11 @@ def _of_workers() -> Iterator[Scene]:
     yield "batch-lost", "stopped", with_loader(replace(LOADER, lost=(lost,), wait=Wait(0.3)))
 
     crash = Death(-11, "SIGSEGV", in_the_dataset("decoder"))
-    yield "worker-crashed", "failed", with_loader(with_worker(replace(WORKERS[1], death=crash, samples=(613,))))
+    yield (
+        "worker-crashed",
+        "failed",
+        with_loader(with_worker(replace(WORKERS[1], death=crash, samples=(613,)))),
+    )
     killed = replace(WORKERS[1], death=Death(-9, "SIGKILL"), samples=(613,))
     yield "worker-killed", "failed", with_loader(with_worker(killed))
 
@@ -109,7 +113,9 @@ def _of_starting() -> Iterator[Scene]:
     yield "cell-definition", "stopped", _failed_to_start(missing, photos)
 
     too_soon = "An attempt has been made to start a new process before the current process has finished its "
-    bootstrapping = Error("RuntimeError", too_soon + "bootstrapping phase.", line_with("in loader", "train.py"))
+    bootstrapping = Error(
+        "RuntimeError", too_soon + "bootstrapping phase.", line_with("in loader", "train.py")
+    )
     yield "missing-main-guard", "failed", replace(_failed_to_start(bootstrapping), cell="")
 
     pickler = Frame("/multiprocessing/reduction.py", 60, "dump")
@@ -215,7 +221,11 @@ def _of_the_kernel() -> Iterator[Scene]:
     decoding = line_with("in loader") + in_the_dataset("decoder")
     yield "kernel-crashed", "died", replace(run, ending=Ending(Death(-11, "SIGSEGV", decoding)))
     seen = LastSeen(line_with("backward"), 2 * GIB, 0.3)
-    yield "kernel-killed", "died", replace(run, ending=Ending(Death(-9, "SIGKILL"), oom_kills=0, last_seen=seen))
+    yield (
+        "kernel-killed",
+        "died",
+        replace(run, ending=Ending(Death(-9, "SIGKILL"), oom_kills=0, last_seen=seen)),
+    )
     yield "kernel-frozen", "frozen", replace(run, kernel=blocked_at(decoding), freeze=Freeze(14))
     twice = "OMP: Error #15: Initializing libiomp5md.dll, but found libiomp5md.dll already initialized."
     yield "duplicate-openmp", "died", replace(OTHER_CELL, ending=Ending(Death(3), (twice,)))
@@ -267,7 +277,9 @@ def _of_slow_runs() -> Iterator[Scene]:
     build = Build("pip", "torch-scatter", 240, "index", compiler="nvcc", file="scatter_cuda.cu")
     yield "source-build", "running", replace(OTHER_CELL, elapsed=250, build=build)
 
-    load = CpuLoad(2, 2, 0.9, native_threads=64, throttled=0.97, seconds=30, pools=(ThreadPool("openmp", 64),))
+    load = CpuLoad(
+        2, 2, 0.9, native_threads=64, throttled=0.97, seconds=30, pools=(ThreadPool("openmp", 64),)
+    )
     yield "cpu-oversubscribed", "running", replace(RUN, usage=Usage(cpu_load=load))
     yield "output-flood", "running", replace(RUN, usage=Usage(Flood("lines", 900, 12, line_with("print"))))
 

@@ -8,7 +8,9 @@ from nbguard.model.code import Frame, Frames, Thread
 from nbguard.model.evidence import Evidence, Loader, Training, Worker
 from nbguard.model.process import Process
 from nbguard.model.progress import Count, Progress
+from nbguard.probes.cell_text import StoredCells
 from nbguard.probes.sources import Sources
+from nbguard.record.flight import Cell
 
 DATASET = """class Photos(Dataset):
     def __getitem__(self, index):
@@ -38,8 +40,13 @@ for images, labels in loader:
     loss = criterion(model(images), labels)
     dist.all_reduce(loss)"""
 
-_FILES = {"Cell In[3]": DATASET, "Cell In[5]": f"%%guarded_train\n{LOOP}", "Cell In[6]": SET_UP, "train.py": SCRIPT}
-_SOURCES = Sources(lambda file: file, _FILES)
+_FILES = {
+    "Cell In[3]": DATASET,
+    "Cell In[5]": LOOP,
+    "Cell In[6]": SET_UP,
+    "train.py": SCRIPT,
+}
+_SOURCES = Sources(StoredCells(Cell(name, name, source) for name, source in _FILES.items()))
 GIB = 2**30
 
 

@@ -128,7 +128,9 @@ def _stuck_member(group: WorkerGroup, member: ChildWorker, seconds: float) -> Fi
     who = worker_groups.who(group, member)
     title = f"{who} is stuck{worker_groups.on_item(member)}: the cell has waited {duration(seconds)} for it"
     why = "It is waiting, and nothing that could end its wait is running."
-    return Finding("worker-stuck", "warning", title, tuple(lines), tuple(fixes), why, excerpt=wording.excerpt(frames))
+    return Finding(
+        "worker-stuck", "warning", title, tuple(lines), tuple(fixes), why, excerpt=wording.excerpt(frames)
+    )
 
 
 def _after_a_fork(group: WorkerGroup, process: Process) -> list[Fix]:

@@ -22,7 +22,7 @@ def whereabouts(frames: Frames) -> list[str]:
     at = max(index for index, frame in enumerate(frames) if frame is own)
     callers = [frame for frame in frames[:at] if frame.origin == "user" and frame.source != own.source]
     lines = [f"At {own.quoted}"]
-    lines += [f"called from {frame.quoted}" for frame in reversed(callers[-_MOST_CALLERS:])]
+    lines += [f"Called from {frame.quoted}" for frame in reversed(callers[-_MOST_CALLERS:])]
     if frames[-1] is not own:
         lines.append(f"Innermost: {frames[-1].quoted}")
     return lines

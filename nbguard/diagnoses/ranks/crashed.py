@@ -205,7 +205,9 @@ def _absence(title: str, error: Error, absent: Iterable[Rank] = ()) -> Finding:
         if subject and (own := own_frame(subject.frames)):
             lines.append(f"{rank.name} was last seen at {own.quoted}")
     fixes = (SAME_BATCHES, _MORE_TIME) if absent else (SAME_BATCHES,)
-    return Finding("rank-stuck", "error", title, tuple(lines), fixes, SAME_CALLS, excerpt=wording.excerpt(error.frames))
+    return Finding(
+        "rank-stuck", "error", title, tuple(lines), fixes, SAME_CALLS, excerpt=wording.excerpt(error.frames)
+    )
 
 
 def _frozen_script(rank: Rank) -> Finding | None:
@@ -241,7 +243,15 @@ def _failed_script(rank: Rank) -> Finding | None:
         return None
     title = f"{rank.name} failed with {error.kind}{wording.at_place(own_frame(error.frames))}"
     lines = (wording.headline(error), *wording.whereabouts(error.frames))
-    return Finding("rank-crashed", "error", title, lines, (deaths.READ_THE_TRACEBACK,), deaths.CELL_GOES_ON, excerpt=wording.excerpt(error.frames))
+    return Finding(
+        "rank-crashed",
+        "error",
+        title,
+        lines,
+        (deaths.READ_THE_TRACEBACK,),
+        deaths.CELL_GOES_ON,
+        excerpt=wording.excerpt(error.frames),
+    )
 
 
 def _what_happened(rank: Rank, cell_error: Error | None) -> tuple[str, str]:

@@ -213,7 +213,15 @@ def _stuck(
     if uneven:
         counts = (f"{rank.name.lower()} has had {_batches(rank):,}" for rank in ranks[:_MOST_NAMED])
         lines.append(f"Batches so far: {', '.join(counts)}")
-    return Finding("rank-stuck", "warning", title, tuple(lines), _fixes(missing[0], call, uneven), SAME_CALLS, excerpt=wording.excerpt(call.frames))
+    return Finding(
+        "rank-stuck",
+        "warning",
+        title,
+        tuple(lines),
+        _fixes(missing[0], call, uneven),
+        SAME_CALLS,
+        excerpt=wording.excerpt(call.frames),
+    )
 
 
 def _where(rank: Rank, reason: str, awaited: Collective) -> str:
