@@ -73,7 +73,7 @@ def growth(folder: Path, slows_down: bool, *options: str, nbmodel: str = "") -> 
     notebooks = folder / "notebooks"
     code = CELL.format(slows_down=slows_down, hours=HOURS)
     with contextlib.closing(Server(folder, *options, env=env)) as server:
-        kernel = server.request("api/kernels", {})[1]["id"]
+        kernel = server.request("api/kernels", {"path": ""})[1]["id"]
         page = connect(server, kernel, "page")
         if nbmodel:
             assert server.request(f"api/kernels/{kernel}/execute", {"code": code})[0] == 202

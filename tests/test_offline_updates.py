@@ -80,7 +80,7 @@ def test_only_our_own_superseded_updates_are_dropped():
 @pytest.mark.slow
 def test_a_page_that_comes_back_gets_the_last_card_and_all_else(tmp_path):
     with contextlib.closing(Server(tmp_path)) as server:
-        kernel = server.request("api/kernels", {})[1]["id"]
+        kernel = server.request("api/kernels", {"path": ""})[1]["id"]
         with contextlib.closing(connect(server, kernel, "page")) as page:
             execute(page, UPDATES)
             eventually((tmp_path / "notebooks/started").exists, 90)

@@ -36,10 +36,10 @@ class TrainingStopped(BaseException):
 
     def _render_traceback_(self) -> list[str]:
         """Return the lines that IPython shows in place of twenty frames of torch and multiprocessing."""
-        sources = self.sources
-        own = [frame for frame in sources.frames(describe(self).frames) if frame.origin == "user"]
-        in_the_cell = [frame for frame in own if frame.function == "<module>" and frame.source]
-        lines = [f"  stopped at line {frame.line}: {frame.source}" for frame in in_the_cell[-1:] or own[:1]]
+        own = [frame for frame in self.sources.frames(describe(self).frames) if frame.origin == "user"]
+        # Under %%time or %%capture, the cell's first frame is only that magic's line.
+        written = [frame for frame in own if not frame.source.startswith("%%")]
+        lines = [f"  stopped at line {frame.line}: {frame.source}" for frame in written[:1]]
         return [f"\x1b[31mTrainingStopped\x1b[39m: {self}", *lines]
 
 

@@ -82,7 +82,7 @@ def blocks_for(frame: Frame, callers: Sequence[Frame], cells: KnownCells) -> lis
 
 
 def _started_by(blocks: list[Block], callers: Sequence[Frame], running: Cell | None) -> list[Block]:
-    """Return the block of the magic that the user's last line is, or with no such line, the running cell's."""
+    """Return the block of the magic on the user's last line. With no such line, it is the running cell's."""
     caller = next((each for each in reversed(callers) if each.origin == "user"), None)
     if caller is None:
         return [block for block in blocks if running and block.cell.source == running.source]

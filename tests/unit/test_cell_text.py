@@ -33,7 +33,8 @@ def test_each_compiled_line_is_found_in_the_cell():
         start = frame.context_start - 1
         assert (frame.source, frame.line) == ("boom()", lines.index("boom()") + 1), source
         assert list(frame.context) == lines[start : start + len(frame.context)]
-        assert frame.context[0] and frame.context[-1]
+        assert frame.context[0]
+        assert frame.context[-1]
         assert sources.frame(frame).line == frame.line
 
 
@@ -45,7 +46,8 @@ def test_context_is_two_lines_before_and_one_after_and_only_for_the_users_code(t
 
     assert own.context_start == 2
     assert own.context == ("def f():", f"    b = '{'b' * 300}"[:240], "    c = 3", "    d = 4")
-    assert runtime.source and not runtime.context
+    assert runtime.source
+    assert not runtime.context
 
 
 def test_a_cell_that_only_python_still_has_gets_its_magics_back():

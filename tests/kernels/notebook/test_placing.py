@@ -62,14 +62,16 @@ def test_an_alarm_below_a_long_log_gets_a_reminder_until_the_panel_comes(kernel,
     assert kinds(cell) == ["card", "stdout", "reminder"]
     reminder = screen(cell)[-1]["data"]
     assert set(reminder) == {"text/plain", "text/html"}
-    assert "Worker 0 is stuck" in reminder["text/plain"] and "\n" not in reminder["text/plain"]
+    assert "Worker 0 is stuck" in reminder["text/plain"]
+    assert "\n" not in reminder["text/plain"]
     assert kinds(interrupt(kernel, cell)) == ["card", "stdout", "blank", "error", "display"]
 
 
 def test_with_no_panel_the_output_ends_with_the_finding(kernel):
     cell = Cell(kernel, f"%%guarded_train\n{LOG}{BAD}", allow_stdin=False).wait()
 
-    assert kinds(cell)[0] == "card" and kinds(cell)[-1] == "reminder"
+    assert kinds(cell)[0] == "card"
+    assert kinds(cell)[-1] == "reminder"
     assert cell.finding["title"] in screen(cell)[-1]["data"]["text/plain"]
 
 
@@ -98,7 +100,8 @@ def test_a_failure_under_a_magic_that_runs_the_cell(kernel, top):
 
     assert cell.report["state"] == "failed"
     assert cell.finding["samples"] == [21]
-    assert kinds(cell).count("card") == 1 and kinds(cell)[-1] == "display"
+    assert kinds(cell).count("card") == 1
+    assert kinds(cell)[-1] == "display"
 
 
 def test_a_stop_and_an_interrupt_under_capture(kernel):
