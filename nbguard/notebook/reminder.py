@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 import uuid
 
-from nbguard.model.report import Report
+from nbguard.model.report import Report, Severity
 from nbguard.notebook.iopub import Content
 from nbguard.notebook.outputs import Outputs
 from nbguard.views import html
@@ -29,7 +29,7 @@ class Reminder:
         self._outputs = outputs
         self._id = ""  # of the reminder that is on screen and not blank
         self._data: Content = {}
-        self._told: set[tuple[str, str]] = set()  # the present alarms that have had a reminder
+        self._told: set[tuple[str, Severity]] = set()  # the present alarms that have had a reminder
         self._waiting_since: float | None = None
 
     @property
