@@ -27,15 +27,16 @@ class Cells:
         self._found: dict[tuple[str, int], Cell] = {}  # by file and number, since a cell can run again
         self._is_timed: dict[str, bool] = {}  # by file
         self._finished: set[int] = set()  # the numbers of timed cells that have run to their end
-        self._changed: set[int] = set()  # those of them that the record does not yet know as finished
+        self._changed: set[str] = set()  # the files of those that the record does not yet know as finished
 
     def note_start(self, source: str) -> None:
         self._source = source
 
     def note_success(self, source: str) -> None:
         if cell_text.TIMED.search(source) and self._history[-1] == source.rstrip("\n"):
-            self._finished.add(len(self._history) - 1)
-            self._changed.add(len(self._history) - 1)
+            number = len(self._history) - 1
+            self._finished.add(number)
+            self._changed.add(self._files.file_of(source, number))
 
     @property
     def running(self) -> Cell | None:
@@ -94,11 +95,10 @@ class Cells:
         new = list(itertools.islice(reversed(files), new_count))
         self._looked_at = len(files)
         self._with_code += [file for file in reversed(new) if _DEFINES.search(_text(file))]
-        changed = self._changed
+        due = [*self._changed, *(file for file in reversed(self._with_code) if not saved(file))]
         self._changed = set()
-        for file in reversed(self._with_code):
-            is_due = file not in current and (not saved(file) or files[file] in changed)
-            if is_due and (cell := self.find(file)):
+        for file in due:
+            if file not in current and (cell := self.find(file)):
                 yield cell
 
 

@@ -36,9 +36,10 @@ class CellFiles:
         self._next_to_read = len(history)
         for number, source in enumerate(history[start:], start):
             for text in (source, *captured_bodies(source).values()):
-                file = next((file for file in self.files_of(text, number) if file in linecache.cache), None)
-                if file:
-                    self._numbers[file] = number
+                files = self.files_of(text, number)
+                file = next((file for file in files if file in linecache.cache), None)
+                if file or text is not source:  # the body of a %%capture may be yet to run
+                    self._numbers[file or self.file_of(text, number)] = number
 
     def file_of(self, source: str, number: int) -> str:
         return str(self._shell.compile.get_code_name(source, source, number))

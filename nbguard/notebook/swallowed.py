@@ -1,6 +1,7 @@
 """Find the error of a cell whose magic has run the code itself, and has not passed the error on.
 
-`%%capture`, `%run` and `%%time --no-raise-error` do so, and IPython then takes the cell for a success.
+`%%capture`, `%run` and `%%time --no-raise-error` do so, and before IPython 8 any `%%time` does. IPython
+then takes the cell for a success.
 """
 
 from __future__ import annotations
@@ -12,9 +13,10 @@ from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
-_RUN = re.compile(r"^[ \t]*%(?:time +%)?run\b", re.MULTILINE)
+_RUN = re.compile(r"^[ \t]*%(?:run|time)\b", re.MULTILINE)
+_TIMED = re.compile(r"\s*(%%.*\n\s*)*%%time\b")
 _GOES_ON = re.compile(r"\s*(%%.*\n\s*)*%%time\s+--no-r")
-_RUNS_A_FILE = ("safe_execfile", "safe_execfile_ipy", "safe_run_module")
+_CATCHERS = ("safe_execfile", "safe_execfile_ipy", "safe_run_module", "time")  # functions of IPython's
 
 
 @dataclass
@@ -32,7 +34,7 @@ class RunningCell:
             above, body, below = outer.source.rpartition(source.strip() or outer.source)
             only_magics = all(line.startswith("%%") for line in map(str.strip, above.splitlines()) if line)
             cell.is_a_body = bool(body) and only_magics and not below.strip()
-        if _ends_by_running_a_file(source):
+        if _ends_in_a_magic(source):
             cell.earlier_error = _mark_of(getattr(sys, "last_value", None))
         return cell
 
@@ -56,7 +58,7 @@ class RunningCell:
         if self.earlier_error is None or shown is None or _mark_of(shown) == self.earlier_error:
             return None
         traceback = shown.__traceback__
-        return shown if traceback and traceback.tb_frame.f_code.co_name in _RUNS_A_FILE else None
+        return shown if traceback and traceback.tb_frame.f_code.co_name in _CATCHERS else None
 
 
 def _mark_of(error: BaseException | None) -> object:
@@ -64,10 +66,11 @@ def _mark_of(error: BaseException | None) -> object:
     return id(error), id(getattr(error, "__traceback__", None))
 
 
-def _ends_by_running_a_file(source: str) -> bool:
-    """Return whether the cell's last line is its only %run. After any other, the cell goes on."""
-    if len(_RUN.findall(source)) != 1:
-        return False
+def _ends_in_a_magic(source: str) -> bool:
+    """Return whether an error that %run or %time catches is the cell's end, since no code follows it."""
+    count = len(_RUN.findall(source))
+    if count != 1:
+        return count == 0 and bool(_TIMED.match(source))
     lines = [line for line in source.replace("\\\n", "").splitlines() if line.strip()]
     code = [line for line in lines if not line.lstrip().startswith("#")]
     return code[-1].startswith("%") and bool(_RUN.match(code[-1]))
