@@ -25,9 +25,8 @@ _MOVE = re.compile(r"\.cuda\([^()]*\)|\.to\([^()]*(\([^()]*\))?[^()]*\)|,\s*devi
 
 def _move_to_loop(loader: Loader, lines: Frames) -> Fix:
     edits = [wording.edit(frame, _MOVE.sub("", frame.source)) for frame in lines[:3]]
-    return Fix(
-        f"Keep {loader.dataset} on the CPU: move .to(device) into the training loop", "\n\n".join(edits)
-    )
+    dataset = loader.dataset or "the dataset"
+    return Fix(f"Keep {dataset} on the CPU: move .to(device) into the training loop", "\n\n".join(edits))
 
 
 def explain(failure: Failure, evidence: Evidence) -> Finding | None:

@@ -85,7 +85,7 @@ def _explain_for_a_loader(failure: Failure, error: Error, loader: Loader, cell: 
         "OSError"
     )
     if pickling and failure.logged and _LAMBDA_IN_MAIN.search(error.message):
-        return _cell_definition(failure, loader, Part("transform", "<lambda>", "lambda", in_cell=True), cell)
+        return _cell_definition(failure, loader, Part("", "<lambda>", "lambda", in_cell=True), cell)
     if pickling and any(frame.within(*_PICKLER) and frame.function == "dump" for frame in error.frames):
         blamed = loader.parts[0] if loader.parts and loader.parts[0].blamed else None
         if blamed and blamed.in_cell:
@@ -222,7 +222,9 @@ def watch(evidence: Evidence) -> Iterator[Finding]:
 
 def _cell_definition(failure: Failure, loader: Loader, part: Part, cell: str) -> Finding:
     parts = list(dict.fromkeys([part, *(other for other in loader.parts if other.in_cell)]))
-    what = f"the lambda at {part.path}" if part.kind == "lambda" else f"{part.kind} {part.name}"
+    what = f"{part.kind} {part.name}"
+    if part.kind == "lambda":
+        what = f"the lambda at {part.path}" if part.path else "a lambda"
     fixes = _move_to_a_file(parts)
     if not loader.shipped:
         fixes.append(
@@ -244,10 +246,9 @@ def _cell_definition(failure: Failure, loader: Loader, part: Part, cell: str) ->
 
 def _unpicklable(failure: Failure, loader: Loader, part: Part | None, cell: str) -> Finding:
     if part is None:
-        title = f"{loader.dataset} holds something that cannot be sent to a worker"
-        fix = Fix(
-            f"Keep only tensors, arrays, paths and plain values in {loader.dataset}, or importable objects"
-        )
+        title = f"{loader.dataset or 'The dataset'} holds something that cannot be sent to a worker"
+        dataset = loader.dataset or "the dataset"
+        fix = Fix(f"Keep only tensors, arrays, paths and plain values in {dataset}, or importable objects")
     elif part.kind == "object":
         attribute = re.findall(r"\.(\w+)", ".value" + part.path)[-1]
         title = f"{part.path} is a {part.name}, which cannot be sent to a worker"
@@ -256,7 +257,8 @@ def _unpicklable(failure: Failure, loader: Loader, part: Part | None, cell: str)
             "__getitem__ if it is still None"
         )
     else:
-        title = f"{part.path or loader.dataset} needs {part.name}, which a worker cannot import"
+        holder = part.path or loader.dataset or "The dataset"
+        title = f"{holder} needs {part.name}, which a worker cannot import"
         fix = Fix(
             f"Define it at the top level of a .py file, with {'class' if part.kind == 'class' else 'def'}, "
             "and not under the main guard. functools.partial gives a function its arguments in advance"

@@ -64,9 +64,7 @@ def evidence_of(errors: list[Error]) -> Evidence:
             logged.append(_with_pickling_frame(error))
     if not logged:
         logged.append(Error("", ""))
-    loader = Loader(
-        0, "YourDataset", num_workers=1, start_method="spawn", workers=tuple(workers), lost=tuple(lost)
-    )
+    loader = Loader(0, "", num_workers=1, start_method="spawn", workers=tuple(workers), lost=tuple(lost))
     gpu = GpuState(asserts=tuple(dict.fromkeys(asserts)))
     return Evidence(loaders=(loader,), logged=tuple(logged), gpu=gpu)
 

@@ -114,7 +114,7 @@ class Loader:
     STORED_AS: ClassVar = {"own_epoch": "trainers_epoch"}
 
     key: int  # identifies it within the run
-    dataset: str  # the name of the dataset's class, below any Subset
+    dataset: str  # the name of the dataset's class, below any Subset; empty if it is not known
     name: str = ""  # an expression that gives the loader in a cell, if there is one
     data: str = ""  # an expression that gives its dataset in a cell, if there is one
     settings: tuple[str, ...] = ()  # the keyword arguments that make it again, if it can be replaced

@@ -202,7 +202,7 @@ def _evidence(kernel: Process, sights: list[_Sight], dead_child: bool, seconds: 
     subject: Thread = kernel.threads[0]
     workers = tuple(_worker(number, sight) for number, sight in enumerate(sights))
     evidence = Evidence(kernel=kernel, limits=Limits(glimpse=seconds))
-    loader = Loader(0, "YourDataset", num_workers=len(workers), workers=workers)
+    loader = Loader(0, "", num_workers=len(workers), workers=workers)
     if kernel.still_for < seconds:
         return replace(evidence, loaders=(loader,) if workers else ())
     if subject.holds_gil:

@@ -48,7 +48,10 @@ def stacks(evidence: Evidence) -> str:
     """Return the stacks of the kernel and of each live worker, from the first frame outside the runtime."""
     processes = [(f"Kernel (pid {evidence.kernel.pid})", evidence.kernel)]
     processes += [
-        (f"Worker {worker.id} of {loader.name or loader.dataset} (pid {worker.process.pid})", worker.process)
+        (
+            f"Worker {worker.id} of {loader.name or loader.dataset or 'a loader'} (pid {worker.process.pid})",
+            worker.process,
+        )
         for loader in evidence.loaders
         for worker in loader.workers
         if not worker.ended

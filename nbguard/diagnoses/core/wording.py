@@ -44,9 +44,10 @@ def dataset_of(loader: Loader | None) -> str:
         return "the dataset"
     if loader.data:
         return loader.data
+    kind = loader.dataset or "dataset"
     if loader.site:
-        return f"the {loader.dataset} that is iterated at {loader.site.place}"
-    return f"the {loader.dataset}"
+        return f"the {kind} that is iterated at {loader.site.place}"
+    return f"the {kind}"
 
 
 def sample_of(loader: Loader | None, sample: int) -> str:
@@ -62,7 +63,7 @@ def at_place(frame: Frame | None) -> str:
 
 
 def loading_method(loader: Loader | None) -> str:
-    if loader is None:
+    if loader is None or not loader.dataset:
         return "your dataset"
     return f"{loader.dataset}.{'__iter__' if loader.iterable else '__getitem__'}"
 
