@@ -16,7 +16,17 @@ from nbguard.gather.observer import Moment, Observer, Poll
 from nbguard.gather.ranks import RankObserver
 from nbguard.gather.worker_groups import WorkerGroupObserver
 from nbguard.loader import variables
-from nbguard.model.evidence import Evidence, Gauge, Holder, Host, MemoryShares, Reading, Resource, Worker
+from nbguard.model.evidence import (
+    Evidence,
+    Gauge,
+    Holder,
+    Host,
+    Loader,
+    MemoryShares,
+    Reading,
+    Resource,
+    Worker,
+)
 from nbguard.model.gpu import GpuState
 from nbguard.model.report import Finding
 from nbguard.model.traits import Trait
@@ -135,7 +145,18 @@ class HostObserver(Observer):
         self._read_gpu(evidence.gpu, now, batches)
         gauges = tuple(self._gauges.values())
         shares = max(self._shares, key=lambda each: each.own + each.children, default=None)
-        return replace(evidence, host=Host(gauges, kills, self._holders, self._files, self._held, shares))
+        return replace(
+            evidence,
+            host=Host(gauges, kills, self._holders, self._files, self._held, shares),
+            loaders=tuple(map(self._with_private_memory, loaders)),
+        )
+
+    def _with_private_memory(self, loader: Loader) -> Loader:
+        workers = []
+        for worker in loader.workers:
+            private = self._footprint.private(worker.process.pid, worker.process.rss)
+            workers.append(replace(worker, process=replace(worker.process, private=private)))
+        return replace(loader, workers=tuple(workers))
 
     def _note_shares(self, own: int, workers: int, processes: int) -> None:
         used = self._gauges["memory", ""].used

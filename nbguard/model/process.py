@@ -19,6 +19,7 @@ class Process:
     children: tuple[Process, ...] = ()
     expects_signal: bool = False  # an alarm is pending, or may be, or it has a handler for a wake-up call
     may_be_waking: bool = False  # a moment ago, something was running that could end its wait
+    private: int = 0  # of a loader's worker: the bytes of `rss` that no other process has; 0 if not known
 
     @property
     def subject(self) -> Thread | None:

@@ -152,7 +152,9 @@ def workers(report: Report) -> tuple[WorkerStatus, ...]:
 def describe_worker(worker: WorkerStatus) -> str:
     parts = [f"worker {worker.id} (pid {worker.pid}): {worker.health}"]
     if worker.health not in ("dead", "ended"):
-        parts += [f"{worker.cpu_percent:.0f}% CPU", size(worker.rss)]
+        parts.append(f"{worker.cpu_percent:.0f}% CPU")
+        if worker.rss:
+            parts.append(f"{size(worker.rss)} of its own")
     if worker.delivered is not None:
         parts.append(f"{counted(worker.delivered, 'batch', 'batches')} sent")
     if worker.sample is not None:

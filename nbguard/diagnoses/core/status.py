@@ -34,7 +34,7 @@ def _worker_status(worker: Worker, stuck: bool) -> WorkerStatus:
         pid=worker.process.pid,
         health=_health(worker, stuck),
         cpu_percent=worker.process.cpu_percent,
-        rss=worker.process.rss,
+        rss=worker.process.private,
         delivered=worker.delivered,
         sample=worker.samples[0] if len(worker.samples) == 1 else None,
     )
