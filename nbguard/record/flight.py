@@ -27,8 +27,6 @@ from nbguard.record.owner import Owner
 from nbguard.record.ring import RingFile
 from nbguard.record.slot import Slot
 
-_LONGEST_CELL = 50_000  # characters
-
 
 @dataclass(frozen=True)
 class Cell:
@@ -142,7 +140,7 @@ class FlightRecord:
             if journal.written - start > layout.RING_CAPACITY // 4:
                 break
             self._saved[cell.file] = journal.written
-            journal.note("cell", file=cell.file, label=cell.label, source=cell.source[:_LONGEST_CELL])
+            journal.note("cell", file=cell.file, label=cell.label, source=cell.source[: layout.LONGEST_CELL])
         os.ftruncate(self.faults, 0)
         for index in (layout.EPOCH, layout.BATCH, layout.TOTAL, layout.INTERRUPTED_AT):
             journal.words[index] = 0

@@ -26,6 +26,7 @@ TRAIL_CAPACITY = 8 * 1024
 GPU_CAPACITY = 256 * 1024
 MOST_STATE = 1024 * 1024  # the largest STATE or PLAIN that is written
 MOST_SLOTS = 96  # workers' files at a time
+LONGEST_CELL = 50_000  # characters of a cell's source that are kept
 
 # The journal's words. Times are Unix milliseconds.
 RUN = 0  # counts guards, from 1
