@@ -93,6 +93,8 @@ def _reported(result: Report, options: argparse.Namespace) -> Answer:
 
 
 def inspect(options: argparse.Namespace) -> Answer:
+    if idle := inspection.idle_report(options.pid):
+        return idle.to_json() | {"stacks": "", "idle": True}, idle.where
     try:
         result, evidence = inspection.inspect(options.pid)
     except pyspy.Unavailable as error:
@@ -103,7 +105,7 @@ def inspect(options: argparse.Namespace) -> Answer:
         words += f"\n\n{CANNOT_TELL}"
     if not options.markdown:
         words += f"\n\n{stacks}"
-    return value | {"stacks": stacks}, words
+    return value | {"stacks": stacks, "idle": False}, words
 
 
 def explain(options: argparse.Namespace) -> Answer:

@@ -20,15 +20,17 @@ from nbguard.model.code import Frames, Thread, worker_frames
 from nbguard.model.evidence import Evidence, Freeze, Limits, Loader, LostBatch, Wait, Worker
 from nbguard.model.process import Death, Process
 from nbguard.model.report import Report
+from nbguard.outside import readiness
 from nbguard.outside.cell_files import sources_for
 from nbguard.outside.other_waits import is_idle, waits_of
-from nbguard.outside.own_account import with_own_account
+from nbguard.outside.own_account import is_in_a_cell, with_own_account
 from nbguard.patterns import waits
 from nbguard.probes import pyspy, threads
 from nbguard.probes.processes import ProcessProbe
 from nbguard.probes.sources import Sources
 
 LOOK_S = 4.0
+NOTHING_RUNS = "Nothing is running. The kernel is idle, and ready for the next cell."
 _MOST_CHILDREN = 32
 _RETRIES = 6
 
@@ -39,6 +41,21 @@ class _Sight:
 
     process: Process
     numbers: dict[str, Any]  # a few of its subject thread's variables
+
+
+def idle_report(pid: int) -> Report | None:
+    """Return a report that says so if the process is a kernel that runs no cell, and else None.
+
+    The kernel is asked only if neither its record nor its stacks show a cell.
+    """
+    if is_in_a_cell(pid):
+        return None
+    with contextlib.suppress(pyspy.Unavailable):
+        if any(_has(thread.frames, "run_code") for thread in pyspy.dump(pid)):
+            return None
+    if not readiness.is_ready(pid):
+        return None
+    return Report(state="inspected", where=NOTHING_RUNS)
 
 
 def inspect(pid: int, notebook: Path | None = None, seconds: float = LOOK_S) -> tuple[Report, Evidence]:

@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import time
 from dataclasses import replace
+from pathlib import Path
 
 from nbguard.model.codec import FormatError
 from nbguard.model.evidence import Evidence
@@ -30,10 +31,22 @@ def with_own_account(seen: Evidence, pid: int) -> Evidence:
     return replace(seen, kernel=kernel, cell=own.cell, waits=own.waits)
 
 
+def is_in_a_cell(pid: int) -> bool:
+    """Return whether the kernel's record shows a running cell. It may run one that is not recorded."""
+    for folder in _folders_of(pid):
+        with contextlib.suppress(FormatError), reading.explained(folder):
+            record = reading.Record(folder)
+            if record.in_a_cell and record.owner_lives:
+                return True
+    return False
+
+
+def _folders_of(pid: int) -> list[Path]:
+    return [folder for folder in reading.folders(default_root()) if folder.name.startswith(f"{pid}-")]
+
+
 def _own_evidence(pid: int) -> Evidence | None:
-    for folder in reading.folders(default_root()):
-        if not folder.name.startswith(f"{pid}-"):
-            continue
+    for folder in _folders_of(pid):
         with contextlib.suppress(FormatError), reading.explained(folder):
             record = reading.Record(folder)
             if record.in_a_cell and time.time() - record.heartbeat < _FRESH_S:

@@ -13,7 +13,7 @@ from typing import Any
 
 from nbguard.model.code import Frame, Thread
 
-HOW_TO_GET = "Install it with `pip install py-spy`, or where that has no wheel, `cargo install py-spy`."
+HOW_TO_GET = 'Install it with "pip install py-spy", or where that has no wheel, "cargo install py-spy".'
 _DEADLINE_S = 5
 _PATHS = ("lock_filename", "build_directory")
 
@@ -44,7 +44,7 @@ def dump_with_numbers(pid: int, locals_too: bool = True) -> list[tuple[Thread, d
     lock file, by their bare names.
     """
     if (path := program()) is None:
-        raise Unavailable(f"Reading a process that has not loaded nbguard needs py-spy. {HOW_TO_GET}")
+        raise Unavailable(f"Reading this process's stacks from outside needs py-spy. {HOW_TO_GET}")
     command = [path, "dump", "--json", "--nonblocking", "--pid", str(pid)]
     if locals_too:
         command.append("--locals")
@@ -97,6 +97,6 @@ def _refusal(pid: int, said: str) -> str:
     }.get(sys.platform, "that needs ptrace rights, which Ubuntu and most containers do not give")
     again = "from an administrator's prompt" if sys.platform == "win32" else "with sudo"
     return (
-        f"The system refuses to let py-spy read process {pid}: {why}. Run `nbguard inspect {pid}` {again}, "
+        f'The system refuses to let py-spy read process {pid}: {why}. Run "nbguard inspect {pid}" {again}, '
         "or use %%guarded_train next time, which needs no such rights."
     )
