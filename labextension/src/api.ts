@@ -17,6 +17,19 @@ export type Verdict =
   | 'remote'
   | 'unreadable';
 
+export interface Fix {
+  summary: string;
+  code: string;
+}
+
+/** The user's own line, with a few lines around it. */
+export interface Excerpt {
+  place: string;
+  line: number;
+  first_line: number;
+  lines: string[];
+}
+
 export interface Finding {
   code: string;
   worker: number | null;
@@ -24,7 +37,8 @@ export interface Finding {
   title: string;
   explanation: string;
   evidence: string[];
-  fixes: { summary: string; code: string }[];
+  fixes: Fix[];
+  excerpt?: Excerpt | null;
 }
 
 export interface Worker {
@@ -32,6 +46,7 @@ export interface Worker {
   pid: number;
   health: 'busy' | 'idle' | 'stuck' | 'dead' | 'ended' | 'unknown';
   cpu_percent: number;
+  /** The bytes that no other process has, or 0 if that is not known. */
   rss: number;
   delivered: number | null;
   sample: number | null;
@@ -99,6 +114,8 @@ export interface Report {
   run?: string;
   state: string;
   elapsed: number;
+  /** In seconds since the epoch, or 0. */
+  ended_at?: number;
   findings: Finding[];
   loaders: Loader[];
   notices: string[];
@@ -134,6 +151,7 @@ export interface Account {
   cell_id: string;
   source: string;
   age: number;
+  changed: boolean;
 }
 
 export interface Detail extends Status {
@@ -141,6 +159,8 @@ export interface Detail extends Status {
   output: string;
   markdown: string;
   card: JSONObject | null;
+  has_no_gpu: boolean;
+  earlier_death: Status | null;
 }
 
 export interface Reply {
@@ -150,6 +170,7 @@ export interface Reply {
 }
 
 export interface Inspection {
+  idle: boolean;
   report: Report;
   stacks: string;
   markdown: string;
@@ -180,8 +201,9 @@ export class Api {
     return this.request(['kernels', kernel, 'inspect'], {});
   }
 
-  account(run: string, shown?: Report): Promise<Account> {
-    return this.request(['card'], { run, report: shown });
+  /** `cell` is what the run's cell has now: its text, and the report that it shows. */
+  account(run: string, cell: { source?: string; report?: Report } = {}): Promise<Account> {
+    return this.request(['card'], { run, ...cell });
   }
 
   private async request<T>(path: string[], body?: object): Promise<T> {
@@ -204,6 +226,11 @@ export class Api {
 
 export function alarms(status: Status): Finding[] {
   return status.findings.filter(finding => finding.severity !== 'note');
+}
+
+/** The kernel is alive and cannot report: it is frozen, paused, or inside one long call. */
+export function isSilent(status: Status): boolean {
+  return status.findings.some(finding => finding.code === 'kernel-frozen') && isRunning(status);
 }
 
 /** A guarded cell is running, whether or not it is getting anywhere. */

@@ -1,20 +1,24 @@
 /** Keep each card true when its kernel cannot: it is frozen, dead or restarted, or the page was reloaded. */
 import { CodeCell } from '@jupyterlab/cells';
 import { INotebookTracker, NotebookPanel } from '@jupyterlab/notebook';
-import { JSONExt, JSONObject } from '@lumino/coreutils';
 
-import { Account, isRunning, MIME, Report, Status } from './api';
-import { cardIn, codeCells, findCell, idOf, sourceOf, unfinishedCardIn } from './cells';
+import { Account, isRunning, isSilent, Status } from './api';
+import { codeCells, findCell, idOf, sourceOf, unfinishedCardIn } from './cells';
 import { Executions } from './executions';
 import { Monitor } from './monitor';
+import { isLive, put, tidy } from './placing';
 
 const CLOCKS_APART_MS = 1000;
+
+/** What has become of the cell in which a kernel died. */
+type Fate = 'same' | 'changed' | 'gone';
 
 interface Death extends Account {
   run: string;
   at: number;
   /** The user may have cleared it since. */
   shown?: boolean;
+  fate?: Fate;
 }
 
 export class Cards {
@@ -24,7 +28,7 @@ export class Cards {
 
   constructor(
     private monitor: Monitor,
-    notebooks: INotebookTracker,
+    private notebooks: INotebookTracker,
     private executions: Executions,
   ) {
     monitor.polled.connect(() => notebooks.forEach(panel => void this.tend(panel)));
@@ -33,6 +37,11 @@ export class Cards {
   async cellOf(panel: NotebookPanel, status: Status): Promise<CodeCell | undefined> {
     const account = await this.monitor.api.account(status.run);
     return findCell(panel, status.run, { ...account, cell_id: status.cell_id });
+  }
+
+  fateOfCell(run: string): Fate {
+    const panel = this.notebooks.find(each => this.deaths.get(each)?.run === run);
+    return (panel && this.deaths.get(panel)?.fate) ?? 'same';
   }
 
   private async tend(panel: NotebookPanel): Promise<void> {
@@ -44,11 +53,14 @@ export class Cards {
     try {
       if (status?.death) {
         await this.tellOfDeath(panel, status);
-      } else if (this.enabled && (status?.state === 'frozen' || status?.state === 'died')) {
+      }
+      const isUntold = status?.state === 'frozen' || (status?.state === 'died' && !status.death);
+      if (this.enabled && isUntold) {
         const account = await this.monitor.api.account(status.run);
         put(findCell(panel, status.run, account), account.card);
       }
       for (const cell of this.enabled ? codeCells(panel) : []) {
+        tidy(cell);
         await this.refresh(cell, status).catch(console.warn);
       }
     } catch (error) {
@@ -74,20 +86,30 @@ export class Cards {
       ...death,
       cell_id: death.cell_id || this.executions.cutOff(panel),
     });
-    if (cell && (hasRunSince(cell) || this.wasMendedElsewhere(cell, death))) {
+    // The new kernel's record shows a run that another page or program has started.
+    const ranElsewhere = cell && status.state !== 'died' && status.cell_id === idOf(cell);
+    if (cell && (hasRunSince(cell) || ranElsewhere)) {
       await api.command(status, 'dismiss');
-    } else if (cell && this.enabled && !death.shown) {
+      return;
+    }
+    if (!cell) {
+      death.fate = death.cell_id || death.source ? 'gone' : 'same';
+    } else if (this.enabled && !death.shown) {
+      const { card, changed } = await api.account(death.run, { source: sourceOf(cell) });
+      if (hasRunSince(cell)) {
+        return;
+      }
       death.shown = true;
-      put(cell, death.card);
-      await api.command(status, 'seen', { cell_id: idOf(cell), source: sourceOf(cell) });
-    } else if (status.state === 'died' && codeCells(panel).some(hasRunSince)) {
+      death.fate = changed ? 'changed' : 'same';
+      put(cell, card);
+      await api.command(status, 'seen', {
+        cell_id: idOf(cell),
+        source: death.source || sourceOf(cell),
+      });
+    }
+    if (status.state === 'died' && codeCells(panel).some(hasRunSince)) {
       await api.command(status, 'used');
     }
-  }
-
-  private wasMendedElsewhere(cell: CodeCell, { source, shown }: Death): boolean {
-    const untouched = !shown && !this.executions.lastOf(cell) && cell.model.executionCount !== null;
-    return untouched && source !== '' && !sourceOf(cell).startsWith(source.trimEnd());
   }
 
   private async refresh(cell: CodeCell, status?: Status): Promise<void> {
@@ -97,48 +119,19 @@ export class Cards {
     }
     const running = status && isRunning(status) ? status : undefined;
     const run = shown.run || (running?.cell_id === idOf(cell) ? running.run : '');
-    if (
-      run === running?.run &&
-      (running.state === 'frozen' || (isLive(cell) && shown.state === 'running'))
-    ) {
-      return;
+    if (run === running?.run) {
+      const kernelUpdatesIt = isLive(cell) && shown.state === 'running' && !isSilent(running);
+      if (running.state === 'frozen' || kernelUpdatesIt) {
+        return;
+      }
     }
-    const { card, known } = await this.monitor.api.account(run, shown);
+    const { card, known } = await this.monitor.api.account(run, {
+      source: sourceOf(cell),
+      report: shown,
+    });
     const outOfSight = isLive(cell) || (status?.state === 'remote' && !status.idle);
     if (unfinishedCardIn(cell)?.report === shown && (known || !outOfSight)) {
       put(cell, card, true);
     }
   }
-}
-
-/** This page still gets the kernel's own updates. */
-function isLive(cell: CodeCell): boolean {
-  return cell.outputArea.future?.isDisposed === false;
-}
-
-/** In place of the same run's card, or of one that never ended. */
-function put(cell: CodeCell | undefined, data: JSONObject | null, replaces = false): void {
-  if (!cell || !data) {
-    return;
-  }
-  const report = data[MIME] as unknown as Report;
-  const [old, outputs] = [cardIn(cell), cell.model.outputs];
-  const output = { output_type: 'display_data' as const, data, metadata: {} };
-  if (!old || !(replaces || old.report.run === report.run || unfinishedCardIn(cell))) {
-    outputs.add(output);
-  } else if (!JSONExt.deepEqual(gist(old.report), gist(report))) {
-    outputs.set(old.index, output);
-  }
-}
-
-/** Each update undoes a selection, so a card that has a finding to read is updated seldom. */
-function gist({ run, state, elapsed, findings }: Report): JSONObject {
-  return {
-    run: run ?? '',
-    state,
-    time: state === 'running' ? Math.floor(elapsed / (findings.length ? 5 : 2)) : 0,
-    findings: findings.map(each =>
-      state === 'died' ? each.title : `${each.code} ${each.severity}`,
-    ),
-  };
 }

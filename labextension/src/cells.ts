@@ -17,10 +17,10 @@ export function codeCells(panel: NotebookPanel): CodeCell[] {
   return panel.content.widgets.filter((cell): cell is CodeCell => cell.model.type === 'code');
 }
 
-/** The last one. */
-export function cardIn(cell: CodeCell): Card | undefined {
+/** The last one, or the last one above the output with the index `end`. */
+export function cardIn(cell: CodeCell, end = cell.model.outputs.length): Card | undefined {
   const outputs = cell.model.outputs;
-  for (let index = outputs.length - 1; index >= 0; index--) {
+  for (let index = end - 1; index >= 0; index--) {
     const output = outputs.get(index);
     if (output.type === 'display_data' && !reports.has(output)) {
       reports.set(output, output.data[MIME] as unknown as Report | undefined);

@@ -106,7 +106,10 @@ export function addCommands(app: JupyterFrontEnd, monitor: Monitor, cards: Cards
     'Why is this stuck?',
     status => status.state === 'not-guarded',
     async status => {
-      const { report, stacks, markdown } = await api.inspect(status.kernel_id);
+      const { idle, report, stacks, markdown } = await api.inspect(status.kernel_id);
+      if (idle) {
+        return { message: report.where };
+      }
       const message = report.findings.length
         ? 'Seen from outside:'
         : `${report.where}\n\nNo known cause fits. nbguard cannot tell whether this will end by itself.`.trim();
@@ -154,7 +157,7 @@ export function addCommands(app: JupyterFrontEnd, monitor: Monitor, cards: Cards
   add(
     COMMANDS.dismiss,
     'Dismiss',
-    status => status.state === 'died',
+    status => status.state === 'died' || status.death !== '',
     async status => {
       await api.command(status, 'dismiss');
       return null;

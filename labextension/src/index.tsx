@@ -14,9 +14,9 @@ import { addCommands, COMMANDS } from './commands';
 import { Executions } from './executions';
 import { Monitor } from './monitor';
 import { Notices } from './notices';
-import { VerdictMark } from './view/findings';
 import { panelRenderer } from './view/panel';
 import { Sidebar } from './view/sidebar';
+import { shortSentence, VerdictMark } from './view/verdict';
 
 const ID = 'nbguard:plugin';
 
@@ -59,7 +59,9 @@ function activate(
   const live = (render: () => React.ReactNode) =>
     ReactWidget.create(<UseSignal signal={monitor.changed}>{render}</UseSignal>);
 
-  const sidebar = live(() => <Sidebar monitor={monitor} commands={app.commands} />);
+  const executions = new Executions(monitor, notebooks);
+  const cards = new Cards(monitor, notebooks, executions);
+  const sidebar = live(() => <Sidebar monitor={monitor} commands={app.commands} cards={cards} />);
   sidebar.id = 'nbguard-sidebar';
   sidebar.addClass('nbg-sidebar');
   sidebar.node.tabIndex = -1;
@@ -80,8 +82,6 @@ function activate(
     // The palette hands the focus back to the notebook as it closes.
     requestAnimationFrame(() => requestAnimationFrame(focus));
   };
-  const executions = new Executions(monitor, notebooks);
-  const cards = new Cards(monitor, notebooks, executions);
   renderers.addFactory(panelRenderer(new Buttons(notebooks, executions)));
   const notices = new Notices(monitor, open);
   app.commands.addCommand(COMMANDS.open, { label: 'Show the nbguard sidebar', execute: open });
@@ -96,18 +96,21 @@ function activate(
     rank: 900,
     item: live(() => {
       const status = monitor.statusOf(monitor.front);
+      const elsewhere = status && monitor.nameIfElsewhere(status.kernel_id);
       const show = () => {
         monitor.choose('');
         open();
       };
       return (
         status && (
-          <button
-            className={monitor.trouble ? 'nbg-status nbg-stale' : 'nbg-status'}
-            onClick={show}
-          >
-            {['nbguard', monitor.nameIfElsewhere(status.kernel_id)].filter(Boolean).join(' · ')}{' '}
-            <VerdictMark status={status} />
+          <button className="nbg-status" title="Show the nbguard sidebar" onClick={show}>
+            <icon.react tag="span" height="14px" />
+            {elsewhere && `${elsewhere} · `}
+            <VerdictMark
+              status={status}
+              monitor={monitor}
+              words={shortSentence({ status, monitor })}
+            />
           </button>
         )
       );

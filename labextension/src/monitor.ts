@@ -7,6 +7,12 @@ import { Signal } from '@lumino/signaling';
 
 import { Api, Detail, Finding, Status } from './api';
 
+/** A server that has not answered for this long is said not to answer. */
+const LATE_MS = 5000;
+const NO_ANSWER = 'The server does not answer. Check that Jupyter is still running.';
+const NO_EXTENSION =
+  'The server extension is not running. Restart Jupyter, or run "nbguard doctor" in a terminal.';
+
 /** What an action came back with. It stays until the next one, or until it is closed. */
 export interface Outcome {
   message: string;
@@ -22,7 +28,11 @@ export class Monitor {
   kernels: Status[] = [];
   /** Why there are no fresh figures. */
   trouble = '';
+  /** When the server last answered, in milliseconds since the epoch. */
+  heardAt = Date.now();
 
+  /** When the oldest question that has had no answer was asked. */
+  private askedAt: number | null = null;
   private latest: Detail | null = null;
   private chosen = '';
   private outcomes = new Map<string, Outcome>();
@@ -43,6 +53,12 @@ export class Monitor {
     });
     notebooks.currentChanged.connect(() => this.choose(''));
     shell.currentChanged?.connect(() => this.changed.emit());
+    setInterval(() => this.checkForSilence(), 1000);
+  }
+
+  /** Seconds since the server last answered. */
+  get age(): number {
+    return (Date.now() - this.heardAt) / 1000;
   }
 
   set seconds(interval: number) {
@@ -124,7 +140,31 @@ export class Monitor {
     return this.notebooks.filter(panel => panel.sessionContext.session?.kernel?.id === kernel);
   }
 
+  /** A request to a server that is stopped does not fail: it waits. */
+  private checkForSilence(): void {
+    if (this.askedAt !== null && Date.now() - this.askedAt >= LATE_MS) {
+      this.trouble ||= NO_ANSWER;
+    }
+    if (this.trouble) {
+      this.changed.emit();
+    }
+  }
+
+  /** Null for a kernel that has just been shut down. */
+  private async detailOf(kernel: string): Promise<Detail | null> {
+    try {
+      return this.statusOf(kernel) ? await this.api.detail(kernel) : null;
+    } catch (error) {
+      if (isNotFound(error)) {
+        return null;
+      }
+      throw error;
+    }
+  }
+
   private async update(): Promise<void> {
+    const began = Date.now();
+    this.askedAt ??= began;
     try {
       const before = new Map(this.kernels.map(kernel => [kernel.kernel_id, kernel]));
       this.kernels = await this.api.list();
@@ -138,19 +178,23 @@ export class Monitor {
           this.outcomes.delete(id);
         }
       }
-      const id = this.followed;
-      this.latest = this.statusOf(id) ? await this.api.detail(id).catch(() => this.latest) : null;
+      this.latest = await this.detailOf(this.followed);
       this.trouble = '';
+      this.heardAt = Date.now();
+      this.askedAt = null;
       this.polled.emit();
     } catch (error) {
-      const missing =
-        error instanceof ServerConnection.ResponseError && error.response.status === 404;
-      this.trouble = missing
-        ? 'The server extension is not running. Restart Jupyter, or run "nbguard doctor" in a terminal.'
-        : 'The server does not answer, so these figures are old.';
+      const isOvertaken = this.heardAt > began; // a later question has had its answer
+      if (!isOvertaken) {
+        this.trouble = isNotFound(error) ? NO_EXTENSION : NO_ANSWER;
+      }
       throw error;
     } finally {
       this.changed.emit();
     }
   }
+}
+
+function isNotFound(error: unknown): boolean {
+  return error instanceof ServerConnection.ResponseError && error.response.status === 404;
 }

@@ -4,6 +4,7 @@ import { Notification } from '@jupyterlab/apputils';
 import { alarms, Status } from './api';
 import { findCell, isInView } from './cells';
 import { Monitor } from './monitor';
+import { lastSignOfLife } from './words';
 
 const SHOWN_MS = 15_000;
 
@@ -35,8 +36,9 @@ export class Notices {
             this.monitor.choose(status.kernel_id);
             this.open();
           };
+          const at = lastSignOfLife(status, this.monitor.heardAt);
           const id = Notification.emit(
-            `${this.monitor.nameOf(status.kernel_id)}: ${title}`,
+            `${this.monitor.nameOf(status.kernel_id)}, at ${at}: ${title}`,
             severity === 'error' ? 'error' : 'warning',
             { autoClose: SHOWN_MS, actions: [{ label: 'Show', callback: show }] },
           );

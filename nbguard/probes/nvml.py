@@ -23,8 +23,11 @@ _THROTTLES: dict[int, Throttle] = {
     0x40: "hardware heat",
     0x80: "power brake",
 }
+_NO_DRIVER = "No NVIDIA driver was found, so nothing is known of any GPU."
+_NO_DEVICE = "The NVIDIA driver sees no GPU."
+NO_GPU = (_NO_DRIVER, _NO_DEVICE)  # the reasons that an ordinary machine with no GPU gives
 _REFUSALS = {
-    "NVMLError_LibraryNotFound": "No NVIDIA driver was found, so nothing is known of any GPU.",
+    "NVMLError_LibraryNotFound": _NO_DRIVER,
     "NVMLError_DriverNotLoaded": "The NVIDIA driver is not running, so nothing is known of any GPU.",
     "NVMLError_LibRmVersionMismatch": "The NVIDIA driver was updated, and needs a reboot before it answers.",
 }
@@ -58,7 +61,7 @@ class Nvml:
                 _REFUSALS.get(type(error).__name__, f"The NVIDIA driver refuses: {error}.")
             ) from None
         if not self._count:
-            raise NoNvml("The NVIDIA driver sees no GPU.")
+            raise NoNvml(_NO_DEVICE)
         self._api = pynvml
         self._lost = ""
         self._handles: dict[int, Any] = {}

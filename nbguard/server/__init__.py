@@ -1,1 +1,1 @@
-"""The jupyter_server extension. It reads records and exit codes, and never sends a kernel a message."""
+"""The jupyter_server extension. It follows kernels by their records and exit codes, not by messages."""

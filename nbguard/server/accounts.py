@@ -9,8 +9,14 @@ from typing import Any
 
 from nbguard.model.kernel import KernelStatus
 from nbguard.model.report import Report
+from nbguard.record import layout
 from nbguard.record.reading import Record
 from nbguard.views.bundle import bundle
+
+CHANGED = (
+    "This cell has changed: its text is not the text that was running when the kernel died. "
+    "The lines in this report are from the text that ran."
+)
 
 
 @dataclass(frozen=True)
@@ -20,6 +26,16 @@ class Account:
     cell_id: str = ""
     source: str = ""  # finds the cell in a notebook that keeps no ids
     age: float = 0
+    changed: bool = False  # the kernel died, and the cell's text is no longer the text that ran
+
+    def for_cell(self, source: str) -> Account:
+        """Return the account for a cell that now has this text. A death says so if another text ran."""
+        if self.report is None or self.report.state != "died" or not self.source:
+            return self
+        if source[: layout.LONGEST_CELL].strip() == self.source[: layout.LONGEST_CELL].strip():
+            return self
+        report = replace(self.report, notices=(CHANGED, *self.report.notices))
+        return replace(self, report=report, changed=True)
 
     def to_json(self) -> dict[str, Any]:
         facts = {name: value for name, value in vars(self).items() if name != "report"}

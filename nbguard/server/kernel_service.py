@@ -28,11 +28,10 @@ from nbguard.record.files import read_json
 from nbguard.record.mailbox import Reply
 from nbguard.record.place import default_root
 from nbguard.record.reading import Record
-from nbguard.server import accounts
+from nbguard.server import accounts, details
 from nbguard.server.accounts import Account
 from nbguard.server.kernel_processes import Managed
 from nbguard.views import markdown, text
-from nbguard.views.bundle import bundle
 
 _OUTPUT_BYTES = 16 * 1024
 
@@ -147,17 +146,15 @@ class KernelService:
 
     def detail(self, kernel: Managed) -> dict[str, Any]:
         status, folder = self._find(kernel)
+        with self._lock:
+            death = self._death(kernel)
         output = ""
         if folder:
             with contextlib.suppress(OSError, ValueError):
                 folded = RepeatFolder()
                 stderr, _ = Record(folder).stderr(most=_OUTPUT_BYTES)
                 output = folded.feed(stderr, now=0) + folded.finish(now=0)
-        return status.to_json() | {
-            "output": text.printable(output),
-            "card": bundle(status.report) if status.report else None,
-            "markdown": markdown.render(status.report) if status.report else "",
-        }
+        return details.to_json(status, output, death.status if death else None)
 
     def command(self, kernel: Managed, name: str, run: str) -> Reply:
         status, folder = self._find(kernel)
@@ -180,8 +177,12 @@ class KernelService:
             raise pyspy.Unavailable(
                 "This kernel runs on another machine, so its stacks cannot be read from here."
             )
-        report, evidence = inspection.inspect(_interpreter(kernel.pid), notebook)
+        pid = _interpreter(kernel.pid)
+        if idle := inspection.idle_report(pid):
+            return {"idle": True, "report": idle.to_json(), "stacks": "", "markdown": ""}
+        report, evidence = inspection.inspect(pid, notebook)
         return {
+            "idle": False,
             "report": report.to_json(),
             "stacks": text.stacks(evidence),
             "markdown": markdown.render(report),

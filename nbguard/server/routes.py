@@ -105,8 +105,10 @@ class Card(Handler):
             shown = None if given is None else Report.from_json(given)
         except codec.FormatError as error:
             raise web.HTTPError(400, "%s", error) from None
-        account = await self.aside(self.quick, lambda: self.service.account(kernels, run, shown).to_json())
-        self.answer(account)
+        account = await self.aside(self.quick, lambda: self.service.account(kernels, run, shown))
+        if isinstance(source := (self.get_json_body() or {}).get("source"), str):
+            account = account.for_cell(source)
+        self.answer(await self.aside(self.quick, account.to_json))
 
 
 class Action(Handler):

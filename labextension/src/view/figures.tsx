@@ -1,77 +1,106 @@
+/** How far a run has come, and what its loaders and their workers are doing. */
 import * as React from 'react';
 
-import { Count, Loader, Point, Progress } from '../api';
-import { DOTS, counted, duration, percent, rate, size } from '../words';
+import { Count, Loader, Point, Progress, Report, Worker } from '../api';
+import { counted, HEALTHS, loss, percent, rate, size } from '../words';
+import { fitted, fromZero, MemoryTimeline, Timeline } from './timeline';
 
-const WIDTH = 200;
-const HEIGHT = 28;
-
-interface TimelineProps {
-  label: string;
-  points: Point[];
-  pick: (point: Point) => number;
-  format: (value: number) => string;
-}
-
-export function Timeline({ label, points, pick, format }: TimelineProps): JSX.Element | null {
-  const [first, last] = [points[0], points[points.length - 1]];
-  if (!first || !last || first === last) {
-    return null;
+/** The share that is done of the outermost loop whose length is known, or null if none is. */
+function shareDone(counts: Count[]): number | null {
+  let share: number | null = null;
+  let inner = 1; // of the turn that is under way
+  for (const { number, total } of [...counts].reverse()) {
+    if (total) {
+      share = Math.min(1, Math.max(0, (number - 1 + inner) / total));
+    }
+    inner = total ? (share ?? 0) : 0;
   }
-  const peak = Math.max(...points.map(pick));
-  const floor = Math.min(0, ...points.map(pick)); // a loss can be below zero
-  const span = last.at - first.at;
-  const x = (point: Point) => ((point.at - first.at) / span) * WIDTH;
-  const y = (point: Point) =>
-    HEIGHT - 1 - ((pick(point) - floor) / (peak - floor || 1)) * (HEIGHT - 3);
-  const line = points.map(point => `${x(point)},${y(point)}`).join(' ');
-  const summary = `${label} over the last ${duration(span)}: at most ${format(peak)}`;
-  return (
-    <div className="nbg-timeline">
-      <div className="nbg-row">
-        <span>{label}</span>
-        <span>{format(pick(last))}</span>
-      </div>
-      <svg
-        viewBox={`0 0 ${WIDTH} ${HEIGHT}`}
-        preserveAspectRatio="none"
-        role="img"
-        aria-label={summary}
-      >
-        <title>{summary}</title>
-        <polygon points={`0,${HEIGHT} ${line} ${WIDTH},${HEIGHT}`} />
-        <polyline points={line} />
-      </svg>
-    </div>
-  );
+  return share;
 }
 
-function CountBar({ count, label }: { count: Count; label: string }): JSX.Element {
+function Bar({ counts, lead = '' }: { counts: Count[]; lead?: string }): JSX.Element {
+  const label = lead + counts.map(counted).join(' · ');
+  const share = shareDone(counts);
   return (
     <>
-      <div className="nbg-row">
-        <span>{label}</span>
-      </div>
-      {count.total !== null && (
-        <progress value={count.number} max={count.total} aria-label={label} />
-      )}
+      {share !== null && <progress value={share} aria-label={label} />}
+      <div className="nbg-quiet">{label}</div>
     </>
   );
 }
 
 /** Where the cell's own loops are, and how long they will still take. */
-export function Position({ progress }: { progress: Progress }): JSX.Element {
+function Position({ progress }: { progress: Progress }): JSX.Element {
   const { counts, evaluation, evaluation_left: evaluationLeft, left } = progress;
   return (
-    <section>
-      <h3>Progress</h3>
-      {counts.map((count, depth) => (
-        <CountBar key={depth} count={count} label={counted(count)} />
+    <div className="nbg-position">
+      {left && <b>{evaluation ? `${left.words} in all` : left.words}</b>}
+      <Bar counts={counts} />
+      {evaluation && <Bar counts={[evaluation]} lead="evaluating, " />}
+      {evaluationLeft && <div className="nbg-quiet">{evaluationLeft.words}</div>}
+    </div>
+  );
+}
+
+function Mark({ health }: Pick<Worker, 'health'>): JSX.Element {
+  const { mark, word, tone } = HEALTHS[health];
+  return (
+    <>
+      <span aria-hidden="true" data-tone={tone}>
+        {mark}
+      </span>{' '}
+      {word}
+    </>
+  );
+}
+
+function Workers({ workers }: { workers: Worker[] }): JSX.Element {
+  return (
+    <table>
+      <thead>
+        <tr>
+          {['Worker', 'CPU', 'Own memory', 'Batches sent'].map(title => (
+            <th key={title} scope="col">
+              {title}
+            </th>
+          ))}
+        </tr>
+      </thead>
+      <tbody>
+        {workers.map(({ id, pid, health, sample, cpu_percent: cpu, rss, delivered }) => {
+          const alive = health !== 'dead' && health !== 'ended';
+          const onSample = sample === null ? '' : `sample ${sample}`;
+          const about = [`pid ${pid}`, HEALTHS[health].meaning, onSample].filter(Boolean);
+          return (
+            <tr key={id} data-health={health} title={about.join(', ')}>
+              <th scope="row">
+                {id} <Mark health={health} />
+                {(health === 'stuck' || health === 'dead') && onSample && (
+                  <div className="nbg-quiet">on {onSample}</div>
+                )}
+              </th>
+              <td>{alive && percent(cpu / 100)}</td>
+              <td>{alive && rss > 0 && size(rss)}</td>
+              <td>{delivered?.toLocaleString()}</td>
+            </tr>
+          );
+        })}
+      </tbody>
+    </table>
+  );
+}
+
+function Legend(): JSX.Element {
+  return (
+    <details className="nbg-quiet nbg-small">
+      <summary>What the workers’ figures mean</summary>
+      {(['busy', 'idle', 'stuck', 'dead', 'ended'] as const).map(health => (
+        <div key={health}>
+          <Mark health={health} />: {HEALTHS[health].meaning}
+        </div>
       ))}
-      {evaluation && <CountBar count={evaluation} label={`evaluating, ${counted(evaluation)}`} />}
-      {evaluationLeft && <div className="nbg-row nbg-quiet">{evaluationLeft.words}</div>}
-      {left && <div className="nbg-row">{evaluation ? `${left.words} in all` : left.words}</div>}
-    </section>
+      <p>Own memory leaves out what a worker shares with the kernel or with other workers.</p>
+    </details>
   );
 }
 
@@ -81,51 +110,89 @@ interface LoaderProps {
   hasPosition: boolean;
 }
 
-export function LoaderFigures({ loader, hasPosition }: LoaderProps): JSX.Element {
-  const name = loader.name || loader.dataset || 'Loader';
+function LoaderFigures({ loader, hasPosition }: LoaderProps): JSX.Element | null {
+  if (hasPosition && !loader.rate && !loader.workers.length) {
+    return null;
+  }
   const batch = { unit: 'batch', number: loader.batch, total: loader.total };
+  const name = loader.name || loader.dataset;
   return (
-    <section>
-      <h3>{name}</h3>
-      {!hasPosition && (
-        <CountBar count={batch} label={`epoch ${loader.epoch}, ${counted(batch)}`} />
-      )}
+    <div className="nbg-loader">
+      <h4>{name ? `Data: ${name}` : 'Data'}</h4>
+      {!hasPosition && <Bar counts={[batch]} lead={`epoch ${loader.epoch} · `} />}
       {loader.rate > 0 && (
-        <div className="nbg-row nbg-quiet">
-          <span>{rate(loader.rate)}</span>
-          <span>{percent(loader.wait_share)} waiting for data</span>
+        <div className="nbg-quiet">
+          {rate(loader.rate)} · {percent(loader.wait_share)} waiting for data
         </div>
       )}
-      {loader.workers.length > 0 && (
-        <table>
-          <thead>
-            <tr>
-              {['Worker', 'CPU', 'Memory', 'Sent', 'Sample'].map(title => (
-                <th key={title} scope="col">
-                  {title}
-                </th>
-              ))}
-            </tr>
-          </thead>
-          <tbody>
-            {loader.workers.map(worker => {
-              const alive = worker.health !== 'dead' && worker.health !== 'ended';
-              return (
-                <tr key={worker.id} data-health={worker.health} title={`pid ${worker.pid}`}>
-                  <th scope="row">
-                    <span aria-hidden="true">{DOTS[worker.health]}</span> {worker.id}{' '}
-                    {worker.health}
-                  </th>
-                  <td>{alive && percent(worker.cpu_percent / 100)}</td>
-                  <td>{alive && size(worker.rss)}</td>
-                  <td>{worker.delivered}</td>
-                  <td>{worker.sample}</td>
-                </tr>
-              );
-            })}
-          </tbody>
-        </table>
-      )}
-    </section>
+      {loader.workers.length > 0 && <Workers workers={loader.workers} />}
+    </div>
+  );
+}
+
+function Loaders({ loaders, progress }: Pick<Report, 'loaders' | 'progress'>): JSX.Element {
+  return (
+    <>
+      {loaders.map(loader => (
+        <LoaderFigures key={loader.key} loader={loader} hasPosition={Boolean(progress)} />
+      ))}
+    </>
+  );
+}
+
+interface FiguresProps {
+  report: Report;
+  points: Point[];
+  /** A run that has ended, or whose figures are old, has no time left to tell. */
+  isOld: boolean;
+}
+
+export function Figures({ report, points, isOld }: FiguresProps): JSX.Element {
+  const position = (progress?: Progress | null) =>
+    progress && (
+      <Position progress={isOld ? { ...progress, left: null, evaluation_left: null } : progress} />
+    );
+  const hasWorkers = [report, ...report.ranks].some(({ loaders }) =>
+    loaders.some(loader => loader.workers.length > 0),
+  );
+  return (
+    <>
+      <section aria-label="Progress">
+        {position(report.progress)}
+        <Timeline
+          label="Loss"
+          points={points}
+          pick={point => point.loss}
+          scale={fitted}
+          format={loss}
+        />
+      </section>
+      <section aria-label="Data">
+        <Loaders {...report} />
+      </section>
+      {report.ranks.map(rank => (
+        <section key={rank.pid}>
+          <h3>
+            {rank.name}: {rank.doing}
+          </h3>
+          {position(rank.progress)}
+          <Loaders {...rank} />
+        </section>
+      ))}
+      {hasWorkers && <Legend />}
+      <section aria-label="Speed and memory">
+        {points.some(point => point.rate > 0) && (
+          <Timeline
+            label="Throughput"
+            points={points}
+            pick={point => point.rate}
+            scale={fromZero}
+            format={rate}
+            tick={value => (value ? `${Number(value.toPrecision(1))}/s` : '0')}
+          />
+        )}
+        <MemoryTimeline label="Memory, with workers" points={points} pick={point => point.rss} />
+      </section>
+    </>
   );
 }

@@ -1,21 +1,121 @@
+/** A finding: its headline, the user's own line, one fix, and then the rest. */
+import { Clipboard } from '@jupyterlab/apputils';
 import * as React from 'react';
 
-import { Finding, Status } from '../api';
-import { verdictOf, VERDICTS } from '../words';
+import { Excerpt, Finding, Fix } from '../api';
+import { Tone } from '../words';
 
-const SEVERITIES = {
-  error: '✕ Error',
-  warning: '▲ Warning',
-  note: 'Note',
-  unknown: '? Unknown severity',
+const SEVERITIES: Record<Finding['severity'], { label: string; tone: Tone }> = {
+  error: { label: '✕ Error', tone: 'error' },
+  warning: { label: '▲ Warning', tone: 'warning' },
+  note: { label: 'Note', tone: 'plain' },
+  unknown: { label: '? Unknown severity', tone: 'plain' },
 };
 
-export function VerdictMark({ status }: { status: Status }): JSX.Element {
-  const state = verdictOf(status);
+/** One of our own sentences. A kernel with an older nbguard marks code in it with backticks. */
+function Prose({ text }: { text: string }): JSX.Element {
+  const parts = text.split(/`([^`]+)`/);
+  return <>{parts.map((part, index) => (index % 2 ? <code key={index}>{part}</code> : part))}</>;
+}
+
+function OwnLines({ excerpt }: { excerpt: Excerpt }): JSX.Element {
+  const indents = excerpt.lines.filter(line => line.trim()).map(line => line.search(/\S/));
+  const shared = Math.min(...indents); // the sidebar is too narrow to spend room on it
   return (
-    <span className="nbg-verdict" data-state={state}>
-      <span aria-hidden="true">{VERDICTS[state].mark}</span> {VERDICTS[state].word}
-    </span>
+    <figure className="nbg-excerpt">
+      <figcaption className="nbg-quiet">{excerpt.place}</figcaption>
+      {excerpt.lines.map((line, index) => {
+        const number = excerpt.first_line + index;
+        const Line = number === excerpt.line ? 'mark' : 'div';
+        return (
+          <Line key={number} className="nbg-line">
+            <span aria-hidden="true">{number}</span>
+            <code>{line.slice(shared)}</code>
+          </Line>
+        );
+      })}
+    </figure>
+  );
+}
+
+function FixWords({ fix }: { fix: Fix }): JSX.Element {
+  return (
+    <>
+      <p>
+        <Prose text={fix.summary} />
+      </p>
+      {fix.code && <pre tabIndex={0}>{fix.code}</pre>}
+    </>
+  );
+}
+
+function Recommended({ fix }: { fix: Fix }): JSX.Element {
+  const [copied, setCopied] = React.useState('');
+  const copy = ({ currentTarget }: React.MouseEvent<HTMLElement>) => {
+    Clipboard.copyToSystem(fix.code);
+    currentTarget.focus();
+    setCopied(fix.code);
+  };
+  return (
+    <div className="nbg-fix">
+      <h5>What to do</h5>
+      <FixWords fix={fix} />
+      {fix.code && (
+        <div className="nbg-commands">
+          <button className="nbg-button" aria-live="polite" onClick={copy}>
+            {copied === fix.code ? 'Copied' : 'Copy the code'}
+          </button>
+        </div>
+      )}
+    </div>
+  );
+}
+
+function OneFinding({ finding }: { finding: Finding }): JSX.Element {
+  const { severity, excerpt, explanation, evidence } = finding;
+  const { label, tone } = SEVERITIES[severity];
+  const isAlarm = severity !== 'note';
+  const [first, ...others] = finding.fixes;
+  return (
+    <article className="nbg-finding" data-severity={severity}>
+      <div className="nbg-row nbg-small">
+        <b data-tone={tone}>{label}</b>
+        <code className="nbg-quiet">{finding.code}</code>
+      </div>
+      <h4>
+        <Prose text={finding.title} />
+      </h4>
+      {excerpt && <OwnLines excerpt={excerpt} />}
+      {first && <Recommended fix={first} />}
+      {others.length > 0 && (
+        <details className="nbg-quiet">
+          <summary>{others.length > 1 ? `${others.length} other fixes` : 'Another fix'}</summary>
+          <ul>
+            {others.map((fix, index) => (
+              <li key={index}>
+                <FixWords fix={fix} />
+              </li>
+            ))}
+          </ul>
+        </details>
+      )}
+      {(explanation || evidence.length > 0) && (
+        // With no line to show above, only the evidence says where it happened.
+        <details className="nbg-quiet" open={isAlarm && !excerpt}>
+          <summary>Evidence</summary>
+          {explanation && (
+            <p>
+              <Prose text={explanation} />
+            </p>
+          )}
+          <ul className="nbg-small">
+            {evidence.map((line, index) => (
+              <li key={index}>{line}</li>
+            ))}
+          </ul>
+        </details>
+      )}
+    </article>
   );
 }
 
@@ -23,26 +123,7 @@ export function Findings({ findings }: { findings: Finding[] }): JSX.Element {
   return (
     <>
       {findings.map(finding => (
-        <article key={finding.code} className="nbg-finding" data-severity={finding.severity}>
-          <div className="nbg-quiet">
-            {SEVERITIES[finding.severity]} · <code>{finding.code}</code>
-          </div>
-          <h4>{finding.title}</h4>
-          {finding.explanation && <p>{finding.explanation}</p>}
-          <ul>
-            {finding.evidence.map((line, index) => (
-              <li key={index}>{line}</li>
-            ))}
-          </ul>
-          <ol>
-            {finding.fixes.map((fix, index) => (
-              <li key={index}>
-                {fix.summary}
-                {fix.code && <pre>{fix.code}</pre>}
-              </li>
-            ))}
-          </ol>
-        </article>
+        <OneFinding key={finding.code} finding={finding} />
       ))}
     </>
   );

@@ -2,7 +2,7 @@ import * as React from 'react';
 
 import { Gpu, Point, Report } from '../api';
 import { size } from '../words';
-import { Timeline } from './figures';
+import { MemoryTimeline, Timeline, toHundred } from './timeline';
 
 /** A row for each reading that the driver gives. */
 function readings(gpu: Gpu): [string, string][] {
@@ -44,7 +44,7 @@ export function Gpus({ report, points }: { report: Report; points: Point[] }): J
           {readings(gpu).map(([label, value]) => (
             <div key={label} className="nbg-row">
               <span className="nbg-quiet">{label}</span>
-              <span>{value}</span>
+              <span data-tone={label === 'Lost' ? 'error' : undefined}>{value}</span>
             </div>
           ))}
           {gpu.unknown && <p className="nbg-quiet">{gpu.unknown}</p>}
@@ -53,16 +53,12 @@ export function Gpus({ report, points }: { report: Report; points: Point[] }): J
       {report.gpu_note && <p className="nbg-quiet">{report.gpu_note}</p>}
       <Timeline
         label="GPU busy"
-        points={points.filter(point => point.gpu_utilisation !== null)}
-        pick={point => point.gpu_utilisation ?? 0}
+        points={points}
+        pick={point => point.gpu_utilisation}
+        scale={toHundred}
         format={value => `${value}%`}
       />
-      <Timeline
-        label="GPU memory"
-        points={points.filter(point => point.gpu_memory !== null)}
-        pick={point => point.gpu_memory ?? 0}
-        format={size}
-      />
+      <MemoryTimeline label="GPU memory" points={points} pick={point => point.gpu_memory} />
     </section>
   );
 }

@@ -1,14 +1,15 @@
-import { Button } from '@jupyterlab/ui-components';
 import { CommandRegistry } from '@lumino/commands';
 import * as React from 'react';
 
-import { Detail, isRunning } from '../api';
+import { Detail, isRunning, Status } from '../api';
+import { Cards } from '../cards';
 import { COMMANDS } from '../commands';
 import { Monitor } from '../monitor';
-import { duration, loss, rate, size } from '../words';
-import { LoaderFigures, Position, Timeline } from './figures';
-import { Findings, VerdictMark } from './findings';
+import { duration, lastSignOfLife } from '../words';
+import { Figures } from './figures';
+import { Findings } from './findings';
 import { Gpus } from './gpus';
+import { sentence, VerdictMark } from './verdict';
 
 const STALE_S = 3;
 const ACTIONS = [
@@ -18,103 +19,111 @@ const ACTIONS = [
   COMMANDS.why,
   COMMANDS.goToCell,
   COMMANDS.copy,
-  COMMANDS.dismiss,
 ];
+const CELL_FATES = {
+  same: '',
+  changed: 'The cell has changed: its text is not the text that ran.',
+  gone: 'The cell that was running cannot be found in the notebook. It may have been changed or deleted.',
+};
 
 interface Props {
   monitor: Monitor;
   commands: CommandRegistry;
+  cards: Cards;
 }
 
 function Actions({ ids, monitor, commands }: Props & { ids: string[] }): JSX.Element {
   const args = { kernel: monitor.followed };
   return (
-    <div className="nbg-actions">
+    <div className="nbg-commands">
       {ids
         .filter(id => commands.isEnabled(id, args))
         .map(id => (
-          <Button key={id} className="nbg-button" onClick={() => void commands.execute(id, args)}>
+          <button key={id} className="nbg-button" onClick={() => void commands.execute(id, args)}>
             {commands.label(id, args)}
-          </Button>
+          </button>
         ))}
     </div>
   );
 }
 
-function summary({ state, report, problem, run, idle }: Detail): string {
-  switch (state) {
-    case 'remote':
-      return 'This kernel runs on another machine, so its flight record and its processes are out of this server’s reach. The card in the cell still works.';
-    case 'unreadable':
-      return problem;
-    case 'not-guarded':
-      if (!run) {
-        return 'Run %load_ext nbguard, and put %%guarded_train at the top of the training cell.';
-      }
-      return [
-        idle ? 'No cell is running.' : 'The running cell has no guard.',
-        report && `The last guarded cell: ${report.state} after ${duration(report.elapsed)}.`,
-        run.endsWith('.0') && 'Put %%guarded_train at the top of the training cell.',
-      ]
-        .filter(Boolean)
-        .join(' ');
-    default:
-      return report?.elapsed ? `${duration(report.elapsed)} into the cell` : '';
-  }
-}
-
-function Result({ monitor, commands }: Props): JSX.Element {
+function Result(props: Props): JSX.Element {
+  const { monitor } = props;
   const outcome = monitor.outcomeOf(monitor.followed);
   return (
     <div aria-live="polite">
       {outcome && (
-        <section className="nbg-outcome">
+        <div className="nbg-outcome">
           <div className="nbg-row">
             <span className="nbg-where">{outcome.message}</span>
-            <Button
-              minimal
+            <button
+              className="nbg-close"
               aria-label="Close this result"
               onClick={() => monitor.tell(monitor.followed, null)}
             >
               ✕
-            </Button>
+            </button>
           </div>
           {outcome.offerRestart && (
-            <Actions
-              ids={[COMMANDS.interrupt, COMMANDS.restart]}
-              monitor={monitor}
-              commands={commands}
-            />
+            <Actions ids={[COMMANDS.interrupt, COMMANDS.restart]} {...props} />
           )}
           <Findings findings={outcome.findings ?? []} />
           {outcome.stacks && <pre tabIndex={0}>{outcome.stacks}</pre>}
-        </section>
+        </div>
       )}
     </div>
   );
 }
 
+function CellFate({ death, cards }: { death: Status; cards: Cards }): JSX.Element | null {
+  const words = CELL_FATES[cards.fateOfCell(death.run)];
+  return words ? <p>{words}</p> : null;
+}
+
+/** A death stays until it is dismissed, though the new kernel is already at work. */
+function EarlierDeath({ death, ...props }: Props & { death: Status }): JSX.Element {
+  const { cards, monitor } = props;
+  return (
+    <section>
+      <details open={cards.fateOfCell(death.run) === 'gone'}>
+        <summary>
+          The kernel before this one died at {lastSignOfLife(death, monitor.heardAt)}
+        </summary>
+        <CellFate death={death} cards={cards} />
+        <Findings findings={death.findings} />
+        <Actions ids={[COMMANDS.dismiss]} {...props} />
+      </details>
+    </section>
+  );
+}
+
 function Followed({ detail, ...props }: Props & { detail: Detail }): JSX.Element {
+  const { monitor } = props;
   const { report, timeline: points } = detail;
-  const old = !isRunning(detail) || detail.age >= STALE_S;
+  const age = detail.age + (monitor.trouble ? monitor.age : 0);
+  const isOld = !isRunning(detail) || age >= STALE_S || Boolean(monitor.trouble);
+  const isDead = detail.state === 'died';
   return (
     <>
-      <section>
-        <h3>{props.monitor.nameOf(detail.kernel_id)}</h3>
+      <header>
+        <h3 className="nbg-quiet">{monitor.nameOf(detail.kernel_id)}</h3>
         <div className="nbg-headline" role="status">
-          <VerdictMark status={detail} />
+          <VerdictMark status={detail} monitor={monitor} />
         </div>
-        <p className="nbg-quiet">{summary(detail)}</p>
-        {isRunning(detail) && report?.where && <p className="nbg-where">{report.where}</p>}
+        <p className="nbg-quiet">{sentence({ status: detail, monitor })}</p>
+        {isDead && <CellFate death={detail} cards={props.cards} />}
+        {isRunning(detail) && !monitor.trouble && report?.where && (
+          <p className="nbg-where">{report.where}</p>
+        )}
         {report?.checkpoint && (
           <p className="nbg-quiet">
             {report.checkpoint.at
-              ? `The last checkpoint, at ${report.checkpoint.place}, is ${duration(report.checkpoint.age + detail.age)} old.`
+              ? `The last checkpoint, at ${report.checkpoint.place}, is ${duration(report.checkpoint.age + age)} old.`
               : 'There is no checkpoint yet.'}
           </p>
         )}
-        <Actions ids={ACTIONS} {...props} />
-      </section>
+        <Actions ids={isDead ? [...ACTIONS, COMMANDS.dismiss] : ACTIONS} {...props} />
+      </header>
       <Result {...props} />
       <Findings findings={detail.findings} />
       {report?.notices.map(notice => (
@@ -122,60 +131,23 @@ function Followed({ detail, ...props }: Props & { detail: Detail }): JSX.Element
           {notice}
         </p>
       ))}
-      {old && report && (report.loaders.length > 0 || points.length > 1) && (
-        <p className="nbg-age">The figures below are {duration(detail.age)} old.</p>
+      {detail.earlier_death && <EarlierDeath death={detail.earlier_death} {...props} />}
+      {report && (
+        <div className={isOld ? 'nbg-stale' : undefined}>
+          {isOld && (report.loaders.length > 0 || points.length > 1) && (
+            <p className="nbg-age">The figures below are {duration(age)} old.</p>
+          )}
+          <Figures report={report} points={points} isOld={isOld} />
+          {!detail.has_no_gpu && <Gpus report={report} points={points} />}
+        </div>
       )}
-      <div className={old || props.monitor.trouble ? 'nbg-stale' : undefined}>
-        {report?.progress && <Position progress={report.progress} />}
-        {report?.loaders.map(loader => (
-          <LoaderFigures key={loader.key} loader={loader} hasPosition={Boolean(report.progress)} />
-        ))}
-        {report?.ranks.map(rank => (
-          <section key={rank.pid}>
-            <h3>
-              {rank.name}: {rank.doing}
-            </h3>
-            {rank.progress && <Position progress={rank.progress} />}
-            {rank.loaders.map(loader => (
-              <LoaderFigures
-                key={loader.key}
-                loader={loader}
-                hasPosition={Boolean(rank.progress)}
-              />
-            ))}
-          </section>
-        ))}
-        {points.length > 1 && (
-          <section>
-            <Timeline
-              label="Loss"
-              points={points.filter(point => typeof point.loss === 'number')}
-              pick={point => point.loss ?? 0}
-              format={loss}
-            />
-            {points.some(point => point.rate > 0) && (
-              <Timeline
-                label="Throughput"
-                points={points}
-                pick={point => point.rate}
-                format={rate}
-              />
-            )}
-            <Timeline
-              label="Memory, with workers"
-              points={points}
-              pick={point => point.rss}
-              format={size}
-            />
-          </section>
-        )}
-        {report && <Gpus report={report} points={points} />}
-      </div>
       {detail.output && (
-        <details>
-          <summary>Hidden output</summary>
-          <pre tabIndex={0}>{detail.output}</pre>
-        </details>
+        <section>
+          <details>
+            <summary>Hidden output</summary>
+            <pre tabIndex={0}>{detail.output}</pre>
+          </details>
+        </section>
       )}
     </>
   );
@@ -188,14 +160,13 @@ export function Sidebar(props: Props): JSX.Element {
     <>
       <h2>nbguard</h2>
       {monitor.trouble && (
-        <p role="alert" className="nbg-age">
+        <p role="alert" className="nbg-trouble">
           {monitor.trouble}
         </p>
       )}
-      {monitor.detail ? (
-        <Followed detail={monitor.detail} {...props} />
-      ) : (
-        !monitor.trouble && <p className="nbg-quiet">Open a notebook with a running kernel.</p>
+      {monitor.detail && <Followed detail={monitor.detail} {...props} />}
+      {!monitor.detail && !monitor.trouble && (
+        <header className="nbg-quiet">Open a notebook with a running kernel.</header>
       )}
       {others.length > 0 && (
         <section>
@@ -207,7 +178,7 @@ export function Sidebar(props: Props): JSX.Element {
               onClick={() => monitor.choose(other.kernel_id)}
             >
               <span>{monitor.nameOf(other.kernel_id)}</span>
-              <VerdictMark status={other} />
+              <VerdictMark status={other} monitor={monitor} />
             </button>
           ))}
         </section>
