@@ -24,6 +24,8 @@ CHROMIUM_FLAGS = [
     "--disable-component-update",
     "--disable-sync",
 ]
+# A first cell for the tests that need no torch, which is slow to import.
+NO_TORCH = "%load_ext nbguard\nimport ctypes, os, queue, time"
 
 
 def find_chromium():
@@ -103,8 +105,8 @@ class Server:
         options, env = self._given
         return Server(self.folder, *options, env=env)
 
-    def new_notebook(self, *cells, minor=5):
-        name = f"test-{next(self._names)}.ipynb"
+    def new_notebook(self, *cells, minor=5, name=""):
+        name = name or f"test-{next(self._names)}.ipynb"
         notebook = nbformat.v4.new_notebook(
             cells=[nbformat.v4.new_code_cell(textwrap.dedent(cell).strip("\n")) for cell in cells],
             metadata={"kernelspec": {"name": "python3", "display_name": "Python 3"}},
@@ -127,9 +129,9 @@ class Server:
 class Tab:
     """A new notebook whose first cell has loaded nbguard and run. Cells count from there."""
 
-    def __init__(self, server, page, *cells, app="lab", first=f"%load_ext nbguard\n{PRELUDE}", minor=5):
+    def __init__(self, server, page, *cells, app="lab", first=f"%load_ext nbguard\n{PRELUDE}", **notebook):
         self.server, self.page = server, page
-        self.name = server.new_notebook(first, *cells, minor=minor)
+        self.name = server.new_notebook(first, *cells, **notebook)
         page.on("dialog", lambda dialog: dialog.accept())  # whether to leave with changes unsaved
         self.open(app)
         self.finish(0)

@@ -4,6 +4,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.kernel import MIME, eventually
+from tests.lab import NO_TORCH
 
 pytestmark = [pytest.mark.browser, pytest.mark.linux, pytest.mark.slow]
 
@@ -37,10 +38,12 @@ def work(rank):
         dist.all_reduce(batch)
 torch.multiprocessing.start_processes(work, nprocs=2, start_method="fork")
 """
+WAITS = "%%guarded_train\nqueue.Queue().get()"
+SLEEPS = "%%guarded_train\nwhile True: time.sleep(0.1)"
 FROZEN = """
 %%guarded_train
 libc, mutex = ctypes.PyDLL(None), ctypes.create_string_buffer(64)
-for batch in DataLoader(Rows()):
+for step in range(64):
     libc.pthread_mutex_lock(mutex)
 """
 SEGFAULT = """
@@ -71,8 +74,9 @@ def test_a_healthy_run_and_a_reload(open_tab, server):
     expect(sidebar.locator("tbody tr")).to_have_count(2)
     expect(sidebar.get_by_role("img", name=re.compile("Throughput over"))).to_be_visible()
     expect(sidebar.get_by_role("img", name=re.compile("Loss over"))).to_be_visible()
-    expect(sidebar).to_contain_text(re.compile(r"epoch 1 of 40step \d+ of 2,250about \d+ h.* left"))
+    expect(sidebar).to_contain_text(re.compile(r"about \d+ h.* leftepoch 1 of 40 · step \d+ of 2,250"))
     expect(tab.page.locator(".nbg-status")).to_contain_text("Training")
+    expect(sidebar.locator("tbody tr").first).to_contain_text("MiB")
     assert [kernel["execution_state"] for kernel in server.request("api/kernels")[1]] == ["busy"]
 
     tab.save()
@@ -117,10 +121,10 @@ def test_a_stuck_worker_is_stopped_from_the_keyboard(open_tab, app):
 
 
 def test_an_action_says_that_the_server_does_not_answer(open_tab):
-    tab = open_tab(STUCK)
+    tab = open_tab(SLEEPS, first=NO_TORCH)
     tab.run(1)
     sidebar = tab.open_sidebar()
-    expect(verdict(sidebar)).to_contain_text("Stuck")
+    expect(verdict(sidebar)).to_contain_text("Training")
     tab.page.route("**/nbguard/**", lambda route: route.abort())
 
     sidebar.get_by_role("button", name="Show stacks").click()
@@ -130,7 +134,7 @@ def test_an_action_says_that_the_server_does_not_answer(open_tab):
 
 
 def test_the_palette_and_the_status_bar_follow_the_notebook_in_front(open_tab):
-    other, front = open_tab(HEALTHY), open_tab(STUCK)
+    other, front = open_tab(SLEEPS, first=NO_TORCH), open_tab(WAITS, first=NO_TORCH)
     running, stuck, sidebar = other.run(1), front.run(1), front.open_sidebar()
     sidebar.get_by_role("button", name=re.compile(f"{other.name}.*Training")).click()
     expect(sidebar.get_by_role("heading", name=other.name)).to_be_visible()
@@ -174,7 +178,7 @@ def test_recover_from_the_sidebar(open_tab):
 
 
 def test_a_frozen_kernel_is_reported_and_its_restart_is_no_crash(open_tab):
-    tab = open_tab(FROZEN, "%load_ext nbguard\n'loaded'")
+    tab = open_tab(FROZEN, "%load_ext nbguard\n'loaded'", first=NO_TORCH)
     output, sidebar = tab.run(1), tab.open_sidebar()
 
     expect(verdict(sidebar)).to_contain_text("Frozen")
@@ -193,20 +197,21 @@ def test_a_frozen_kernel_is_reported_and_its_restart_is_no_crash(open_tab):
 
 
 @pytest.mark.parametrize(
-    ("app", "source", "words"),
+    ("options", "source", "words"),
     [
-        ("lab", SEGFAULT, "line 4: ctypes.string_at(0)"),
-        ("notebook", SEGFAULT, "batch 51 of 64"),
-        ("lab", "ctypes.string_at(0)", "line 1: ctypes.string_at(0)"),
+        ({"first": NO_TORCH}, "%%guarded_train\n\nctypes.string_at(0)", "line 3: ctypes.string_at(0)"),
+        ({"app": "notebook"}, SEGFAULT, "batch 51 of 64"),
+        ({"first": NO_TORCH}, "ctypes.string_at(0)", "line 1: ctypes.string_at(0)"),
     ],
     ids=["lab", "notebook", "unguarded"],
 )
-def test_a_segfault_is_explained_in_its_cell(open_tab, app, source, words):
-    tab = open_tab(source, app=app)
+def test_a_segfault_is_explained_in_its_cell(open_tab, options, source, words):
+    tab = open_tab(source, **options)
     output = tab.run(1)
 
     expect(output).to_contain_text("The kernel crashed with SIGSEGV")
     expect(output).to_contain_text(words)
+    expect(output).not_to_contain_text("has changed")
     assert saved_codes(tab, 1) == [["kernel-crashed"]]
 
 
@@ -221,6 +226,11 @@ def test_why_is_an_unguarded_kernel_stuck(open_tab):
     expect(sidebar).to_contain_text("in fetch: queue.Queue().get()")
     tab.command("notebook:interrupt-kernel")
     expect(sidebar).not_to_contain_text("worker-stuck")
+
+    expect(tab.output(1)).to_contain_text("KeyboardInterrupt")
+    expect(sidebar).to_contain_text("No cell is running")
+    sidebar.get_by_role("button", name="Why is this stuck?").click()
+    expect(sidebar).to_contain_text("Nothing is running")
 
 
 def test_markup_stays_text(open_tab):

@@ -26,11 +26,13 @@ def test_memory_counts_shared_pages_once(kernel):
     family = [root, *(child for child in root.children() if "nbguard.companion" not in str(child.cmdline()))]
     memory = [process.memory_full_info() for process in family]
     shown = status(kernel).timeline[-1].rss
+    workers = [worker.rss for worker in status(kernel).report.loaders[0].workers]
     (kernel.folder / "go").touch()
     cell.wait(), kernel.ok("del ballast, batches")
 
     assert sum(each.rss for each in memory) > 3 * shown
     assert shown == pytest.approx(sum(each.pss for each in memory), rel=0.3)
+    assert all(0 < own < 100e6 for own in workers)  # none has a copy of the 200 MB of ballast
 
 
 def test_memory_includes_the_ranks(kernel):

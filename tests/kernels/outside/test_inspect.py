@@ -121,7 +121,6 @@ def test_a_stuck_worker_and_its_sample(inspect):
 @pytest.mark.parametrize(
     "source",
     [
-        "pass",
         "time.sleep(99)",
         "for _ in DataLoader(Rows(size=10**6), num_workers=2): pass",
         "input()",
