@@ -149,6 +149,7 @@ def states() -> list[State]:
     retrying = _status("retrying", _with_workers(WorkerStatus(0, 4101, "ended"), dead_worker), _REPLACED)
     frozen = _status("frozen", replace(_HEALTHY, state="frozen", progress=None), _FROZEN, age=48)
     died = _status("died", replace(_with_workers(), state="died", progress=None), _CRASHED, age=95)
+    earlier = replace(died, run="4000-a.1")
     finished = replace(_with_workers(), state="finished", progress=replace(_PROGRESS, left=None))
     idle = replace(_status("not-guarded", finished, age=140), idle=True)
     fresh = KernelStatus(4100, "not-guarded")
@@ -176,7 +177,7 @@ def states() -> list[State]:
         State("Inside one long call", "Not reporting", _status("training", _HEALTHY, _LONG_CALL, age=9)),
         State("Frozen", _FROZEN.title, frozen),
         State("Died", _CRASHED.title, died),
-        State("Died earlier, in a cell that is gone", "cannot be found", fresh, death=died),
+        State("Died earlier, in a cell that is gone", "before this one", fresh, death=earlier),
         State("Idle", "No cell is running", idle),
         State("Not guarded, with other kernels", "Other kernels", fresh, others),
         State("An inspection", _STUCK.title, fresh, inspection=Report((_STUCK,), "inspected")),
