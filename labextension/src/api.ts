@@ -114,6 +114,7 @@ export interface Report {
   run?: string;
   state: string;
   elapsed: number;
+  printed?: string[];
   /** In seconds since the epoch, or 0. */
   ended_at?: number;
   findings: Finding[];
@@ -142,6 +143,14 @@ export interface Status {
   findings: Finding[];
   idle: boolean;
   death: string;
+}
+
+/** What a page says of the cell that it wants a card for. */
+export interface CellFacts {
+  source?: string;
+  report?: Report;
+  /** The last line of its output, if this page has missed the lines after that. */
+  last_shown?: string;
 }
 
 /** What has become of a run. */
@@ -202,7 +211,7 @@ export class Api {
   }
 
   /** `cell` is what the run's cell has now: its text, and the report that it shows. */
-  account(run: string, cell: { source?: string; report?: Report } = {}): Promise<Account> {
+  account(run: string, cell: CellFacts = {}): Promise<Account> {
     return this.request(['card'], { run, ...cell });
   }
 

@@ -2,8 +2,8 @@
 import { CodeCell } from '@jupyterlab/cells';
 import { INotebookTracker, NotebookPanel } from '@jupyterlab/notebook';
 
-import { Account, isRunning, isSilent, Status } from './api';
-import { codeCells, findCell, idOf, sourceOf, unfinishedCardIn } from './cells';
+import { Account, CellFacts, isRunning, isSilent, Status } from './api';
+import { cardIn, codeCells, findCell, idOf, lastLineOf, sourceOf, unfinishedCardIn } from './cells';
 import { Executions } from './executions';
 import { Monitor } from './monitor';
 import { isLive, put, tidy } from './placing';
@@ -24,6 +24,7 @@ interface Death extends Account {
 export class Cards {
   enabled = true;
   private deaths = new WeakMap<NotebookPanel, Death>();
+  private hasLooked = new WeakSet<NotebookPanel>();
   private tending = new WeakSet<NotebookPanel>();
 
   constructor(
@@ -56,8 +57,9 @@ export class Cards {
       }
       const isUntold = status?.state === 'frozen' || (status?.state === 'died' && !status.death);
       if (this.enabled && isUntold) {
-        const account = await this.monitor.api.account(status.run);
-        put(findCell(panel, status.run, account), account.card);
+        await this.putCard(await this.cellOf(panel, status), status.run);
+      } else if (this.enabled && status) {
+        await this.addMissedCard(panel, status);
       }
       for (const cell of this.enabled ? codeCells(panel) : []) {
         tidy(cell);
@@ -67,6 +69,34 @@ export class Cards {
       console.warn(error);
     } finally {
       this.tending.delete(panel);
+    }
+  }
+
+  private factsOf(cell: CodeCell): CellFacts {
+    const hasSeenItRun = this.executions.lastOf(cell) > 0;
+    return { source: sourceOf(cell), last_shown: hasSeenItRun ? undefined : lastLineOf(cell) };
+  }
+
+  private async putCard(cell: CodeCell | undefined, run: string): Promise<void> {
+    if (cell) {
+      put(cell, (await this.monitor.api.account(run, this.factsOf(cell))).card);
+    }
+  }
+
+  /** The page that started the latest run may have been closed before its card was saved. */
+  private async addMissedCard(panel: NotebookPanel, status: Status): Promise<void> {
+    if (this.hasLooked.has(panel)) {
+      return;
+    }
+    this.hasLooked.add(panel);
+    const cell = codeCells(panel).find(each => idOf(each) === status.cell_id);
+    const savedAt = Date.parse(panel.context.contentsModel?.last_modified ?? '');
+    const endedSinceSaved = (status.report?.ended_at ?? 0) * 1000 > savedAt;
+    if (!cell || this.executions.lastOf(cell) || cardIn(cell)?.report.run === status.run) {
+      return;
+    }
+    if (isRunning(status) || endedSinceSaved) {
+      await this.putCard(cell, status.run);
     }
   }
 
@@ -95,7 +125,7 @@ export class Cards {
     if (!cell) {
       death.fate = death.cell_id || death.source ? 'gone' : 'same';
     } else if (this.enabled && !death.shown) {
-      const { card, changed } = await api.account(death.run, { source: sourceOf(cell) });
+      const { card, changed } = await api.account(death.run, this.factsOf(cell));
       if (hasRunSince(cell)) {
         return;
       }
@@ -126,7 +156,7 @@ export class Cards {
       }
     }
     const { card, known } = await this.monitor.api.account(run, {
-      source: sourceOf(cell),
+      ...this.factsOf(cell),
       report: shown,
     });
     const outOfSight = isLive(cell) || (status?.state === 'remote' && !status.idle);

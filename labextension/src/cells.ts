@@ -38,6 +38,19 @@ export function unfinishedCardIn(cell: CodeCell): Card | undefined {
   return card && ['running', 'frozen'].includes(card.report.state) ? card : undefined;
 }
 
+/** The last whole line that the cell's output has, or ''. */
+export function lastLineOf(cell: CodeCell): string {
+  const outputs = cell.model.outputs;
+  for (let index = outputs.length - 1; index >= 0; index--) {
+    const output = outputs.get(index);
+    const lines = output.type === 'stream' ? String(output.toJSON().text).split('\n') : [];
+    if (lines.length > 1) {
+      return lines[lines.length - 2]!.trimEnd();
+    }
+  }
+  return '';
+}
+
 export function idOf(cell: CodeCell): string {
   return cell.model.sharedModel.getId();
 }

@@ -19,6 +19,7 @@ export const COMMANDS = {
   dismiss: 'nbguard:dismiss',
   interrupt: 'nbguard:interrupt',
   restart: 'nbguard:restart',
+  allowNotifications: 'nbguard:allow-notifications',
 };
 
 const NO_ANSWER =

@@ -1,10 +1,23 @@
 /** Which cells this page has run, and when. */
-import { Cell } from '@jupyterlab/cells';
+import { Cell, CodeCell } from '@jupyterlab/cells';
 import { INotebookTracker, Notebook, NotebookActions, NotebookPanel } from '@jupyterlab/notebook';
+import { Signal } from '@lumino/signaling';
 
+import { cardIn } from './cells';
 import { Monitor } from './monitor';
 
+/** How a cell that was running has ended. */
+export interface Ending {
+  kernel: string;
+  seconds: number;
+  outcome: 'finished' | 'failed' | 'interrupted' | 'died';
+  cause: string;
+}
+
 export class Executions {
+  readonly ended = new Signal<this, Ending>(this);
+  /** When each notebook's running cell began: its place in the queue does not count. */
+  private began = new WeakMap<Notebook, number>();
   private times = new WeakMap<Cell, number>();
   private queued = new WeakMap<Notebook, Cell[]>();
   private cut = new WeakMap<NotebookPanel, string>();
@@ -31,8 +44,15 @@ export class Executions {
     return this.cut.get(panel) ?? '';
   }
 
+  isRunningIn(kernel: string): boolean {
+    return this.monitor.panelsOf(kernel).some(panel => this.queued.get(panel.content)?.length);
+  }
+
   begin(notebook: Notebook, cell: Cell): void {
     this.times.set(cell, Date.now());
+    if (!this.queued.get(notebook)?.length) {
+      this.began.set(notebook, Date.now());
+    }
     this.queued.set(notebook, [...(this.queued.get(notebook) ?? []), cell]);
     if (this.monitor.statusOf(this.kernelOf(notebook))?.death) {
       this.monitor.refresh();
@@ -47,7 +67,13 @@ export class Executions {
     );
     if (queued[0] === cell) {
       this.monitor.tell(kernel, null); // what was said of that cell no longer holds
+      this.ended.emit({ kernel, seconds: this.secondsOf(notebook), ...outcomeOf(cell as CodeCell) });
+      this.began.set(notebook, Date.now());
     }
+  }
+
+  private secondsOf(notebook: Notebook): number {
+    return (Date.now() - (this.began.get(notebook) ?? Date.now())) / 1000;
   }
 
   private kernelOf(notebook: Notebook): string {
@@ -56,13 +82,30 @@ export class Executions {
   }
 
   private follow(panel: NotebookPanel): void {
+    let cutAfter: number | null = null; // the seconds that the cell had run, at the last restart
     panel.sessionContext.statusChanged.connect((_, status) => {
+      if (status === 'autorestarting' && cutAfter !== null) {
+        const kernel = this.kernelOf(panel.content);
+        this.ended.emit({ kernel, seconds: cutAfter, outcome: 'died', cause: '' });
+        cutAfter = null;
+      }
       // A death shows as 'restarting' too, just before 'autorestarting'.
       if (status === 'restarting') {
         this.cut.set(panel, this.queued.get(panel.content)?.[0]?.model.sharedModel.getId() ?? '');
+        cutAfter = this.queued.get(panel.content)?.length ? this.secondsOf(panel.content) : null;
         this.queued.delete(panel.content);
         this.monitor.refresh();
       }
     });
   }
+}
+
+function outcomeOf(cell: CodeCell): Pick<Ending, 'outcome' | 'cause'> {
+  const alarm = cardIn(cell)?.report.findings.find(finding => finding.severity !== 'note');
+  const error = cell.model.outputs.toJSON().find(output => output.output_type === 'error');
+  if (!error) {
+    return { outcome: 'finished', cause: alarm?.title ?? '' };
+  }
+  const outcome = error.ename === 'KeyboardInterrupt' ? 'interrupted' : 'failed';
+  return { outcome, cause: alarm?.title ?? String(error.ename) };
 }

@@ -8,6 +8,7 @@ import { LabIcon, ReactWidget, UseSignal } from '@jupyterlab/ui-components';
 import * as React from 'react';
 
 import { Api } from './api';
+import { Away } from './away';
 import { Buttons } from './buttons';
 import { Cards } from './cards';
 import { addCommands, COMMANDS } from './commands';
@@ -61,6 +62,7 @@ function activate(
 
   const executions = new Executions(monitor, notebooks);
   const cards = new Cards(monitor, notebooks, executions);
+  const away = new Away(monitor, notebooks, executions);
   const sidebar = live(() => <Sidebar monitor={monitor} commands={app.commands} cards={cards} />);
   sidebar.id = 'nbguard-sidebar';
   sidebar.addClass('nbg-sidebar');
@@ -85,6 +87,11 @@ function activate(
   renderers.addFactory(panelRenderer(new Buttons(notebooks, executions)));
   const notices = new Notices(monitor, open);
   app.commands.addCommand(COMMANDS.open, { label: 'Show the nbguard sidebar', execute: open });
+  app.commands.addCommand(COMMANDS.allowNotifications, {
+    label: 'Notify me when I am away',
+    isEnabled: () => away.canAsk,
+    execute: () => away.ask(),
+  });
   addCommands(app, monitor, cards);
   for (const command of Object.values(COMMANDS)) {
     palette?.addItem({ command, category: 'nbguard' });
@@ -124,6 +131,8 @@ function activate(
       const values = loaded.composite;
       monitor.seconds = Number(values.pollSeconds);
       notices.enabled = Boolean(values.notify);
+      away.enabled = Boolean(values.notifyWhenHidden);
+      away.seconds = Number(values.notifyAfterSeconds);
       cards.enabled = Boolean(values.reportInCell);
       inStatusBar = Boolean(values.statusBar);
     };

@@ -147,7 +147,7 @@ function isSelected(cell: CodeCell): boolean {
 }
 
 /** What is worth an update. A card that has a finding to read is updated seldom. */
-function gist({ run, state, elapsed, findings, notices }: Report): JSONObject {
+function gist({ run, state, elapsed, findings, notices, printed }: Report): JSONObject {
   const goesOn = state === 'running' || state === 'frozen';
   return {
     run: run ?? '',
@@ -157,5 +157,6 @@ function gist({ run, state, elapsed, findings, notices }: Report): JSONObject {
       state === 'died' ? each.title : `${each.code} ${each.severity}`,
     ),
     notices: state === 'died' ? notices : [],
+    printed: goesOn ? [] : (printed ?? []),
   };
 }

@@ -14,6 +14,7 @@ from nbguard.model.kernel import Point
 from nbguard.model.report import Report
 from nbguard.record import layout
 from nbguard.record.flight import FlightRecord
+from nbguard.run.cell_context import Page
 from nbguard.run.scene import Scene
 
 _EVERY_S = 0.9
@@ -101,9 +102,17 @@ class Recorder:
             self._written = report.elapsed, report.gist
             if report.state == "running":  # the last report's rate is the whole run's
                 self._extend_timeline(evidence)
+            report = replace(report, printed=self._last_lines(report))
             self._record.write(self._scene.context.cell_id, report, _kept(evidence), tuple(self._timeline))
             if report.state != "running" and self._scene.context.cell_id:  # a page may have missed it
                 self._record.note_outcome(report)
+
+    def _last_lines(self, report: Report) -> tuple[str, ...]:
+        page = self._scene.surface
+        if not isinstance(page, Page):
+            return ()
+        # Only in a cell that has lasted a while can the page have been closed.
+        return page.last_lines(wait=report.state != "running" and report.elapsed >= _EVERY_S)
 
     def _extend_timeline(self, evidence: Evidence) -> None:
         seconds = evidence.elapsed - (self._timeline[-1].at if self._timeline else 0)

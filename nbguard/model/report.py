@@ -130,6 +130,7 @@ class Report:
     rerun: bool = False  # a button has run the cell again, without workers
     progress: Progress | None = None
     ended_at: float = 0  # Unix time at which the cell ended or the kernel died, if that is known
+    printed: tuple[str, ...] = ()  # the cell's last lines, for a page that has missed them
 
     @property
     def alarms(self) -> tuple[Finding, ...]:

@@ -12,6 +12,7 @@ import math
 import os
 import re
 import sys
+import threading
 import time
 from collections.abc import Callable
 from typing import Any
@@ -30,6 +31,7 @@ from nbguard.views.bundle import bundle
 from nbguard.views.text import printable
 
 _STILL_LINE_S = 9.0  # an open line that has not grown for this long is no longer a sign of life
+_SENT_WITHIN_S = 1.0
 _CAPTURED = re.compile(r"\s*(%%.*\n\s*)*%%capture\b")
 
 
@@ -79,6 +81,14 @@ class Card:
 
     def watch_senders(self, hooks: Installer, note: Callable[[], None]) -> None:
         self._iopub.watch_senders(hooks, note)
+
+    def last_lines(self, wait: bool) -> tuple[str, ...]:
+        if wait:
+            _flush_streams()
+            sent = threading.Event()
+            self._iopub.later(sent.set)
+            sent.wait(_SENT_WITHIN_S)
+        return self._outputs.tail.lines
 
     def show(self, report: Report) -> None:
         self._latest = report

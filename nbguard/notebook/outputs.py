@@ -9,6 +9,7 @@ import uuid
 
 from nbguard.notebook import bars
 from nbguard.notebook.iopub import Content, IoPub
+from nbguard.notebook.tail import Tail
 
 _LONGEST_LINE = 2000
 _MOST_KEPT = 100
@@ -43,6 +44,7 @@ class Outputs:
         self._parent = parent
         self._began = time.time()
         self.card_id = ""
+        self.tail = Tail()
         self.was_cleared = False
         self.clears_next = False  # after clear_output(wait=True), the next output replaces all
         self._space = ""  # the display id of an empty output ahead of a progress bar, for the card to fill
@@ -117,6 +119,7 @@ class Outputs:
             output = self._iopub.unpack(content)
             if kind == "stream":
                 self._note_line(output["name"], output["text"])
+                self.tail.add(output["name"], output["text"])
             else:
                 self._note_line("", "")
                 self._height += _height_of(kind, output)
@@ -127,6 +130,7 @@ class Outputs:
             self._kept = None
 
     def _wipe(self) -> None:
+        self.tail.clear()
         self.clears_next = False
         self._ours = {}
         self._line = ""

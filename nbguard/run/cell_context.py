@@ -42,6 +42,9 @@ class Page(Protocol):
     def watch_senders(self, hooks: Installer, note: Callable[[], None]) -> None:
         """Until `hooks` are removed, call `note` in each thread that starts a message on its way."""
 
+    def last_lines(self, wait: bool) -> tuple[str, ...]:
+        """Return the last lines that the cell has printed. With `wait`, those on their way count too."""
+
 
 @dataclass(frozen=True)
 class CellContext:

@@ -37,6 +37,20 @@ class Account:
         report = replace(self.report, notices=(CHANGED, *self.report.notices))
         return replace(self, report=report, changed=True)
 
+    def after_line(self, last_shown: str | None) -> Account:
+        """Return the account with only those printed lines that a page has missed.
+
+        `last_shown` is the last line that the page has, or None if it has seen them all.
+        """
+        if self.report is None:
+            return self
+        printed = self.report.printed
+        if last_shown is None:
+            printed = ()
+        elif printed.count(last_shown) == 1:
+            printed = printed[printed.index(last_shown) + 1 :]
+        return replace(self, report=replace(self.report, printed=printed))
+
     def to_json(self) -> dict[str, Any]:
         facts = {name: value for name, value in vars(self).items() if name != "report"}
         card = bundle(self.report) if self.report else None

@@ -109,6 +109,8 @@ class Card(Handler):
         account = await self.aside(self.quick, lambda: self.service.account(kernels, run, shown))
         if isinstance(source := (self.get_json_body() or {}).get("source"), str):
             account = account.for_cell(source)
+        last_shown = (self.get_json_body() or {}).get("last_shown")
+        account = account.after_line(last_shown if isinstance(last_shown, str) else None)
         self.answer(await self.aside(self.quick, account.to_json))
 
 

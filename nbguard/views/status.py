@@ -13,6 +13,7 @@ from nbguard.model.units import count_words, counted, duration, size, time_of_da
 # Each state has its own shape, so that none depends on colour.
 DOTS = {"busy": "●", "idle": "○", "stuck": "▲", "dead": "✕", "ended": "◌", UNKNOWN: "?"}
 MARKS = {"error": "✕ Error", "warning": "▲ Warning", "note": "Note", UNKNOWN: "? Unknown severity"}
+PRINTED = "The last lines that the cell printed:"
 _MOST_DESCRIBED = 4
 _MOST_GPUS = 2
 _MOST_RANKS = 16

@@ -60,6 +60,8 @@ def _fix_lines(lead: str, fix: Fix) -> list[str]:
 def render(report: Report) -> str:
     header = "\n  ".join([status_line(report), *status.further_lines(report)])
     blocks = [printable(header), *map(finding_text, report.findings), *map(printable, report.notices)]
+    if report.printed:
+        blocks.append(printable("\n  ".join([status.PRINTED, *report.printed])))
     return "\n\n".join(blocks)
 
 

@@ -183,6 +183,14 @@ export function Sidebar(props: Props): JSX.Element {
           ))}
         </section>
       )}
+      {props.commands.isEnabled(COMMANDS.allowNotifications) && (
+        <section>
+          <p className="nbg-quiet">
+            This browser can tell you when a long cell ends, hangs or dies while the page is hidden.
+          </p>
+          <Actions ids={[COMMANDS.allowNotifications]} {...props} />
+        </section>
+      )}
     </>
   );
 }
