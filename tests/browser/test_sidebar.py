@@ -43,7 +43,7 @@ SLEEPS = "%%guarded_train\nwhile True: time.sleep(0.1)"
 FROZEN = """
 %%guarded_train
 libc, mutex = ctypes.PyDLL(None), ctypes.create_string_buffer(64)
-for step in range(64):
+for batch in DataLoader(Rows()):
     libc.pthread_mutex_lock(mutex)
 """
 SEGFAULT = """
@@ -178,7 +178,7 @@ def test_recover_from_the_sidebar(open_tab):
 
 
 def test_a_frozen_kernel_is_reported_and_its_restart_is_no_crash(open_tab):
-    tab = open_tab(FROZEN, "%load_ext nbguard\n'loaded'", first=NO_TORCH)
+    tab = open_tab(FROZEN, "%load_ext nbguard\n'loaded'")
     output, sidebar = tab.run(1), tab.open_sidebar()
 
     expect(verdict(sidebar)).to_contain_text("Frozen")
