@@ -12,7 +12,7 @@ from dataclasses import replace
 from nbguard.diagnoses.core import child_stalls, stuck, wording
 from nbguard.diagnoses.core.diagnosis import Diagnosis, Explain, has, in_a_log
 from nbguard.diagnoses.core.failures import cell_waits_for
-from nbguard.model.code import own_frame
+from nbguard.model.code import Frame, own_frame
 from nbguard.model.evidence import Evidence, Loader, Wait, Worker
 from nbguard.model.process import Process
 from nbguard.model.report import Finding, Fix
@@ -53,11 +53,16 @@ def _awaited_worker(loader: Loader, wait: Wait, kernel: Process) -> tuple[Worker
     return worker, len(held) == len(suspects)
 
 
+def _is_a_chore(frame: Frame) -> bool:
+    """Return whether the frame ends or replaces workers, as a stop of the cell does too."""
+    return frame.function in _CHORES or frame.within("/nbguard/actions/stopper.py")
+
+
 def _long_wait(loader: Loader, wait: Wait, evidence: Evidence) -> Finding | None:
     """Return a finding if the loop has waited too long for this loader's next batch."""
     limits = evidence.limits
     kernel = evidence.kernel
-    if wait.seconds < waits.BUSY_S and any(frame.function in _CHORES for frame in wait.frames):
+    if wait.seconds < waits.BUSY_S and any(map(_is_a_chore, wait.frames)):
         return None
     past_timeout = stuck.is_past_timeout(wait.seconds, limits)
     if any(lost.blocking for lost in loader.lost) and not (limits.timeout and past_timeout):

@@ -28,7 +28,7 @@ _ENDINGS = {
     "inspected": "seen from outside",
     "explained": "read from a log",
 }
-_WORKER_WORDS = {"busy": "loading", "idle": "waiting", "stuck": "stuck", "dead": "died", "ended": "ended"}
+_WORKER_WORDS = {"busy": "loading", "idle": "ready", "stuck": "stuck", "dead": "died", "ended": "ended"}
 
 
 class WorkerGroup(NamedTuple):

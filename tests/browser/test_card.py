@@ -88,7 +88,7 @@ def test_stop_works_while_the_cell_is_busy(open_tab):
     output.get_by_role("button", name="Stop the cell").click()
 
     expect(output).to_contain_text("KeyboardInterrupt")
-    expect(output).to_contain_text("nbguard interrupted")
+    expect(output).to_contain_text("the cell was interrupted at")
 
 
 def test_a_cell_that_clears_its_output_keeps_its_own(open_tab):

@@ -85,7 +85,7 @@ def test_a_healthy_run_and_a_reload(open_tab, server):
 
     expect(sidebar).to_contain_text("of 2,250")
     sidebar.get_by_role("button", name="Stop the cell").click()
-    expect(tab.output(1)).to_contain_text("nbguard stopped")
+    expect(tab.output(1)).to_contain_text("the cell was stopped at")
 
 
 def test_each_rank_shows_with_its_workers_until_the_cell_is_stopped(open_tab):
@@ -143,7 +143,7 @@ def test_the_palette_and_the_status_bar_follow_the_notebook_in_front(open_tab):
     front.command("nbguard:stop")
 
     expect(stuck).to_contain_text("TrainingStopped")
-    expect(running).to_contain_text("nbguard running")
+    expect(running).to_contain_text("nbguard: running")
     front.command("launcher:create")
     expect(front.page.locator(".nbg-status")).to_contain_text(front.name)
     assert front.page.evaluate("jupyterapp.commands.label('nbguard:stop')") == f"Stop the cell ({front.name})"

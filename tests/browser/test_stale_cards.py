@@ -23,21 +23,21 @@ CRASH = "%%guarded_train\nctypes.string_at(0)"
 def test_after_a_reload_with_cells_queued_and_after_a_restart(open_tab, server):
     tab = open_tab(WAITS.format("go"), WAITS.format("never"), WAITS.format("never"), first=LOAD)
     first, _ = tab.run(1), tab.run(2)
-    expect(first).to_contain_text("nbguard running")
+    expect(first).to_contain_text("nbguard: running")
 
     tab.save(), tab.reload()
     (server.folder / "notebooks/go").touch()
 
-    expect(first).to_contain_text("nbguard finished")
+    expect(first).to_contain_text("the cell finished at")
     sidebar = tab.open_sidebar()
     sidebar.get_by_role("button", name="Stop the cell").click()
     expect(sidebar.get_by_role("status")).to_contain_text("Idle")
     last = tab.run(3)
-    expect(last).to_contain_text("nbguard running")
+    expect(last).to_contain_text("nbguard: running")
 
     tab.page.evaluate("void jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
 
-    expect(last).to_contain_text(re.compile("nbguard (ended|interrupted)"))
+    expect(last).to_contain_text(re.compile("the cell (has ended|was interrupted)"))
     expect(last).not_to_contain_text("running")
 
 
@@ -46,7 +46,7 @@ def test_after_a_kill_of_the_kernel_and_its_server(open_tab, tmp_path):
     try:
         tab = open_tab(WAITS.format("never"), first=LOAD, server=server)
         output = tab.run(1)
-        expect(output).to_contain_text("nbguard running")
+        expect(output).to_contain_text("nbguard: running")
         tab.save()
         (kernel,) = server.request("nbguard/kernels")[1]["kernels"]
         server.process.kill(), server.process.wait(), psutil.Process(kernel["pid"]).kill()
@@ -55,7 +55,7 @@ def test_after_a_kill_of_the_kernel_and_its_server(open_tab, tmp_path):
         tab.server = server = server.successor()
         tab.open()
 
-        expect(output).to_contain_text("nbguard died")
+        expect(output).to_contain_text("the kernel died at")
     finally:
         server.close()
 

@@ -119,6 +119,6 @@ def test_a_stuck_loop_inside_an_output_widget_has_its_warning_and_stop(open_tab)
     expect(output).to_contain_text("Worker 0 is stuck on sample 21")
     output.get_by_role("button", name="Stop the cell").click()
 
-    expect(output).to_contain_text("nbguard interrupted")
+    expect(output).to_contain_text("the cell was interrupted at")
     expect(output).not_to_contain_text("went on")
     expect(output.locator(".nbguard")).to_have_count(1)
