@@ -70,7 +70,10 @@ class Session:
         return CellContext(
             namespace=self.shell.user_ns,
             cell=transform.body_of(cell),
+            whole_cell=identity.whole_cell(self.shell, cell),
             cell_id=identity.cell_id_of(self.shell),
+            kernel=identity.kernel_session_of(self.shell),
+            rerun_of=identity.finding_before_rerun(self.shell),
             cell_label=self._cells.label,
             cells=functools.partial(self._cells.unsaved, cell),
             leaving=lambda: bool(self.shell.exit_now),
