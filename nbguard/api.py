@@ -92,6 +92,7 @@ class guard:
     def __enter__(self) -> guard:
         try:
             self._enter(sys._getframe(1))
+            self._started().scene.block_options |= frozenset(self._given)
             self._started().begin()
         except BaseException as error:
             self.__exit__(type(error), error, error.__traceback__)

@@ -11,7 +11,7 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
-from nbguard.diagnoses.core import dead_scripts, growth, memory_use, wording, worker_groups
+from nbguard.diagnoses.core import cell_fixes, dead_scripts, growth, memory_use, wording, worker_groups
 from nbguard.diagnoses.core.diagnosis import Diagnosis
 from nbguard.diagnoses.core.failures import Failure
 from nbguard.model.children import DeadChild
@@ -87,14 +87,15 @@ def _clone_fix(holders: tuple[Holder, ...], cell: str) -> Fix:
         if holder.line and new:
             changes[holder.line] = new
     code = [wording.edit(line, new) for line, new in changes.items()]
-    fixed_cell = ""
-    if "deepcopy" in "".join(code):
+    needs_import = "deepcopy" in "".join(code)
+    if needs_import:
         code.insert(0, "import copy  # deepcopy calls .clone() on each tensor inside")
-    elif len(changes) == 1:
-        line, new = changes.popitem()
-        fixed_cell = wording.edited_cell(cell, line.source, new)
     summary = "Keep a copy of what you need from each batch, with .clone(), not the batch itself"
-    return Fix(summary, "\n\n".join(code), fixed_cell)
+    fix = Fix(summary, "\n\n".join(code))
+    if needs_import or len(changes) != 1:
+        return fix
+    line, new = changes.popitem()
+    return cell_fixes.with_line(fix, cell, line.source, new)
 
 
 def _descriptors(evidence: Evidence, loader: Loader | None) -> _Advice:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import re
 from dataclasses import replace
 
-from nbguard.diagnoses.core import deaths, import_crashes, wording
+from nbguard.diagnoses.core import cell_fixes, deaths, import_crashes, wording
 from nbguard.diagnoses.core.diagnosis import Diagnosis, Explain, has, in_a_log
 from nbguard.diagnoses.core.failures import Failure
 from nbguard.model.code import Error, Frame, own_frame
@@ -193,10 +193,8 @@ def _resuming(evidence: Evidence) -> list[Fix]:
     """Return a fix that resumes from the checkpoint, or else one that suggests keeping checkpoints."""
     kept = evidence.training.checkpoint
     if kept and kept.at:
-        summary = f"A checkpoint holds {duration(kept.work)} of training, up to {kept.place}. "
-        summary += f"Run your set-up cells, and then this cell with {kept.flags}"
-        magic = f"%%guarded_train {kept.flags}"
-        return [Fix(summary, code=magic, cell=f"{magic}\n{evidence.cell}")]
+        saved = f"A checkpoint holds {duration(kept.work)} of training, up to {kept.place}."
+        return [cell_fixes.resuming(evidence, kept.flags, saved)]
     if evidence.loaders and evidence.cell and not kept:
         return [
             Fix("To lose at most a minute of training next time, add --checkpoint to the cell's first line")

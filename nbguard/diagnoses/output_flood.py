@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
-from nbguard.diagnoses.core import wording
+from nbguard.diagnoses.core import cell_fixes, wording
 from nbguard.diagnoses.core.diagnosis import Diagnosis
 from nbguard.model.code import Frame, own_frame
 from nbguard.model.evidence import Evidence
@@ -72,7 +72,7 @@ def _without_redrawing(line: Frame, method: str, cell: str) -> Fix:
     edited = _with_refresh_off(line.source, method)
     if not edited:
         return Fix(summary)
-    return Fix(summary, wording.edit(line, edited), wording.edited_cell(cell, line.source, edited))
+    return cell_fixes.with_line(Fix(summary, wording.edit(line, edited)), cell, line.source, edited)
 
 
 def _with_refresh_off(source: str, method: str) -> str:

@@ -10,7 +10,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 
-from nbguard.diagnoses.core import redefined, wording, worker_groups
+from nbguard.diagnoses.core import cell_fixes, redefined, wording, worker_groups
 from nbguard.diagnoses.core.diagnosis import Diagnosis
 from nbguard.diagnoses.core.failures import Failure
 from nbguard.model.code import Error
@@ -28,6 +28,7 @@ _NOT_IN_MAIN = re.compile(
 _LAMBDA_IN_MAIN = re.compile(r"attribute lookup <lambda> on __main__|not found as __main__\.<lambda>")
 _PICKLER = ("/multiprocessing/reduction.py",)
 _MODULE = "my_dataset"  # the name that a fix gives to the new file
+_SEND = "Or let nbguard send it to the workers, which it does without --observe"
 
 
 def explain(failure: Failure, evidence: Evidence) -> Finding | None:
@@ -122,7 +123,7 @@ def _not_in_a_pool(failure: Failure, error: Error, name: str, cell: str) -> Find
             [Fix(f"Make the pool again, after the definition of {name}")],
         )
     in_a_cell = bool(cell) or "built-in" in error.message or "has no attribute" in error.message
-    send = Fix("Or let nbguard send it to the workers, which it does without --observe", "%%guarded_train")
+    send = cell_fixes.without_observe(cell, _SEND)
     who = "The process" if group and group.kind == "process" else "The workers"
     where = "in a notebook cell" if in_a_cell else "in code that a worker does not run"
     why = "A spawned process is a new Python, and knows only what it can import from a file. "
@@ -225,9 +226,7 @@ def _cell_definition(failure: Failure, loader: Loader, part: Part, cell: str) ->
     what = f"the lambda at {part.path}" if part.kind == "lambda" else f"{part.kind} {part.name}"
     fixes = _move_to_a_file(parts)
     if not loader.shipped:
-        fixes.append(
-            Fix("Or let nbguard send it to the workers, which it does without --observe", "%%guarded_train")
-        )
+        fixes.append(cell_fixes.without_observe(cell, _SEND))
     lines = [wording.headline(failure.error)] if failure.error else []
     lines += [f"{other.path} needs {other.name}, from a cell" for other in parts if other.path]
     if failure.hopeless:

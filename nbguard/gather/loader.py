@@ -134,6 +134,7 @@ class LoaderReader:
             start_method=pool.start_method if pool else "",
             own_timeout=track.own_timeout,
             has_init_fn=track.has_init_fn,
+            made_earlier=track.made_earlier,
             site=self._site,
             spare=track.spare and not track.delivered and not track.waiter,
             epoch=track.epoch,

@@ -22,6 +22,7 @@ class LoadersObserver(Observer):
 
     def open(self) -> None:
         self.scene.tap.install()
+        self.scene.tap.note_older(self.scene.context.namespace)
 
     def close(self) -> None:
         self.scene.tap.remove()

@@ -136,7 +136,8 @@ class Assessor:
         scene = self._scene
         last = self.evidence
         return Evidence(
-            cell=scene.context.cell,
+            cell=scene.context.whole_cell,
+            block_options=tuple(sorted(scene.block_options)),
             elapsed=round(scene.clock.elapsed, 2),
             limits=Limits(timeout=scene.options.timeout),
             kernel=Process(os.getpid()),

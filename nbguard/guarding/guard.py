@@ -279,9 +279,18 @@ class Guard:
         self.report = self.scene.faults.attempt("watchdog", state, assess, self.report)
 
     def _named(self, report: Report) -> Report:
-        """Return the report with the name that this run has in the record."""
+        """Return the report with the name that this run has in the record, and what its buttons need."""
+        context = self.scene.context
         run = self._recorder.run if self._recorder else ""
-        return replace(report, run=run, rerun=self.scene.options.rerun)
+        return replace(
+            report,
+            run=run,
+            rerun=self.scene.options.rerun,
+            rerun_of=context.rerun_of,
+            kernel=context.kernel,
+            cell_id=context.cell_id,
+            cuda_is_dead=bool(current.context_killed_by),
+        )
 
     def publish(self) -> None:
         """Show the latest report, and write it to the record."""

@@ -75,6 +75,10 @@ class Tap:
     def moves(self) -> int:
         return self.delivered + self.steps + self.optimizer_steps
 
+    def note_older(self, namespace: dict[str, Any]) -> None:
+        """Note what exists before the guard, to know the iterators that a rerun would not make again."""
+        self._tracks.note_older(list(namespace.values()))
+
     def install(self) -> None:
         wrappers = {
             registry.LOADER_ITER: self.override.wrap_iter,

@@ -55,6 +55,7 @@ class Track:
     exhausted: bool = False
     starting: bool = False  # its iterator is being made, or failed to be
     spare: bool = False  # its iterator was made by a progress bar, which will make another to use
+    made_earlier: bool = False  # its iterator, or the generator around that, is older than the guard
     waiter: int = 0  # the thread that is inside the loader
     waited: float = 0.0  # seconds inside the loader
     _began: float = field(default_factory=time.perf_counter)

@@ -13,7 +13,8 @@ import itertools
 import sys
 import traceback
 import weakref
-from types import FrameType
+from collections.abc import Iterable
+from types import FrameType, GeneratorType
 from typing import Any
 
 from nbguard.agent.facts import frames_from
@@ -40,6 +41,14 @@ class Tracks:
         self._busy: dict[int, Track] = {}  # no longer recent, but still to be watched
         self._keys = itertools.count(1)
         self._failed: list[Track] = []  # an exception has left their loops since an epoch last began
+        self._older_generators: weakref.WeakSet[Any] = weakref.WeakSet()
+
+    def note_older(self, values: Iterable[object]) -> None:
+        """Note the generators among the values that exist before the guard, such as `cycle(loader)`.
+
+        Running the cell again does not make them again, nor an iterator that one of them holds.
+        """
+        self._older_generators.update(value for value in values if type(value) is GeneratorType)
 
     @property
     def all(self) -> list[Track]:
@@ -77,6 +86,7 @@ class Tracks:
         if track.spare and not track.batch:  # persistent workers' one iterator begins twice
             track.epoch -= 1
         track.spare = spare
+        track.made_earlier |= any(generator.gi_running for generator in self._older_generators)
         earlier = track.iterator()
         if earlier is not None and earlier is not iterator:
             self.by_iterator[earlier] = Track(0, ())  # it is exhausted; keep it off the card
@@ -111,6 +121,7 @@ class Tracks:
         self.by_iterator[iterator] = track
         track.iterator = weakref.ref(iterator)
         track.epoch = 1
+        track.made_earlier = True
         return track
 
     def _iterator_ended(self, track: Track) -> None:

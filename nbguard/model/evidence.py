@@ -124,6 +124,7 @@ class Loader:
     own_timeout: float = 0  # the DataLoader's `timeout` argument
     has_init_fn: bool = False
     spare: bool = False  # a progress bar has started it, and nothing uses it
+    made_earlier: bool = False  # its iterator, or the generator around that, is older than the guard
     site: Frame | None = None  # the line that iterates it
     epoch: int = 0
     batch: int = 0
@@ -320,7 +321,8 @@ class Evidence:
     STORED_INLINE: ClassVar = ("limits", "stderr", "waits", "distributed", "training", "blame")
 
     # The run
-    cell: str = ""  # its source, without the magic's line; empty in a script
+    cell: str = ""  # its source, as the user wrote it; empty in a script
+    block_options: tuple[str, ...] = ()  # the names of those that `nbguard.guard()` blocks have set
     elapsed: float = 0
     interrupted_ago: float | None = None  # since the last interrupt of this run
     limits: Limits = Limits()

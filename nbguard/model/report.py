@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from nbguard.model import codec
+from nbguard.model.cell_change import CellChange
 from nbguard.model.checkpoint import Checkpoint
 from nbguard.model.code import Excerpt
 from nbguard.model.gpu import Gpu
@@ -41,6 +42,7 @@ class Fix:
     cell: str = ""  # a whole cell with the fix applied, ready to insert
     action: Action = ""  # the panel has a button for it
     kind: FixKind = ""  # marks the fixes that are dropped or moved up in some cases
+    change: CellChange | None = None  # how `cell` differs from the guarded cell, if it is made from that
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,14 @@ class Finding:
     def alarm(self) -> bool:
         """Whether this is an error or a warning, and not just a note."""
         return self.severity != "note"
+
+
+@dataclass(frozen=True)
+class Headline:
+    """A finding in one line."""
+
+    code: str
+    title: str
 
 
 @dataclass(frozen=True)
@@ -127,6 +137,11 @@ class Report:
     memory: tuple[int, ...] = ()  # bytes in use and their limit, once that matters
     run: str = ""  # names this guard in its kernel's flight record
     rerun: bool = False  # a button has run the cell again, without workers
+    rerun_of: Headline | None = None  # the finding that this rerun's card has replaced
+    kernel: str = ""  # the session id in the kernel's messages, which a restart changes. Empty with no user
+    cell_id: str = ""
+    retold: bool = False  # the card is in another cell than the one that it tells of
+    cuda_is_dead: bool = False  # an error in this cell or an earlier one has ended the CUDA context
     progress: Progress | None = None
 
     @property

@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 
 from IPython.core.error import UsageError
 
+from nbguard.model.cell_change import DASH, WORD
 from nbguard.run.options import Options
 
 SYNOPSIS = "[--timeout SECONDS] [--recover] [--workers N] [--observe]"
@@ -16,7 +17,6 @@ SYNOPSIS = "[--timeout SECONDS] [--recover] [--workers N] [--observe]"
 _CHECKPOINTS = (
     "[--checkpoint] [--resume] [--resume-from RUN] [--checkpoint-every SECONDS] [--checkpoint-dir PATH]"
 )
-_WORD = re.compile(r"""(?:[^\s"']|"[^"]*"|'[^']*'|["'])+""")  # shlex would eat the backslashes of Windows
 
 
 class _Parser(argparse.ArgumentParser):
@@ -27,9 +27,8 @@ class _Parser(argparse.ArgumentParser):
 def words_of(line: str) -> list[str]:
     """Split a magic's line into words, up to a comment and without their quotes."""
     words = []
-    for word in itertools.takewhile(lambda word: word[0] != "#", _WORD.findall(line)):
-        # Web pages and word processors turn two hyphens into a dash.
-        word = re.sub("^[\N{EN DASH}\N{EM DASH}]", "--", word)
+    for word in itertools.takewhile(lambda word: word[0] != "#", WORD.findall(line)):
+        word = DASH.sub("--", word)
         words.append(re.sub(r"""^(--[\w-]+=)?(["'])(.*)\2$""", r"\1\3", word))
     return words
 

@@ -14,9 +14,11 @@ from nbguard.notebook import compat, transform
 from nbguard.record.owner import Owner
 
 if TYPE_CHECKING:
+    from nbguard.model.report import Headline
     from nbguard.record.flight import Cell
 
 RERUN = "nbguardRerun"  # a key in a request's metadata
+RERUN_OF = "nbguardRerunOf"  # another, with the code and title of the finding that the rerun replaces
 _VS_CODES_FILE = "__vsc_ipynb_file__"
 _DEFINES = re.compile(r"\b(def|lambda|for)\b")
 
@@ -42,6 +44,25 @@ def kernel_id_of(shell: Any) -> str:
     """Return Jupyter's id of this kernel, which is in the name of the connection file."""
     file = getattr(shell.kernel.parent, "connection_file", "")
     return Path(file).stem.removeprefix("kernel-") if file else ""
+
+
+def kernel_session_of(shell: Any) -> str:
+    """Return the id in each message of this kernel, which a restart changes.
+
+    It is "" where nobody could press a button: in a terminal, and under nbclient and papermill.
+    """
+    session = getattr(getattr(shell, "kernel", None), "session", None)
+    return str(session.session) if session and compat.takes_input(shell) else ""
+
+
+def whole_cell(shell: Any, running: str) -> str:
+    """Return the running cell with any magic above it. %%capture runs its body as a cell of its own."""
+    request = getattr(shell, "parent_header", None) or {}
+    sent = str(request.get("content", {}).get("code", ""))
+    body = running.strip()
+    if body and sent.lstrip().startswith("%%") and sent.rstrip().endswith(body):
+        return sent
+    return running
 
 
 def cell_id_of(shell: Any) -> str:
@@ -71,6 +92,18 @@ def is_a_rerun(shell: Any) -> bool:
     """Return whether a Rerun button sent this request. It marks the request, and not the cell's text."""
     request = getattr(shell, "parent_header", None) or {}
     return request.get("metadata", {}).get(RERUN) is True
+
+
+def finding_before_rerun(shell: Any) -> Headline | None:
+    """Return the finding whose Rerun button sent this request, if one did."""
+    from nbguard.model.report import Headline  # not before a guard needs it
+
+    if not is_a_rerun(shell):
+        return None
+    match shell.parent_header["metadata"].get(RERUN_OF):
+        case {"code": str(code), "title": str(title)}:
+            return Headline(code, title)
+    return None
 
 
 def request_of(shell: Any) -> str:

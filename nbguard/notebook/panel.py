@@ -1,5 +1,5 @@
-"""The panel: the buttons under a card. It comes when the cell has ended, since a busy kernel gets no
-clicks.
+"""The panel: the first finding, its fix and its buttons, at the end of the cell's output. It comes when
+the cell has ended, since a busy kernel gets no clicks.
 
 One output holds it twice: as data, which the Lab extension draws, and as widgets for other front ends.
 """
@@ -13,50 +13,63 @@ import ipywidgets as widgets
 from nbguard.model.report import Report
 from nbguard.notebook import compat
 from nbguard.notebook.freeing import free_gpu_memory
-from nbguard.notebook.rerun import Rerun
+from nbguard.notebook.rerun import Rerun, cuda_is_dead
 from nbguard.views import html
 from nbguard.views.offers import MIME, Offers, offers_for
 
 RERUN = "Rerun with num_workers=0"
 
 
-def _rerun_row(shell: Any, source: str) -> Any:
-    rerun = Rerun(shell, source)
+def _rerun_button(shell: Any, offers: Offers, answer: Any) -> Any:
+    rerun = Rerun(shell, offers.rerun, offers.headline)
     button = widgets.Button(description=RERUN, layout={"width": "auto"})
-    label = widgets.Label(
-        "A rerun starts this cell from the top, without later edits, so it repeats the training steps."
-    )
 
     def done(succeeded: bool) -> None:
         button.disabled = False
-        label.value = "The rerun finished." if succeeded else "The rerun ended early. Its output is below."
+        answer.value = "The rerun finished." if succeeded else "The rerun ended early. Its output is below."
 
     def clicked(_: object) -> None:
-        if not button.disabled:
-            button.disabled = True
-            label.value = "Running the cell again, without workers…"
-            rerun.start(done)
+        if button.disabled:
+            return
+        button.disabled = True
+        if cuda_is_dead():
+            answer.value = (
+                "An error has broken CUDA in this kernel. Restart it, and run the earlier cells first."
+            )
+            return
+        answer.value = "Running the cell again, without workers…"
+        rerun.start(done)
 
     button.on_click(clicked)
-    return widgets.HBox([button, label], layout={"flex_flow": "row wrap"})
+    return button
 
 
-def _free_row(shell: Any) -> Any:
-    button = widgets.Button(description="Free GPU memory", layout={"width": "auto"})
-    label = widgets.Label("Drops the tensors that this error's traceback still holds.")
-    button.on_click(lambda _: label.set_trait("value", free_gpu_memory(shell)))
-    return widgets.HBox([button, label], layout={"flex_flow": "row wrap"})
+def _free_button(shell: Any, answer: Any) -> Any:
+    button = widgets.Button(
+        description="Free GPU memory",
+        tooltip="Drops the tensors that this error's traceback still holds.",
+        layout={"width": "auto"},
+    )
+    button.on_click(lambda _: answer.set_trait("value", free_gpu_memory(shell)))
+    return button
 
 
 def _widgets(shell: Any, offers: Offers) -> Any:
-    rows = []
+    answer = widgets.HTML()  # a Label would not wrap
+    buttons = []
     if offers.rerun:
-        rows.append(_rerun_row(shell, offers.rerun))
+        buttons.append(_rerun_button(shell, offers, answer))
+        answer.value = (
+            "A rerun starts this cell from the top, without later edits, so it repeats the training steps."
+        )
     if offers.free:
-        rows.append(_free_row(shell))
-    if inserts := offers.inserts:
-        buttons = [html.insert_button(each.label, each.source, hint=each is inserts[0]) for each in inserts]
-        rows.append(widgets.HBox(list(map(widgets.HTML, buttons))))
+        buttons.append(_free_button(shell, answer))
+    buttons += [widgets.HTML(html.insert_button(each.label, each.source)) for each in offers.inserts]
+    rows = [widgets.HTML(html.headline(offers))]
+    if buttons:
+        rows += [widgets.HBox(buttons, layout={"flex_flow": "row wrap", "align_items": "center"}), answer]
+    if offers.inserts:
+        rows.append(widgets.HTML(html.hint()))
     text = widgets.HTML(html.copyable(offers.markdown))
     rows.append(compat.accordion("Report to paste in a forum (home paths and tokens removed)", text))
     return widgets.VBox(rows, layout={"max_width": "900px"})

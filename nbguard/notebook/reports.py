@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import uuid
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from nbguard.diagnoses.core.engine import diagnose
@@ -18,7 +19,8 @@ if TYPE_CHECKING:
     from nbguard.notebook.session import Session
 
 
-def _publish(shell: Any, data: dict[str, Any]) -> None:
+def _publish(shell: Any, report: Report) -> None:
+    data = bundle(replace(report, retold=True))
     shell.display_pub.publish(data, transient={"display_id": uuid.uuid4().hex})
 
 
@@ -31,11 +33,11 @@ def show_last(session: Session) -> None:
         print("nbguard has no report yet. Put %%guarded_train at the top of a cell, and run it.")
         return
     if session.in_kernel:
-        _publish(session.shell, bundle(session.last))
+        _publish(session.shell, session.last)
     print(markdown.render(session.last), end="")
 
 
 def tell_of_last_kernel(session: Session) -> None:
     if report := untold_death(session.resources.owner()):
         session.last = report
-        _publish(session.shell, bundle(report))
+        _publish(session.shell, report)

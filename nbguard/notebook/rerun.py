@@ -6,7 +6,16 @@ import asyncio
 from collections.abc import Callable
 from typing import Any
 
+from nbguard.model import codec
+from nbguard.model.report import Headline
 from nbguard.notebook import compat, identity
+from nbguard.run import current
+
+
+def cuda_is_dead() -> bool:
+    """Return whether an error has ended the CUDA context by now. The Lab extension asks this too."""
+    current.note_earlier_error()
+    return bool(current.context_killed_by)
 
 
 class Rerun:
@@ -16,11 +25,12 @@ class Rerun:
     reach the training and torch could not watch its workers.
     """
 
-    def __init__(self, shell: Any, source: str) -> None:
+    def __init__(self, shell: Any, source: str, finding: Headline) -> None:
         self._kernel = shell.kernel
         self._source = source
         request = shell.parent_header
-        self._parent = request | {"metadata": request.get("metadata", {}) | {identity.RERUN: True}}
+        marks = {identity.RERUN: True, identity.RERUN_OF: codec.encode(finding)}
+        self._parent = request | {"metadata": request.get("metadata", {}) | marks}
         self._loop = compat.event_loop(self._kernel)
 
     def start(self, done: Callable[[bool], None]) -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
 from nbguard.hooks.installer import Installer
-from nbguard.model.report import Report
+from nbguard.model.report import Headline, Report
 from nbguard.model.usage import OutputUnit
 from nbguard.record.flight import Cell
 
@@ -45,8 +45,11 @@ class Page(Protocol):
 @dataclass(frozen=True)
 class CellContext:
     namespace: dict[str, Any]
-    cell: str = ""  # its source
+    cell: str = ""  # its source, without the %%guarded_train line
+    whole_cell: str = ""  # its source, as the user wrote it
     cell_id: str = ""
+    kernel: str = ""  # tells this kernel from the next, to a button
+    rerun_of: Headline | None = None  # the finding whose button has run the cell again
     cell_label: Callable[[str], str] = field(default=lambda file: "")  # the user's name for a cell's file
     # Returns the cells that a stack could point into. Its argument says which files are saved already.
     cells: Callable[[Callable[[str], bool]], Iterable[Cell]] = field(default=lambda saved: ())

@@ -49,6 +49,7 @@ class Scene:
     ended_by_us: set[int] = field(default_factory=set)  # the pids that nbguard ended, which are no news
     signalled: dict[int, int] = field(default_factory=dict)  # pid to the cell's signal; pid 0 means any
     checkpoint: Callable[[], Checkpoint | None] = field(default=lambda: None)
+    block_options: frozenset[str] = frozenset()  # the names of those that `nbguard.guard()` blocks have set
     plan: Any = None  # of the loops, while checkpoints are kept
     stacks_wanted_by: set[object] = field(default_factory=set)  # the requests for every process's stack
 

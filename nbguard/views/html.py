@@ -9,7 +9,7 @@ from pathlib import Path
 import jinja2
 
 from nbguard.model.report import Report
-from nbguard.views import status
+from nbguard.views import markdown, offers, status
 from nbguard.views.text import printable
 
 
@@ -24,6 +24,7 @@ def _template(name: str) -> jinja2.Template:
         undefined=jinja2.StrictUndefined,
         finalize=lambda value: printable(value) if type(value) is str else value,
     )
+    environment.globals.update(offers=offers, markdown=markdown.render)
     return environment.get_template(name)
 
 
@@ -36,7 +37,17 @@ def brief(report: Report) -> str:
     return _template("brief.html.j2").render(report=report, status=status)
 
 
-def insert_button(label: str, source: str, hint: bool) -> str:
+def headline(panel: offers.Offers) -> str:
+    """Return the panel's finding and its recommended fix, in two lines."""
+    return _template("headline.html.j2").render(panel=panel)
+
+
+def hint() -> str:
+    """Return the words on how to use a fix where no button can insert it."""
+    return _template("hint.html.j2").render()
+
+
+def insert_button(label: str, source: str) -> str:
     """Return a button that makes JupyterLab insert a cell.
 
     The kernel itself can insert one only in its reply to a running cell.
@@ -45,7 +56,7 @@ def insert_button(label: str, source: str, hint: bool) -> str:
         "commands": ["notebook:insert-cell-below", "notebook:replace-selection"],
         "args": {"text": source},
     }
-    return _template("insert.html.j2").render(label=label, hint=hint, commands=json.dumps(commands))
+    return _template("insert.html.j2").render(label=label, commands=json.dumps(commands))
 
 
 def copyable(text: str) -> str:

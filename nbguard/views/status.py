@@ -109,6 +109,8 @@ def further_lines(report: Report) -> list[str]:
         lines.append(
             f"{lead} num_workers=0. The cell is unchanged, so its next run will have its workers again."
         )
+    if report.rerun_of:
+        lines.append(f"Before the rerun: {report.rerun_of.title} [{report.rerun_of.code}]")
     if report.checkpoint:
         lines += report.checkpoint.notes
     if report.can_save:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from nbguard.diagnoses.core import cuda_context
+from nbguard.diagnoses.core import cell_fixes, cuda_context
 from nbguard.diagnoses.core.diagnosis import catalogue, has, order, priority_of
 from nbguard.diagnoses.core.failures import Failure, root_failures
 from nbguard.log import logger
@@ -46,7 +46,7 @@ def diagnose(evidence: Evidence, attempt: Attempt = _logged) -> tuple[Finding, .
     findings: dict[str, Finding] = {}
     for finding in sorted(found, key=lambda finding: (order(finding), not finding.stop)):
         findings.setdefault(finding.code, finding)
-    return tuple(findings.values())
+    return tuple(cell_fixes.workable(finding, evidence) for finding in findings.values())
 
 
 def _watched(watch: Any, evidence: Evidence) -> list[Finding]:

@@ -5,8 +5,9 @@ Where a function takes `cell`, that is the guarded cell's source, which is empty
 
 from __future__ import annotations
 
-import re
+from dataclasses import replace
 
+from nbguard.diagnoses.core import cell_fixes
 from nbguard.model.code import Error, Frame, Frames, own_frame
 from nbguard.model.evidence import Limits, Loader, LostBatch, Worker
 from nbguard.model.report import Fix
@@ -141,8 +142,8 @@ def with_workers(cell: str, count: int, summary: str) -> Fix:
     if not cell:
         setting = f"num_workers={count}"
         return Fix(summary if setting in summary else f"{summary} ({setting})")
-    magic = f"%%guarded_train --workers {count}"
-    return Fix(summary, code=magic, cell=f"{magic}\n{cell}", action="" if count else "workers-zero")
+    fix = cell_fixes.with_flags(cell, f"--workers {count}", summary)
+    return fix if count else replace(fix, action="workers-zero")
 
 
 def workers_zero(cell: str, loader: Loader | None) -> Fix:
@@ -161,13 +162,6 @@ def fewer_workers(cell: str, loader: Loader | None, why: str) -> list[Fix]:
         fixes.append(with_workers(cell, half, f"Use {half} of {loader.num_workers} workers: {why}"))
     fixes.append(workers_zero(cell, loader))
     return fixes
-
-
-def edited_cell(cell: str, old: str, new: str) -> str:
-    """Return the guarded cell with one line changed, or "" if that line is in another cell."""
-    pattern = re.compile(rf"^([ \t]*){re.escape(old)}[ \t]*$", re.MULTILINE)
-    edited, count = pattern.subn(lambda match: match[1] + new, cell)
-    return f"%%guarded_train\n{edited}" if count else ""
 
 
 def runner(cell: str, limits: Limits) -> str:

@@ -262,4 +262,4 @@ def test_a_death_offers_the_checkpoint(start_kernel):
 
     assert "no checkpoint" not in card.text
     assert offer["summary"].startswith("A checkpoint holds")
-    assert offer["cell"].strip() == f"%%guarded_train --resume\n{body}"
+    assert offer["cell"].strip() == f"%%guarded_train --resume --checkpoint-every 0.2\n{body}"
