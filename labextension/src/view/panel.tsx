@@ -1,66 +1,127 @@
-/** The panel under a card. Its output also holds widgets, for front ends that lack this extension. */
-import { Clipboard } from '@jupyterlab/apputils';
+/** The panel at a cell's end. Its output also holds widgets, for front ends that lack this extension. */
 import { IRenderMime } from '@jupyterlab/rendermime';
 import { ReactWidget } from '@jupyterlab/ui-components';
 import * as React from 'react';
 
-import { Buttons } from '../buttons';
+import { Buttons, Headline, NewCell } from '../buttons';
+import { answer } from '../clicks';
 
 const MIME = 'application/vnd.nbguard.panel+json';
 const SCHEMA = 1;
 
+/** A panel from an older nbguard lacks the fields that are optional. */
 interface Offers {
   schema: number;
   rerun: string;
   free: boolean;
-  inserts: { label: string; source: string }[];
+  inserts: (NewCell & { label: string; recommended?: boolean })[];
   markdown: string;
+  headline?: Headline;
+  severity?: string;
+  fix?: string;
+  action?: string;
+  kernel?: string;
 }
 
-function Panel({ offers, buttons }: { offers: Offers; buttons: Buttons }): JSX.Element {
-  const [said, say] = React.useState('');
-  const button = (label: string, act: (node: Node) => unknown) => (
+interface ActionProps {
+  label: string;
+  act: (node: Element) => string | Promise<string>;
+  primary?: boolean;
+  /** It is hidden once the kernel that made it has gone. */
+  needsKernel?: boolean;
+}
+
+function Action({ label, act, primary, needsKernel }: ActionProps): JSX.Element {
+  const classes = [
+    'nbguard-action',
+    primary && 'nbguard-primary',
+    needsKernel && 'nbguard-same-kernel',
+  ];
+  return (
     <button
-      key={label}
-      className="nbg-button"
-      onClick={async ({ currentTarget }) => {
-        try {
-          say(String((await act(currentTarget)) ?? ''));
-        } catch (error) {
-          say((error as Error).message);
-        }
-      }}
+      type="button"
+      className={classes.filter(Boolean).join(' ')}
+      onClick={({ currentTarget }) => void answer(currentTarget, () => act(currentTarget))}
     >
       {label}
     </button>
   );
-  const copy = () => {
-    Clipboard.copyToSystem(offers.markdown);
-    return 'Copied as Markdown, without home paths and tokens.';
-  };
+}
+
+function AboutRerun({ knowsKernel }: { knowsKernel: boolean }): JSX.Element {
+  const repeats =
+    'A rerun starts this cell from the top, so it repeats the training steps already done.';
+  if (!knowsKernel) {
+    return (
+      <div className="nbguard-remark">
+        {repeats} If the kernel has restarted, run the earlier cells first.
+      </div>
+    );
+  }
   return (
     <>
-      {offers.rerun && (
-        <div className="nbg-actions">
-          {button('Rerun with num_workers=0', node => buttons.rerun(node))}
-          <span className="nbg-quiet">
-            A rerun starts this cell from the top, so it repeats the training steps already done.
-          </span>
+      <div className="nbguard-remark nbguard-same-kernel">{repeats}</div>
+      <div className="nbguard-remark nbguard-other-kernel">
+        The kernel has restarted since this ran. Run the earlier cells first, and then the fixed
+        cell.
+      </div>
+    </>
+  );
+}
+
+function Panel({ offers, buttons }: { offers: Offers; buttons: Buttons }): JSX.Element {
+  const { headline, kernel } = offers;
+  const knowsKernel = Boolean(kernel);
+  const rerunIsBest = Boolean(offers.rerun) && offers.action === 'workers-zero';
+  const insert = (each: Offers['inserts'][number]) => (
+    <Action
+      key={each.label}
+      label={each.label}
+      act={node => buttons.insert(node, each, { kernel })}
+      primary={each.recommended && !rerunIsBest}
+    />
+  );
+  return (
+    <div className="nbg-panel-frame" data-severity={offers.severity}>
+      {headline && (
+        <div>
+          <b>{headline.title}</b> <code>[{headline.code}]</code>
         </div>
       )}
-      <div className="nbg-actions">
-        {offers.free && button('Free GPU memory', node => buttons.free(node))}
-        {offers.inserts.map(each => button(each.label, node => buttons.insert(node, each.source)))}
-        {button('Copy the report', copy)}
-      </div>
-      <div className="nbg-where" aria-live="polite">
-        {said}
+      {offers.fix && (
+        <div>
+          <b>Fix:</b> {offers.fix}
+        </div>
+      )}
+      <div className={`nbguard-actions nbguard-kernel-${kernel ?? ''}`}>
+        {offers.inserts.filter(each => each.recommended && !rerunIsBest).map(insert)}
+        {offers.rerun && (
+          <Action
+            label="Rerun with num_workers=0"
+            act={node => buttons.rerun(node, kernel, headline)}
+            primary={rerunIsBest}
+            needsKernel={knowsKernel}
+          />
+        )}
+        {offers.free && (
+          <Action
+            label="Free GPU memory"
+            act={node => buttons.free(node, kernel)}
+            primary={offers.action === 'free-gpu'}
+            needsKernel={knowsKernel}
+          />
+        )}
+        {offers.inserts.filter(each => !each.recommended || rerunIsBest).map(insert)}
+        <Action label="Show the diagnosis" act={node => buttons.showCard(node)} />
+        <Action label="Copy the report" act={node => buttons.copy(node, offers.markdown)} />
+        {offers.rerun && <AboutRerun knowsKernel={knowsKernel} />}
+        <div className="nbguard-answer" aria-live="polite" />
       </div>
       <details>
         <summary>Report to paste in a forum (home paths and tokens removed)</summary>
         <textarea readOnly rows={12} aria-label="The report" value={offers.markdown} />
       </details>
-    </>
+    </div>
   );
 }
 
@@ -70,6 +131,7 @@ class PanelOutput extends ReactWidget implements IRenderMime.IRenderer {
   constructor(private buttons: Buttons) {
     super();
     this.addClass('nbg-panel');
+    this.addClass('mathjax_ignore');
   }
 
   async renderModel(model: IRenderMime.IMimeModel): Promise<void> {
