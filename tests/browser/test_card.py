@@ -21,16 +21,17 @@ def test_rerun_runs_the_cell_as_it_is_now_even_after_a_reload(open_tab):
     output = tab.run(1)
     expect(output).to_contain_text("Worker 1 could not send batch 5")
     expect(output).to_contain_text("repeats the training steps")
-    output.get_by_role("button", name="Copy the report").click()
+    output.get_by_role("button", name="Copy the report").last.click()
     eventually(lambda: "`batch-lost`" in tab.page.evaluate("navigator.clipboard.readText()"))
     tab.edit(1, LOST_BATCH.strip().replace('"samples"', 'input("Of what? ")'))
     tab.save(), tab.reload()
 
-    output.get_by_role("button", name="Rerun with num_workers=0").click()
+    output.get_by_role("button", name="Rerun with num_workers=0").last.click()
     output.locator(".jp-Stdin-input").fill("rows"), tab.page.keyboard.press("Enter")
 
     expect(output).to_contain_text("got 64 rows")
     expect(output).to_contain_text("The rerun finished.")
+    expect(output).to_contain_text("Before the rerun: Worker 1 could not send batch 5")
 
 
 def luminance(colour):
@@ -42,7 +43,7 @@ def luminance(colour):
 
 def test_the_rerun_button_is_readable_in_both_themes(open_tab):
     tab = open_tab(LOST_BATCH)
-    button = tab.finish(1).get_by_role("button", name="Rerun with num_workers=0")
+    button = tab.finish(1).get_by_role("button", name="Rerun with num_workers=0").last
     for theme in ("JupyterLab Dark", "JupyterLab Light"):
         tab.set_theme(theme)
 
@@ -61,23 +62,23 @@ def test_the_buttons_of_a_notebook_that_is_not_trusted(open_tab, server):
     tab.open()
     assert not tab.page.evaluate("jupyterapp.shell.currentWidget.content.widgets[1].model.trusted")
 
-    output.get_by_role("button", name="Insert the fixed cell").click()
+    output.get_by_role("button", name="Insert the fixed cell").last.click()
 
     eventually(lambda: len(tab.sources) == 3)
     expect(tab.page.locator(".jp-Dialog")).to_have_count(0)
-    output.get_by_role("button", name="Rerun with num_workers=0").click()
+    output.get_by_role("button", name="Rerun with num_workers=0").last.click()
     tab.page.locator(".jp-Dialog").get_by_role("button", name="Run").click()
     expect(output).to_contain_text("got 64 samples")
 
 
 def test_buttons_insert_cells_that_work(open_tab, server):
     tab = open_tab(LOST_BATCH)
-    tab.run(1).get_by_role("button", name="Insert the fixed cell").click()
+    tab.run(1).get_by_role("button", name="Insert the fixed cell").last.click()
     tab.page.wait_for_function("jupyterapp.shell.currentWidget.content.widgets[2]?.model.sharedModel.source")
     assert tab.sources[2] == LOST_BATCH.strip().replace("guarded_train", "guarded_train --workers 0")
     expect(tab.run(2)).to_contain_text("got 64 samples")
 
-    tab.output(1).get_by_role("button", name="Insert a cell that saves the model").click()
+    tab.output(1).get_by_role("button", name="Insert a cell that saves the model").last.click()
     tab.page.wait_for_function("jupyterapp.shell.currentWidget.content.widgets[3]")
     assert tab.sources[2] == "%nbguard save"
 

@@ -35,7 +35,7 @@ def test_from_the_hang_to_its_fix(open_tab, tmp_path):
     tab.finish(2)
     expect(tab.finish(3)).to_contain_text("Worker 1 could not send batch 5")
     expect(tab.output(3)).to_contain_text("['note']")
-    expect(tab.output(3).get_by_role("button", name="Rerun with num_workers=0")).to_be_visible()
+    expect(tab.output(3).get_by_role("button", name="Rerun with num_workers=0").first).to_be_visible()
     photograph(3, "card")
 
     tab.edit(0, re.sub("note = .*", 'note = ""', dataset))

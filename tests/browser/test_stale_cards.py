@@ -103,6 +103,7 @@ def test_saved_panels_open_with_their_widgets_gone(open_tab, server):
 
     expect(tab.output(2).locator("textarea")).to_have_value(offers["markdown"])
     tab.output(2).get_by_role("button", name="Free GPU memory").click()
+    tab.page.locator(".jp-Dialog").get_by_role("button", name="Run").click()
     expect(tab.output(2).locator("[aria-live]")).not_to_be_empty()
     tab.output(2).get_by_role("button", name="saves the model").click()
     assert eventually(lambda: tab.sources[3:]) == ["%nbguard save"]
