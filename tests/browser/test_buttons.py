@@ -89,7 +89,7 @@ def test_the_buttons_of_saved_cards_in_a_notebook_that_is_not_trusted(open_tab, 
 
     tab.edit(1, "the_line = 'has gone'")
     inserts.last.click()
-    expect(output.locator("[aria-live]").last).to_contain_text("no longer has this line: keep(x)")
+    expect(output.locator(".nbguard [aria-live]").last).to_contain_text("no longer has this line: keep(x)")
     assert len(tab.sources) == 2 + len(CASES)
 
     page.mouse.move(0, 0)
