@@ -10,7 +10,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 
-from nbguard.diagnoses.core import redefined, wording, worker_groups
+from nbguard.diagnoses.core import cell_fixes, redefined, wording, worker_groups
 from nbguard.diagnoses.core.diagnosis import Diagnosis
 from nbguard.diagnoses.core.failures import Failure
 from nbguard.model.code import Error
@@ -29,6 +29,7 @@ _LAMBDA_IN_MAIN = re.compile(r"attribute lookup <lambda> on __main__|not found a
 _PICKLER = ("/multiprocessing/reduction.py",)
 _GUARD_CANNOT_HELP = 'The line if __name__ == "__main__": cannot help in a cell, only in a script.'
 _MODULE = "my_dataset"  # the name that a fix gives to the new file
+_SEND = "Or let nbguard send it to the workers, which it does without --observe"
 
 
 def explain(failure: Failure, evidence: Evidence) -> Finding | None:
@@ -123,7 +124,7 @@ def _not_in_a_pool(failure: Failure, error: Error, name: str, cell: str) -> Find
             [Fix(f"Make the pool again, after the definition of {name}")],
         )
     in_a_cell = bool(cell) or "built-in" in error.message or "has no attribute" in error.message
-    send = Fix("Or let nbguard send it to the workers, which it does without --observe", "%%guarded_train")
+    send = cell_fixes.without_observe(cell, _SEND)
     who = "The process" if group and group.kind == "process" else "The workers"
     where = "in a notebook cell" if in_a_cell else "in code that a worker does not run"
     why = "A spawned process is a new Python, and knows only what it can import from a file. "
@@ -229,9 +230,7 @@ def _cell_definition(failure: Failure, loader: Loader, part: Part, cell: str) ->
         what = f"the lambda at {part.path}" if part.path else "a lambda"
     fixes = _move_to_a_file(parts)
     if not loader.shipped:
-        fixes.append(
-            Fix("Or let nbguard send it to the workers, which it does without --observe", "%%guarded_train")
-        )
+        fixes.append(cell_fixes.without_observe(cell, _SEND))
     lines = [wording.headline(failure.error)] if failure.error else []
     lines += [f"{other.path} needs {other.name}, from a cell" for other in parts if other.path]
     if failure.hopeless:

@@ -129,7 +129,7 @@ class Card:
         if report.alarms or (self.always and self._seen is None):
             return True
         floods = any(finding.code == "output-flood" for finding in report.findings)
-        if floods and report.state != "running":  # a cell that keeps clearing its output has wiped the note
+        if (floods or report.rerun_of) and report.state != "running":  # the cell may have cleared these
             return not self._is_captured()
         ended_early = report.state not in ("running", "finished")
         if outputs.clears_next or (self._is_captured() and not ended_early):

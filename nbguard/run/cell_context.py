@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
 from nbguard.hooks.installer import Installer
-from nbguard.model.report import Report
+from nbguard.model.report import Headline, Report
 from nbguard.model.usage import OutputUnit
 from nbguard.probes.cell_text import KnownCells, StoredCells
 from nbguard.record.flight import Cell
@@ -49,8 +49,11 @@ class Page(Protocol):
 @dataclass(frozen=True)
 class CellContext:
     namespace: dict[str, Any]
-    cell: str = ""  # its source
+    cell: str = ""  # its source, without the %%guarded_train line
+    whole_cell: str = ""  # its source, as the user wrote it
     cell_id: str = ""
+    kernel: str = ""  # tells this kernel from the next, to a button
+    rerun_of: Headline | None = None  # the finding whose button has run the cell again
     known_cells: KnownCells = field(default_factory=StoredCells)
     # Returns the cells that a stack could point into. Its argument says which files are saved already.
     cells: Callable[[Callable[[str], bool]], Iterable[Cell]] = field(default=lambda saved: ())

@@ -19,7 +19,8 @@ DATASET = """class Photos(Dataset):
             image = Image.open(path).resize((224, 224))
         pixels = decoder.decode(image, mode="fast")  # native code
         return to_tensor(pixels).to(device), label"""
-LOOP = """for epoch in range(40):
+LOOP = """%%guarded_train
+for epoch in range(40):
     for images, labels in loader:
         scores = model(images.view(32, -1))
         loss = criterion(scores, labels)
@@ -28,7 +29,8 @@ LOOP = """for epoch in range(40):
         all_labels.append(labels)
         print("loss", loss.item())
     torch.save(model.state_dict(), f"epoch-{epoch}.pt")"""
-SET_UP = """!unzip photos.zip
+SET_UP = """%%guarded_train
+!unzip photos.zip
 weights = urlopen(WEIGHTS_URL).read()
 fused = cpp_extension.load("fused", ["fused.cpp"])
 for image, label in photos:
