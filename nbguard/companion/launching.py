@@ -15,6 +15,7 @@ from pathlib import Path
 import psutil
 
 from nbguard.record import layout
+from nbguard.record.place import environment_without_addresses
 from nbguard.record.ring import RingFile
 
 _CODE = "import sys; sys.path += sys.argv[3:]; from nbguard.companion.main import main; main(*sys.argv[1:3])"
@@ -47,6 +48,7 @@ def launch(ring: RingFile, source: int, former: int, terminal: int) -> psutil.Pr
             stdout=former,
             stderr=terminal,
             cwd=folders[0],
+            env=environment_without_addresses(),
             start_new_session=True,  # Jupyter interrupts and kills the kernel's whole group
             creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
         )

@@ -9,6 +9,7 @@ import contextlib
 import itertools
 import json
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Iterable
@@ -28,6 +29,8 @@ from nbguard.record.ring import RingFile
 from nbguard.record.slot import Slot
 
 _LONGEST_CELL = 50_000  # characters
+_SETS_AN_ADDRESS = re.compile(r"(?:nbguard\s+notify|NBGUARD_NOTIFY|--notify|\bnotify\s*=).*")
+_ADDRESS = re.compile(r"(?:(?<=://)|(?<=ntfy\.sh/))[^\s'\"]+")
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,13 @@ class Cell:
     file: str
     label: str
     source: str
+
+
+def _without_addresses(source: str) -> str:
+    """Return a cell's source without the addresses for alerts that the user has typed into it."""
+    if "notify" not in source.lower():  # much quicker than the search, and every cell comes here
+        return source
+    return _SETS_AN_ADDRESS.sub(lambda line: _ADDRESS.sub("[removed]", line[0]), source)
 
 
 def make_root(root: Path) -> None:
@@ -142,7 +152,8 @@ class FlightRecord:
             if journal.written - start > layout.RING_CAPACITY // 4:
                 break
             self._saved[cell.file] = journal.written
-            journal.note("cell", file=cell.file, label=cell.label, source=cell.source[:_LONGEST_CELL])
+            source = _without_addresses(cell.source[:_LONGEST_CELL])
+            journal.note("cell", file=cell.file, label=cell.label, source=source)
         os.ftruncate(self.faults, 0)
         for index in (layout.EPOCH, layout.BATCH, layout.TOTAL, layout.INTERRUPTED_AT):
             journal.words[index] = 0
@@ -170,11 +181,13 @@ class FlightRecord:
             self.journal.note("outcome", run=self.journal.words[layout.RUN], report=report.to_json())
 
     def write_plain(self, evidence: Evidence) -> None:
+        evidence = replace(evidence, cell=_without_addresses(evidence.cell))
         text = codec.dumps({"began": self.journal.words[layout.RECORDING], "evidence": evidence})
         if len(text) <= layout.MOST_STATE:
             write_whole(self.folder / layout.PLAIN, text)
 
     def write(self, cell_id: str, report: Report, evidence: Evidence, timeline: tuple[Point, ...]) -> None:
+        evidence = replace(evidence, cell=_without_addresses(evidence.cell))
         state = {
             "run": self.journal.words[layout.RUN],
             "cell_id": cell_id,

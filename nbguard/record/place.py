@@ -1,20 +1,36 @@
-"""Find the folder that holds the flight records. This module imports little, since `%load_ext` needs it."""
+"""Find the flight records and the addresses for alerts. This imports little, since `%load_ext` needs it."""
 
 from __future__ import annotations
 
 import contextlib
+import os
 from pathlib import Path
 
-from jupyter_core.paths import jupyter_runtime_dir
+from jupyter_core.paths import jupyter_config_dir, jupyter_runtime_dir
 
 from nbguard.model import codec
 from nbguard.record import layout
 from nbguard.record.files import read_json
 from nbguard.record.owner import Owner
 
+ADDRESS_VARIABLE = "NBGUARD_NOTIFY"
+
 
 def default_root() -> Path:
     return Path(jupyter_runtime_dir(), "nbguard")
+
+
+def address_file() -> Path:
+    return Path(jupyter_config_dir(), "nbguard", "addresses.txt")
+
+
+def may_have_addresses() -> bool:
+    return bool(os.getenv(ADDRESS_VARIABLE)) or os.path.exists(address_file())
+
+
+def environment_without_addresses() -> dict[str, str]:
+    """Return the environment for a process of nbguard's own."""
+    return {name: value for name, value in os.environ.items() if name != ADDRESS_VARIABLE}
 
 
 def may_hold_news(successor: Owner) -> bool:

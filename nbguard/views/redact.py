@@ -39,6 +39,17 @@ _CREDENTIALS = (
     (re.compile(r"\b(?:hf_|gh[pousr]_|github_pat_|glpat-|sk-|xox[abps]-|AIza)[\w-]{16,}"), _HIDDEN),
     (re.compile(r"\b(?:AKIA|ASIA)[A-Z0-9]{16}\b|\beyJ[\w-]{8,}\.[\w-]+\.[\w-]*|\b[0-9a-f]{40,}\b"), _HIDDEN),
 )
+# The addresses of alerts. apprise has hundreds of schemes, so this lists the schemes that are not among them.
+_ORDINARY = (
+    "https?|s?ftps?|wss?|file|ssh|git|s3[an]?|gcs|gs|az|abfss?|wasbs?|r2|oss|hdfs|dbfs|hf|zip|tar|memory|tcp|udp|"
+    "ipc|inproc|unix|env|c10d|etcd|grpcs?|ray|spark|rts?p|rtmp|smb|nfs|sqlite|mysql|postgres(?:ql)?|rediss?|mongodb"
+)
+_ADDRESSES = (
+    (re.compile(rf"(?i)(?<![\w+.-])(?!(?:{_ORDINARY})://)([a-z0-9]{{1,20}}://)[^\s'\"]+"), rf"\1{_HIDDEN}"),
+    (re.compile(r"(?i)(\bntfy\.sh/)[^\s'\"]+"), rf"\1{_HIDDEN}"),
+    (re.compile(r"(?i)(https?://(?=[^\s'\"]{0,200}hook)[^\s'\"/]+/)[^\s'\"]+"), rf"\1{_HIDDEN}"),  # a webhook
+    (re.compile(r"(NBGUARD_NOTIFY['\"]?\]?\s*[=:]\s*['\"]?)[^\s'\"]*/[^\s'\"]*"), rf"\1{_HIDDEN}"),
+)
 
 
 def is_secret_name(name: str) -> bool:
@@ -51,6 +62,9 @@ def has_credential(text: str) -> bool:
 
 
 def redact(text: str, environ: Mapping[str, str] = os.environ) -> str:
+    for address in re.split(r"[\s,;'\"]+", environ.get("NBGUARD_NOTIFY", "")):
+        if len(address) >= 8:
+            text = text.replace(address, _HIDDEN)
     for name, value in environ.items():
         if len(value) >= 8 and is_secret_name(name):
             text = text.replace(value, _HIDDEN)
@@ -59,6 +73,6 @@ def redact(text: str, environ: Mapping[str, str] = os.environ) -> str:
             spellings = "[\\\\/]+".join(map(re.escape, re.split(r"[\\/]+", home.rstrip("\\/"))))
             text = re.sub(rf"(?<![\w.]){spellings}(?![\w-]|\.[\w-])", "~", text, flags=re.IGNORECASE)
     text = _HOMES.sub("~", text)
-    for pattern, replacement in _CREDENTIALS:
+    for pattern, replacement in (*_ADDRESSES, *_CREDENTIALS):
         text = pattern.sub(replacement, text)
     return text
