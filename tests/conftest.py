@@ -1,6 +1,7 @@
 import collections
 import os
 import sys
+import tempfile
 
 import pytest
 
@@ -10,6 +11,11 @@ from tests.kernel import Kernel  # noqa: E402
 
 # Else each of a thousand kernels and workers would compile what it imports.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+
+# No test may find the developer's own addresses, and send alerts there.
+os.environ.pop("NBGUARD_NOTIFY", None)
+_no_configuration = tempfile.TemporaryDirectory(prefix="nbguard-tests-")
+os.environ["JUPYTER_CONFIG_DIR"] = _no_configuration.name
 
 
 # These have few tests and take long, so the run would end with one process at work if they came last.

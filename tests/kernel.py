@@ -120,6 +120,7 @@ def environment(folder):
     """For a Jupyter process that keeps all of its files in `folder`."""
     # With this variable set, ipykernel does not capture descriptor 2 as it does for users.
     env = {name: value for name, value in os.environ.items() if name != "PYTEST_CURRENT_TEST"}
+    env.pop("NBGUARD_NOTIFY", None)  # the benchmarks come here too, and must not alert their developer
     for name in ("JUPYTER_RUNTIME_DIR", "JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "IPYTHONDIR"):
         (folder / name.lower()).mkdir(exist_ok=True)
         env[name] = str(folder / name.lower())
