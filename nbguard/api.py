@@ -35,6 +35,7 @@ class guard:
     recover: replace a failed or stuck worker, and go on with the epoch.
     workers: iterate every DataLoader with this many workers.
     observe: report only; never stop or repair.
+    notify: send alerts however short the block is, or with False, never. By default, after a minute.
     checkpoint: save checkpoints of the training. Give True, or the folder for them.
     resume: continue from the last checkpoint, if there is one.
     resume_from: continue from the run of this name, whatever has changed since.
@@ -52,17 +53,20 @@ class guard:
         recover: bool | None = None,
         workers: int | None = None,
         observe: bool | None = None,
+        notify: bool | None = None,
         checkpoint: bool | str | os.PathLike[str] | None = None,
         resume: bool | None = None,
         resume_from: str | None = None,
         checkpoint_every: float | None = None,
     ) -> None:
         Options(timeout, workers, checkpoint_every=checkpoint_every)  # raises now for a bad value
+        Options(notify=notify)
         given: dict[str, Any] = {
             "timeout": timeout,
             "workers": workers,
             "observe": observe,
             "recover": recover,
+            "notify": notify,
             "resume": resume,
             "resume_from": resume_from,
             "checkpoint_every": checkpoint_every,

@@ -22,6 +22,9 @@ class NbGuard(Configurable):
     # Not "observe", which is a method of every Configurable.
     observe_only = traitlets.Bool(False, help="Report only: never stop or repair.").tag(config=True)
     recover = traitlets.Bool(False, help="Replace a failed or stuck worker, and go on.").tag(config=True)
+    notify = traitlets.Bool(
+        None, allow_none=True, help="Send alerts however short a cell is, or with False, never."
+    ).tag(config=True)
     auto = traitlets.Bool(False, help="Guard every cell, as `%nbguard auto` does.").tag(config=True)
     record_every_cell = traitlets.Bool(
         True, help="Keep the flight record in cells with no guard too, so that any death is explained."
@@ -45,6 +48,7 @@ class NbGuard(Configurable):
             "workers": self.workers,
             "observe": self.observe_only and not given.get("recover"),
             "recover": self.recover,
+            "notify": self.notify,
         }
         overrides = {name: value for name, value in given.items() if value is not None}
         return Options(**(defaults | overrides))

@@ -11,7 +11,7 @@ from IPython.core.error import UsageError
 
 from nbguard.run.options import Options
 
-SYNOPSIS = "[--timeout SECONDS] [--recover] [--workers N] [--observe]"
+SYNOPSIS = "[--timeout SECONDS] [--recover] [--workers N] [--observe] [--notify | --no-notify]"
 
 _CHECKPOINTS = (
     "[--checkpoint] [--resume] [--resume-from RUN] [--checkpoint-every SECONDS] [--checkpoint-dir PATH]"
@@ -41,11 +41,16 @@ def parse(line: str, magic: str) -> dict[str, Any]:
     parser.add_argument("--workers", type=int)
     parser.add_argument("--observe", action=argparse.BooleanOptionalAction)
     parser.add_argument("--recover", action=argparse.BooleanOptionalAction)
+    parser.add_argument("--notify", action=argparse.BooleanOptionalAction)
     parser.add_argument("--checkpoint", action="store_true", default=None)
     parser.add_argument("--resume", action="store_true", default=None)
     parser.add_argument("--resume-from")
     parser.add_argument("--checkpoint-every", type=float)
     parser.add_argument("--checkpoint-dir")
+    if re.search(r"notify[\s=]+[^\s#-]*[:.]\S*/", line):
+        parser.error(
+            "An address is a secret, so delete it from this notebook. Set it with %nbguard notify add"
+        )
     given = vars(parser.parse_args(words_of(line)))
     if given["resume_from"] and not magic.startswith("%%"):
         parser.error("--resume-from names one cell's run, so it belongs on that cell's %%guarded_train line")

@@ -19,6 +19,7 @@ class Options:
     resume_from: str = ""
     checkpoint_every: float | None = None
     checkpoint_dir: str = ""
+    notify: bool | None = None  # None sends alerts only after a minute's run
     block: str = ""  # where the `with` statement is that has given these
     rerun: bool = False  # a button has run the cell again, without workers
 
@@ -33,6 +34,8 @@ class Options:
         for name, seconds in (("timeout", self.timeout), ("checkpoint-every", self.checkpoint_every)):
             if seconds is not None and not (_is(seconds, int, float) and 0 < seconds < math.inf):
                 raise ValueError(f"{name} must be a number of seconds above 0, not {seconds!r}")
+        if not isinstance(self.notify, bool | None):  # it may be an address, so it is not shown
+            raise ValueError("notify must be True or False. To set an address, run: nbguard notify add")
         if workers is not None and not (_is(workers, int) and 0 <= workers <= MOST_WORKERS):
             raise ValueError(f"workers must be a whole number from 0 to {MOST_WORKERS}, not {workers!r}")
 
