@@ -63,3 +63,6 @@ class Action:
     def conclude(self, report: Report, error: BaseException | None) -> Report:
         """Return the final report, with any changes. This runs in the cell's thread."""
         return report
+
+    def after_all(self, report: Report, error: BaseException | None) -> None:
+        """Take note of the final report. Unlike `conclude`, this is called even if nobody will see it."""

@@ -73,6 +73,7 @@ class Stop(Action):
 
     def _on_request(self) -> tuple[bool, str]:
         self._asked = True
+        self.scene.stop_asked_at = time.monotonic()
         return True, "Stopping the cell. Your variables are kept."
 
     def is_pending(self) -> bool:

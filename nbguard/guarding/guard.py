@@ -184,7 +184,9 @@ class Guard:
         self.scene.running = False
         try:
             self._undo.close()
-            return self.report if self.scene.context.plain else self._last_report(error)
+            report = self.report if self.scene.context.plain else self._last_report(error)
+            each(self._actions, "after_all", lambda action: action.after_all(report, error))
+            return report
         finally:
             if self._recorder:
                 self._recorder.end()

@@ -66,6 +66,11 @@ FORK_FORGETS_PARENT = AtFork(
     "`os.fork`, in the child", When.LOADED, "removes the parent's guard and its hooks from the child"
 )
 REMOVE_RECORD = AtExit("`atexit`", When.LOADED, "deletes the flight record after a clean exit")
+AWAIT_ALERTS = AtExit(
+    "`atexit`, once an address for alerts is in use",
+    When.LOADED,
+    "waits up to 3 s for the last alert to leave",
+)
 CRASH_LOG = CrashLog(
     "`faulthandler`, unless you have turned it on", When.LOADED, "writes the stack of a crash to the record"
 )

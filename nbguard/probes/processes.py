@@ -29,6 +29,7 @@ _HELPERS = (
     "multiprocess.forkserver",
     "torch_shm_manager",
     "nbguard.companion.main",
+    "nbguard.outside.alert_sender",
 )
 _MOST_CHILDREN = 64
 _POLLING_THREADS = 5  # how many are assumed to wait for the GIL, where CPU time is not known by thread

@@ -45,6 +45,7 @@ class Scene:
     clock: RunClock = field(default_factory=RunClock)
     running: bool = True
     interrupted_at: float | None = None  # by time.monotonic
+    stop_asked_at: float | None = None  # when the user last pressed Stop, by time.monotonic
     stopped_at: int | None = None  # the batches that had been delivered at the latest stop
     ended_by_us: set[int] = field(default_factory=set)  # the pids that nbguard ended, which are no news
     signalled: dict[int, int] = field(default_factory=dict)  # pid to the cell's signal; pid 0 means any

@@ -60,6 +60,7 @@ UNREAD = {
     "TRAINER_SETTINGS": "tests/frameworks has it",
     "ITERATOR_NOTES": "it lasts as long as its iterator",
     "COLLECTION_PUT_OFF": "it lasts for one tick, and tests/kernels/guarding/test_harm.py has it",
+    "AWAIT_ALERTS": "it needs an address, and tests/kernels/alerts has it",
     "FRAME_TIMER": "it lasts as long as its frame",
 }
 
