@@ -14,6 +14,7 @@ from typing import Any
 import psutil
 
 import nbguard
+from nbguard.alerts import commands as alert_commands
 from nbguard.checkpoint.errors import CheckpointError
 from nbguard.checkpoint.storage import store
 from nbguard.diagnoses.core.diagnosis import manual_entry
@@ -142,6 +143,14 @@ def runs(options: argparse.Namespace) -> Answer:
     return {"schema": SCHEMA, "deleted": folder}, f"Deleted {folder}"
 
 
+def notify(options: argparse.Namespace) -> Answer:
+    try:
+        words = alert_commands.run(options.words, "nbguard", alert_commands.ask_in_a_terminal)
+    except alert_commands.NotifyError as error:
+        raise Refusal(str(error)) from None
+    return {"schema": SCHEMA, "text": words}, words
+
+
 def switch(on: bool, options: argparse.Namespace) -> Answer:
     try:
         file = startup.switch(on)
@@ -214,6 +223,8 @@ def _parser() -> argparse.ArgumentParser:
     saved.add_argument("action", nargs="?", choices=["delete"])
     saved.add_argument("name", nargs="?", metavar="RUN")
     saved.add_argument("--checkpoint-dir", default=store.DEFAULT_FOLDER, metavar="PATH")
+    command = add("notify", notify, "list the addresses that alerts go to, or add, test or remove one")
+    command.add_argument("words", nargs="*", metavar="add | test | remove [NUMBER]")
     command = add("demo", show_demo, "copy the tour into this folder, and open it in Jupyter")
     command.add_argument("jupyter_options", nargs="*", metavar="OPTION", help="for Jupyter, after --")
     command = add("help", show_help, "show the manual's paragraph about a finding")

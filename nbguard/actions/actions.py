@@ -1,6 +1,7 @@
 """Every action. What is recovered from must not stop the cell, so the order matters."""
 
 from nbguard.actions.action import Action
+from nbguard.actions.alert import Alert
 from nbguard.actions.checkpoint import KeepCheckpoints
 from nbguard.actions.commands import Commands
 from nbguard.actions.interrupted import CaughtInterrupt
@@ -16,4 +17,5 @@ ACTIONS: list[type[Action]] = [
     Stop,
     OfferSave,
     RetireWorkers,
+    Alert,
 ]

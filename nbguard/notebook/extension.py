@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 _USAGE = (
     f"Usage: %nbguard auto {flags.SYNOPSIS} | off | scan NAME | save [PATH] | "
-    "runs [delete RUN] | report | doctor | free | help CODE"
+    "runs [delete RUN] | notify [add | test | remove] | report | doctor | free | help CODE"
 )
 
 
@@ -228,6 +228,7 @@ class Extension:
         --recover     Replace a failed or stuck worker, and go on with the epoch.
         --workers N   Iterate every DataLoader with N workers, in this cell only.
         --observe     Report only: never stop or repair.
+        --notify      Send alerts however short the cell is. With --no-notify, send none.
         --checkpoint  Save checkpoints. See also --checkpoint-every S and --checkpoint-dir PATH.
         --resume      Continue from the last checkpoint, if there is one, and save more.
         --resume-from RUN  Continue from that run, whatever has changed since.
@@ -244,6 +245,7 @@ class Extension:
         %nbguard scan NAME [--workers N] [--timeout SECONDS]
         %nbguard save [PATH]
         %nbguard runs [delete RUN] [--checkpoint-dir PATH]
+        %nbguard notify [add | test | remove [NUMBER]]
         %nbguard report
         %nbguard doctor
         %nbguard free
@@ -271,6 +273,10 @@ class Extension:
             from nbguard.notebook.runs import runs
 
             print(runs(self.shell, line.strip().removeprefix("runs")))
+        elif command == "notify":
+            from nbguard.notebook.notify import notify
+
+            print(notify(rest))
         elif command == "scan":
             from nbguard.notebook.scanning import scan
 

@@ -18,6 +18,7 @@ from typing import Any
 from jupyter_core.paths import jupyter_config_path, jupyter_path
 
 import nbguard
+from nbguard.alerts import commands as alerts
 from nbguard.model import codec
 from nbguard.model.check import Check
 from nbguard.model.gpu import GpuState
@@ -45,6 +46,7 @@ def examine() -> list[Check]:
     else:
         where = Check("front end", "ok", front.name)
     checks = [_versions(), where, _packages(), _start_method(), *_limits(), *_gpus(), _record(), _py_spy()]
+    checks.append(alerts.check())
     if front.lacks:
         return checks + [
             Check(name, "note", f"not used in {front.name}") for name in ("server extension", "Lab extension")
