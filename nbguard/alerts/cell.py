@@ -23,7 +23,9 @@ class CellAlerts:
     def __init__(self, scene: Scene) -> None:
         self._scene = scene
         running = next(iter(scene.context.cells(lambda file: True)), None)
-        self._subject = Subject(scene.context.name, running.label if running else "")
+        self._has_front_end = isinstance(scene.surface, Page)
+        name = scene.context.name or ("Your notebook" if self._has_front_end else "IPython")
+        self._subject = Subject(name, running.label if running else "")
         self._began = time.time() - scene.clock.elapsed
         self._link: Link | None = None
         self._watch: Watch | None = None
@@ -60,7 +62,7 @@ class CellAlerts:
             record=str(record.folder) if record else "",
             began=self._began,
             quiet_for=0 if self._notify else QUIET_S,
-            has_front_end=isinstance(self._scene.surface, Page),
+            has_front_end=self._has_front_end,
         )
         self._link = link.of_this_process()
         if not self._link.watch(self._watch, found):
@@ -91,7 +93,7 @@ class CellAlerts:
                 message = self._last_message(report, error)
         finally:
             self._link.end(message)
-        if message and self._watch.has_front_end and getattr(self._scene.surface, "shown", False):
+        if message and self._has_front_end and getattr(self._scene.surface, "shown", False):
             late_notices.await_them(self._link, self._scene.surface, report)
 
     def _last_message(self, report: Report, error: BaseException | None) -> Message | None:

@@ -101,7 +101,7 @@ def no_longer_heard_from(subject: Subject, report: Report, within: str) -> Messa
 
 def _name(subject: Subject) -> str:
     file = re.split(r"[\\/]", subject.notebook)[-1]
-    return _clean(file, _LONGEST_NAME) or "Your notebook"
+    return _clean(file, _LONGEST_NAME)
 
 
 def _cause(report: Report) -> list[str]:
