@@ -81,7 +81,8 @@ export class Away {
       this.runs.delete(kernel);
     } else if (isRunning(status)) {
       const isOurs = this.executions.isRunningIn(kernel);
-      const run = last?.name === status.run ? last : { name: status.run, isOurs, toldOf: new Set<string>() };
+      const run =
+        last?.name === status.run ? last : { name: status.run, isOurs, toldOf: new Set<string>() };
       this.runs.set(kernel, run);
       if (cause && isLong && !run.toldOf.has(cause.code)) {
         run.toldOf.add(cause.code);

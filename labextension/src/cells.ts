@@ -45,7 +45,7 @@ export function lastLineOf(cell: CodeCell): string {
     const output = outputs.get(index);
     const lines = output.type === 'stream' ? String(output.toJSON().text).split('\n') : [];
     if (lines.length > 1) {
-      return lines[lines.length - 2]!.trimEnd();
+      return (lines[lines.length - 2] ?? '').trimEnd();
     }
   }
   return '';

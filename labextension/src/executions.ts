@@ -67,7 +67,11 @@ export class Executions {
     );
     if (queued[0] === cell) {
       this.monitor.tell(kernel, null); // what was said of that cell no longer holds
-      this.ended.emit({ kernel, seconds: this.secondsOf(notebook), ...outcomeOf(cell as CodeCell) });
+      this.ended.emit({
+        kernel,
+        seconds: this.secondsOf(notebook),
+        ...outcomeOf(cell as CodeCell),
+      });
       this.began.set(notebook, Date.now());
     }
   }

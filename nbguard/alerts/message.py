@@ -49,7 +49,7 @@ CUT_TITLES = {
     "worker-killed": _ITEM,
     "worker-crashed": _ITEM,
 }
-_AT = re.compile(r"(?:At|Last seen, [^,]+, at) (.+?, line \d+(?:, in [\w.<>]+)?)(?:: (.*))?")
+_AT = re.compile(r"At (.+?, line \d+(?:, in [\w.<>]+)?)(?:: (.*))?")
 _LITERAL = re.compile(r"""(["'])(?:\\.|(?!\1).)*(?:\1|$)""")
 
 
@@ -112,13 +112,15 @@ def _cause(report: Report) -> list[str]:
         lines.append(f"{_title(finding)} [{finding.code}]")
         if len(finding.samples) == 1:
             lines.append(f"The sample's index is {finding.samples[0]}.")
-        place = _place_of(finding)
+        if finding.excerpt:
+            place = _quote(finding.excerpt.place, finding.excerpt.source)
     if report.error:
         headline, _, where = report.error.partition("\n")
         kind = headline.partition(":")[0]
         if re.fullmatch(r"[\w.]+", kind):
             lines.append(f"The error is {kind}.")
-        place = place or _first_place([where])
+        if not place and (match := _AT.fullmatch(where)):
+            place = _quote(match[1], match[2] or "")
     return [*lines, place]
 
 
@@ -128,21 +130,6 @@ def _title(finding: Finding) -> str:
     if finding.code in CUT_TITLES:
         return CUT_TITLES[finding.code].split(finding.title)[0]
     return finding.title
-
-
-def _place_of(finding: Finding) -> str:
-    excerpt = finding.excerpt
-    if excerpt is None:
-        return _first_place(list(finding.evidence))
-    source = dict(enumerate(excerpt.lines, excerpt.first_line)).get(excerpt.line, "")
-    return _quote(excerpt.place, source)
-
-
-def _first_place(lines: list[str]) -> str:
-    for line in lines:
-        if match := _AT.fullmatch(line):
-            return _quote(match[1], match[2] or "")
-    return ""
 
 
 def _quote(place: str, source: str) -> str:
