@@ -12,8 +12,8 @@ PACKAGE = Path(__file__).parents[1] / "nbguard"
 _TESTS = ("bool", "any", "all", "isinstance", "callable", "hasattr")
 _PREFIXES = ("is_", "has_", "can_")
 _MARKED_CODE = re.compile(r"`[^`]+`")
-# These write or read Markdown.
-_WITH_MARKDOWN = ("nbguard/hooks/", "nbguard/logs/", "nbguard/views/markdown.py")
+# These write or read Markdown, or a comment in a file.
+_WITH_MARKDOWN = ("nbguard/hooks/", "nbguard/logs/", "nbguard/outside/startup.py", "nbguard/views/markdown.py")
 
 
 def _is_a_truth_value(node: ast.expr) -> bool:

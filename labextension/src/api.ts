@@ -18,6 +18,8 @@ export type Verdict =
   | 'unreadable';
 
 export interface Fix {
+  /** It goes with the first fix, and is no alternative to it. */
+  follows?: boolean;
   summary: string;
   code: string;
 }

@@ -29,6 +29,10 @@ def explain(failure: Failure, evidence: Evidence) -> Finding | None:
             "The worker has moved on from this batch, and the batch never arrived",
             "This worker is watched from outside, so its reason is in the output above or in the terminal",
         ]
+    frames = lost.error.frames if lost.error else ()
+    if loader.site and not wording.excerpt(frames):
+        frames = (loader.site,)
+        lines.append(f"The loop is at {loader.site.quoted}")
     method = wording.loading_method(loader)
     if lost.error and "requires_grad" in lost.error.message:
         fix = Fix(f"Call .detach() on the tensors that {method} or your collate_fn returns")
@@ -53,7 +57,7 @@ def explain(failure: Failure, evidence: Evidence) -> Finding | None:
         lines + wording.sample_lines(loader, lost.samples),
         [fix, wording.workers_zero(evidence.cell, loader)],
         event=wording.could_not_send(lost),
-        at=lost.error.frames if lost.error else (),
+        at=frames,
     )
 
 

@@ -23,7 +23,7 @@ _SAFELY = Fix(
 
 def _free_space(disk: Disk | None) -> str:
     """Return code that prints the space left on the disk that was written to, or else on this folder's."""
-    folder = os.path.dirname(disk.path) if disk else "."
+    folder = os.path.dirname(disk.path if disk else "") or "."
     return f'import shutil\n\nprint(round(shutil.disk_usage({folder!r}).free / 2**30, 1), "GiB free")'
 
 
@@ -54,7 +54,8 @@ def _explain(failure: Failure, evidence: Evidence) -> Finding | None:
     lines += [wording.headline(error), *wording.whereabouts(error.frames)[:1]]
     if failure.child:
         lines.append(f"That ended {failure.child.command}")
-    summary = "Delete old checkpoints and caches, or save to another disk, and then save again"
+    summary = "Delete old checkpoints and caches, or save to another disk, and then save again. "
+    summary += "This code shows the free space"
     fixes = [Fix(summary, _free_space(disk))]
     if disk and disk.replaced:
         fixes.append(_SAFELY)

@@ -92,6 +92,7 @@ def _unsupported(failure: Failure, evidence: Evidence) -> Finding | None:
     if failure.error is None or failure.printed:
         return None
     summary = "Install a build that lists your GPU, with the command from pytorch.org, and restart the kernel"
+    summary += ". This code shows your GPU's generation, and those that this build has"
     return failure.finding(
         "gpu-unsupported",
         "This build of torch has no code for your GPU",

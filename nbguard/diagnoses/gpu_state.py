@@ -45,6 +45,7 @@ def _throttled(gpu: Gpu) -> Finding:
     else:
         cause = "its hardware"
         fix = COOLING
+    fix = replace(fix, summary=f"{fix.summary}. This command shows the driver's reasons")
     readings = []
     if gpu.temperature is not None:
         readings.append(f"{gpu.temperature} °C")

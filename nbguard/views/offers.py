@@ -77,10 +77,11 @@ def can_free(report: Report, fix: Fix) -> bool:
     return fix.action == "free-gpu" and _kernel_can_go_on(report)
 
 
-def spare_rerun(report: Report) -> Fix | None:
-    """Return the first alarm's fix that reruns the cell, unless that is the recommended fix."""
-    fixes = report.alarms[0].fixes[1:] if report.alarms else ()
-    return next((fix for fix in fixes if can_rerun(report, fix)), None)
+def can_stop(report: Report) -> bool:
+    """Return whether to offer Stop: the cell runs, and its first alarm does not call for a restart."""
+    if report.state != "running" or not report.alarms:
+        return False
+    return not any(fix.kind == "restart" for fix in report.alarms[0].fixes[:1])
 
 
 def _inserts(finding: Finding) -> tuple[Insert, ...]:

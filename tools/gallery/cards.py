@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from pathlib import Path
 
 from nbguard.model.report import Report
@@ -11,6 +12,7 @@ from tools.gallery import reports
 from tools.gallery.lab import THEMES, server_and_page
 
 _MODEL = "jupyterapp.shell.currentWidget.content.widgets[1].model"
+_SESSION = "jupyterapp.shell.currentWidget.node.dataset.nbguardSession"
 _ADD = "data => %s.outputs.add({output_type: 'display_data', data, metadata: {}})"
 
 
@@ -20,6 +22,8 @@ def show(tab: Tab, report: Report, trusted: bool = True) -> None:
     tab.page.evaluate(f"{_MODEL}.outputs.clear()")
     card.wait_for(state="detached")
     tab.page.evaluate(f"trusted => {_MODEL}.trusted = trusted", trusted)
+    if report.state != "died":  # the buttons that need the kernel show only on its own cards
+        report = replace(report, kernel=tab.page.evaluate(_SESSION))
     tab.page.evaluate(_ADD % _MODEL, bundle(report))
     card.wait_for()
 

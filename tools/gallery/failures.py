@@ -271,7 +271,7 @@ def _of_slow_runs() -> Iterator[Scene]:
     yield "slow-loader", "running", with_loader(slow)
 
     folder = "/content/drive/MyDrive/photos"
-    reads = MountReads(_DRIVE, 30, 0.9, 1, 0.95, 40, f"{folder}/0613.jpg", folder, local_folder="/content")
+    reads = MountReads(_DRIVE, 30, 0.9, 1, 0.95, 40, f"{folder}/0613.jpg", folder, local_folder="/tmp/data")
     yield "slow-storage", "interrupted", replace(with_loader(slow), storage=Storage(reads))
 
     build = Build("pip", "torch-scatter", 240, "index", compiler="nvcc", file="scatter_cuda.cu")

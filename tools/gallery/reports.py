@@ -33,7 +33,6 @@ def _report(state: State, evidence: Evidence) -> Report:
         gpus=evidence.gpu.devices,
         checkpoint=evidence.training.checkpoint,
         error=status.exception_words(evidence.error) if evidence.error else "",
-        kernel="gallery" if state != "died" else "",
         ended_at=_ENDED_AT if has_ended else 0,
     )
 

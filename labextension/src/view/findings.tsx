@@ -12,12 +12,6 @@ const SEVERITIES: Record<Finding['severity'], { label: string; tone: Tone }> = {
   unknown: { label: '? Unknown severity', tone: 'plain' },
 };
 
-/** One of our own sentences. A kernel with an older nbguard marks code in it with backticks. */
-function Prose({ text }: { text: string }): JSX.Element {
-  const parts = text.split(/`([^`]+)`/);
-  return <>{parts.map((part, index) => (index % 2 ? <code key={index}>{part}</code> : part))}</>;
-}
-
 function OwnLines({ excerpt }: { excerpt: Excerpt }): JSX.Element {
   const indents = excerpt.lines.filter(line => line.trim()).map(line => line.search(/\S/));
   const shared = Math.min(...indents); // the sidebar is too narrow to spend room on it
@@ -41,9 +35,7 @@ function OwnLines({ excerpt }: { excerpt: Excerpt }): JSX.Element {
 function FixWords({ fix }: { fix: Fix }): JSX.Element {
   return (
     <>
-      <p>
-        <Prose text={fix.summary} />
-      </p>
+      <p>{fix.summary}</p>
       {fix.code && <pre tabIndex={0}>{fix.code}</pre>}
     </>
   );
@@ -58,7 +50,7 @@ function Recommended({ fix }: { fix: Fix }): JSX.Element {
   };
   return (
     <div className="nbg-fix">
-      <h5>What to do</h5>
+      <h5>{fix.follows ? 'And' : 'What to do'}</h5>
       <FixWords fix={fix} />
       {fix.code && (
         <div className="nbg-commands">
@@ -75,18 +67,19 @@ function OneFinding({ finding }: { finding: Finding }): JSX.Element {
   const { severity, excerpt, explanation, evidence } = finding;
   const { label, tone } = SEVERITIES[severity];
   const isAlarm = severity !== 'note';
-  const [first, ...others] = finding.fixes;
+  const steps = finding.fixes.filter((fix, index) => index === 0 || fix.follows);
+  const others = finding.fixes.filter(fix => !steps.includes(fix));
   return (
     <article className="nbg-finding" data-severity={severity}>
       <div className="nbg-row nbg-small">
         <b data-tone={tone}>{label}</b>
         <code className="nbg-quiet">{finding.code}</code>
       </div>
-      <h4>
-        <Prose text={finding.title} />
-      </h4>
+      <h4>{finding.title}</h4>
       {excerpt && <OwnLines excerpt={excerpt} />}
-      {first && <Recommended fix={first} />}
+      {steps.map((fix, index) => (
+        <Recommended key={index} fix={fix} />
+      ))}
       {others.length > 0 && (
         <details className="nbg-quiet">
           <summary>{others.length > 1 ? `${others.length} other fixes` : 'Another fix'}</summary>
@@ -103,11 +96,7 @@ function OneFinding({ finding }: { finding: Finding }): JSX.Element {
         // With no line to show above, only the evidence says where it happened.
         <details className="nbg-quiet" open={isAlarm && !excerpt}>
           <summary>Evidence</summary>
-          {explanation && (
-            <p>
-              <Prose text={explanation} />
-            </p>
-          )}
+          {explanation && <p>{explanation}</p>}
           <ul className="nbg-small">
             {evidence.map((line, index) => (
               <li key={index}>{line}</li>

@@ -188,7 +188,12 @@ export function Sidebar(props: Props): JSX.Element {
           <p className="nbg-quiet">
             This browser can tell you when a long cell ends, hangs or dies while the page is hidden.
           </p>
-          <Actions ids={[COMMANDS.allowNotifications]} {...props} />
+          <button
+            className="nbg-button"
+            onClick={() => void props.commands.execute(COMMANDS.allowNotifications)}
+          >
+            {props.commands.label(COMMANDS.allowNotifications)}
+          </button>
         </section>
       )}
     </>

@@ -297,7 +297,7 @@ def _crashed(rank: Rank, echoes: list[Rank], evidence: Evidence, explain: Explai
     finding = Finding("rank-crashed", "error", title, tuple(lines), (), excerpt=wording.excerpt(frames))
     if _MISMATCH.search(" ".join(lines)):
         return replace(finding, fixes=(_SAME_SHAPES, SAME_BATCHES), explanation=SAME_CALLS)
-    advice = "Fix that line" if own else "Fix that process"
+    advice = "Correct that line" if own else "Correct that process"
     why = ""
     if rank.place.rank is not None:
         advice += _ALONE_FIRST
