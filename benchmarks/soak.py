@@ -50,8 +50,8 @@ client = listener.accept()[0]; client.recv(4096); client.sendall(b"HTTP/1.0 200 
 for _ in range(6): time.sleep(2), client.sendall(b"x")'''
 """
 USAGE = "gc.collect(); me = psutil.Process(); me.memory_info().rss / 2**20, me.num_threads(), me.num_fds()"
-# Some cells do wait for a slow sample, a task, a lock or a server, and a note may say so.
-TRUE_NOTES = {"slow-loader", "worker-stuck", "stale-lock", "network-stalled"}
+# Some cells do wait for a slow sample, a lock or a server, or send a class to workers. A note may say so.
+TRUE_NOTES = {"cell-definition", "slow-loader", "worker-stuck", "stale-lock", "network-stalled"}
 # From the second third of the rounds to the last. torch's own heap moves by a few MiB.
 MOST_GROWTH = {"MiB": 8, "threads": 1, "descriptors": 3}
 
