@@ -18,6 +18,7 @@ class When(enum.Enum):
     GUARDED = "While a guard runs"
     CHECKPOINTING = "While a guard keeps checkpoints"
     IN_A_CHILD = "In a worker or another child process"
+    IN_THE_RUNNER = "In the process of `nbguard run`"
     IN_A_SEARCH = "In the process of a scan, or of a search for a bad sample"
 
 

@@ -25,6 +25,8 @@ from nbguard.hooks.process import (
     SignalHandler,
     Variable,
 )
+from nbguard.hooks.signals import BlockedSignal, DefaultAction, WakeupDescriptor
+from nbguard.hooks.tracing import LineTracers
 from nbguard.hooks.wrapping import Wrap
 
 _LOADERS = "torch.utils.data.dataloader"
@@ -220,6 +222,9 @@ OPENMP_VARIABLE = Variable(
 STOP_SIGNAL = SignalHandler(
     "the handler of SIGRTMIN+7, or of SIGURG on macOS", When.GUARDED, "raises `TrainingStopped`"
 )
+NEXT_TURN = LineTracers(
+    "`sys.settrace`, for one step after a limit is reached", When.GUARDED, "finds the end of that step"
+)
 FRAME_TIMER = Mark(
     "`f_trace_lines` of a frame that waits", When.GUARDED, "tells one call from the next, to time it"
 )
@@ -247,6 +252,30 @@ TRAINER_SETTINGS = Settings(
 )
 NO_COLLECTION = NoCollection(
     "the garbage collector", When.CHECKPOINTING, "is paused while a checkpoint is taken, to halve the time"
+)
+TERMINATION = SignalHandler(
+    "the handler of SIGTERM, only under SLURM",
+    When.CHECKPOINTING,
+    "takes a checkpoint, and passes the signal on",
+)
+SIGNAL_WAKEUP = WakeupDescriptor(
+    "`signal.set_wakeup_fd`, only under SLURM and if it is free",
+    When.CHECKPOINTING,
+    "notices SIGTERM during a native call",
+)
+FORK_HOLDS_TERMINATION = AtFork(
+    "`os.fork`, only under SLURM", When.CHECKPOINTING, "gives the child the former handler of SIGTERM"
+)
+TERMINATION_BLOCKED = BlockedSignal(
+    "the signal mask, during such a fork", When.CHECKPOINTING, "keeps an early SIGTERM for the child"
+)
+WORKER_DEATHS = SignalHandler(
+    "the handler of SIGCHLD, after such a SIGTERM",
+    When.CHECKPOINTING,
+    "keeps the death of workers from cutting the checkpoint short",
+)
+TERMINATION_DEFAULT = DefaultAction(
+    "the action of SIGTERM, after that checkpoint", When.CHECKPOINTING, "lets the signal end the process"
 )
 
 # In a child
@@ -320,6 +349,12 @@ RANK_FAILURE = Wrap(
 CHILD_EXIT = Wrap(["sys:exit"], When.IN_A_CHILD, "notes the error that a rank exits for")
 CHILD_AT_EXIT = AtExit("`atexit`", When.IN_A_CHILD, "ends a script's guard")
 FORKED_CHILD_AT_EXIT = AtChildExit("multiprocessing's finalizers", When.IN_A_CHILD, "end a rank's guard")
+
+# In the runner
+
+RUNNER_SIGNALS = SignalHandler(
+    "the handlers of SIGINT, SIGTERM and SIGHUP", When.IN_THE_RUNNER, "end the kernel before the command ends"
+)
 
 # In a search
 

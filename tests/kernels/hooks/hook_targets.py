@@ -53,6 +53,10 @@ READERS = {
     "FUNCTION_CODE": lambda: id(users("fit").__code__),
     "READ_LOOPS": lambda: pending._caller.function,
     "NO_COLLECTION": gc.isenabled,
+    "NEXT_TURN": lambda: str(sys.gettrace()),
+    "TERMINATION": lambda: str(signal.getsignal(signal.SIGTERM)),
+    "FORK_HOLDS_TERMINATION": lambda: len(forks.installed_callbacks),
+    "TERMINATION_BLOCKED": lambda: sorted(map(int, signal.pthread_sigmask(signal.SIG_BLOCK, []))),
 }
 UNREAD = {
     "WINDOWS_CONSOLE": "tests/test_windows.py has it",
@@ -60,6 +64,9 @@ UNREAD = {
     "TRAINER_SETTINGS": "tests/frameworks has it",
     "ITERATOR_NOTES": "it lasts as long as its iterator",
     "COLLECTION_PUT_OFF": "it lasts for one tick, and tests/kernels/guarding/test_harm.py has it",
+    "SIGNAL_WAKEUP": "tests/kernels/actions/test_slurm.py has it",
+    "WORKER_DEATHS": "tests/kernels/actions/test_slurm.py has it",
+    "TERMINATION_DEFAULT": "the process ends with it",
     "FRAME_TIMER": "it lasts as long as its frame",
 }
 
