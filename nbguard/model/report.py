@@ -29,6 +29,9 @@ State = Literal[
     "inspected",
     "explained",
 ]
+StopReason = Literal[
+    "max-time", "not-finite", "terminated", "timeout", "cannot-finish", "cannot-recover", "request"
+]
 Health = Literal["busy", "idle", "stuck", "dead", "ended"]
 
 
@@ -68,6 +71,15 @@ class Finding:
     def alarm(self) -> bool:
         """Whether this is an error or a warning, and not just a note."""
         return self.severity != "note"
+
+
+@dataclass(frozen=True)
+class Stop:
+    """Why nbguard has stopped the cell. It has no words where a finding says why."""
+
+    reason: StopReason
+    why: str = ""
+    advice: str = ""  # how to go on
 
 
 @dataclass(frozen=True)
@@ -128,6 +140,7 @@ class Report:
     run: str = ""  # names this guard in its kernel's flight record
     rerun: bool = False  # a button has run the cell again, without workers
     progress: Progress | None = None
+    stop: Stop | None = None
 
     @property
     def alarms(self) -> tuple[Finding, ...]:

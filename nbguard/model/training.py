@@ -42,6 +42,7 @@ class BadLoss:
     bad_weights_before: bool | None = None  # the weights held NaN or inf when that loss was computed
     bad_weights: bool | None = None  # the weights have held NaN or inf since then
     count: int = 1  # how many steps have had such a loss
+    in_a_row: int = 0  # how many of the latest steps have had one
     mixed_precision: bool = False
     arrays: tuple[NonFiniteArray, ...] = ()  # found among the variables, where no loader's batch was searched
 

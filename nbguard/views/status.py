@@ -96,6 +96,8 @@ def _rates(loader: LoaderStatus) -> list[str]:
 def further_lines(report: Report) -> list[str]:
     """Return the lines under the status line: where the cell is, notes, and one line for each rank."""
     lines = []
+    if report.stop and report.stop.why:
+        lines += [report.stop.why, report.stop.advice]
     if report.where:
         lines += report.where.splitlines()
     if report.progress and report.progress.long_turn:
