@@ -9,6 +9,7 @@ import os
 import signal
 import sys
 import threading
+import time
 from dataclasses import replace
 from pathlib import Path
 from types import FrameType, TracebackType
@@ -22,6 +23,7 @@ from nbguard.hooks.installer import Installer
 from nbguard.run import current as process
 from nbguard.run import interrupts
 from nbguard.run.cell_context import CellContext
+from nbguard.run.durations import seconds_in
 from nbguard.run.interrupts import uninterrupted
 from nbguard.run.options import Options
 from nbguard.views import text
@@ -39,6 +41,8 @@ class guard:
     resume: continue from the last checkpoint, if there is one.
     resume_from: continue from the run of this name, whatever has changed since.
     checkpoint_every: the seconds between checkpoints.
+    max_time: stop between two steps after this long. Give seconds, or text such as "11h30m".
+    stop_on_nan: stop if the loss stays NaN or infinite.
 
     In a notebook the report is a card, and elsewhere it goes to stderr. Inside another guard, the
     options that are given here apply until the block ends. While another thread's guard runs, only
@@ -56,6 +60,8 @@ class guard:
         resume: bool | None = None,
         resume_from: str | None = None,
         checkpoint_every: float | None = None,
+        max_time: float | str | None = None,
+        stop_on_nan: bool | None = None,
     ) -> None:
         Options(timeout, workers, checkpoint_every=checkpoint_every)  # raises now for a bad value
         given: dict[str, Any] = {
@@ -66,7 +72,12 @@ class guard:
             "resume": resume,
             "resume_from": resume_from,
             "checkpoint_every": checkpoint_every,
+            "stop_on_nan": stop_on_nan,
         }
+        try:
+            given["max_time"] = None if max_time is None else seconds_in(max_time)
+        except ValueError as error:
+            raise ValueError(f"max_time {error}") from None
         if checkpoint in (None, True, False):
             given["checkpoint"] = checkpoint
         else:
@@ -102,6 +113,8 @@ class guard:
         shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
         if Options(**self._given).keeps_checkpoints:
             self._given["block"] = _place_of(caller)
+        if "max_time" in self._given:
+            self._given["timed_from"] = time.monotonic()
         outer = process.guard
         if outer and outer.scene.thread != threading.get_ident():
             self._guard = outer

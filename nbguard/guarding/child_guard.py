@@ -6,6 +6,7 @@ import contextlib
 import os
 import sys
 import threading
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -72,6 +73,7 @@ def guard_this_process() -> None:
     follow_forks(Installer())  # for the rest of its life
     worker.leave_faults()
     options = codec.decode(Options, parent.options)
+    options = replace(options, max_time=None, stop_on_nan=False)  # the cell stops all of its ranks at once
     guard = Guard(options, *under(parent, vars(sys.modules["__main__"])), Quiet())
     guard.start()
     pid = os.getpid()

@@ -53,10 +53,15 @@ class Tap:
         self.delivered = 0  # by every loader
         self.steps = 0  # calls of backward()
         self.optimizer_steps = 0
+        self.optimizer_steps_at_backward: int | None = None  # their count at the latest backward()
+        self.bad_losses = 0  # the latest losses in a row that are not finite
+        self.has_nan_weights = False  # it was seen during those. Only --stop-on-nan looks
         self.losses: collections.deque[float] = collections.deque(maxlen=_KEPT_LOSSES)  # the latest
         self.on_backward: Callable[[], None] | None = None
         self.on_pass: Callable[[Track], None] | None = None  # a loader begins a pass over its data
         self.after_backward: Callable[[Any], None] | None = None  # it is given the loss
+        self.before_backward: Callable[[], None] | None = None
+        self.check_limits: Callable[[], None] | None = None  # after each backward()
         self._between_steps = between_steps  # work that only the looping thread may do
         self._starting: set[int] = set()  # threads that are starting workers
         self._wiring = wiring
@@ -101,6 +106,8 @@ class Tap:
         self._open = False
         self.override.is_on = False
         self.on_backward = None
+        self.before_backward = None
+        self.check_limits = None
         self.on_pass = None
         self.latest = NO_TRACK
 

@@ -7,6 +7,7 @@ from typing import Any
 import traitlets
 from traitlets.config import Configurable
 
+from nbguard.run.durations import seconds_in
 from nbguard.run.options import Options
 
 
@@ -22,6 +23,10 @@ class NbGuard(Configurable):
     # Not "observe", which is a method of every Configurable.
     observe_only = traitlets.Bool(False, help="Report only: never stop or repair.").tag(config=True)
     recover = traitlets.Bool(False, help="Replace a failed or stuck worker, and go on.").tag(config=True)
+    max_time = traitlets.Any(
+        None, allow_none=True, help="Stop a guarded cell after this long, such as 90 or '11h30m'."
+    ).tag(config=True)
+    stop_on_nan = traitlets.Bool(False, help="Stop a training whose loss stays NaN.").tag(config=True)
     auto = traitlets.Bool(False, help="Guard every cell, as `%nbguard auto` does.").tag(config=True)
     record_every_cell = traitlets.Bool(
         True, help="Keep the flight record in cells with no guard too, so that any death is explained."
@@ -38,6 +43,13 @@ class NbGuard(Configurable):
             raise traitlets.TraitError(str(error)) from None
         return proposal["value"]
 
+    @traitlets.validate("max_time")
+    def _in_seconds(self, proposal: Any) -> float | None:
+        try:
+            return None if proposal["value"] is None else seconds_in(proposal["value"])
+        except ValueError as error:
+            raise traitlets.TraitError(f"max_time {error}") from None
+
     def options(self, **given: Any) -> Options:
         """Return these defaults, overridden by each given option that is not None."""
         defaults: dict[str, Any] = {
@@ -45,6 +57,8 @@ class NbGuard(Configurable):
             "workers": self.workers,
             "observe": self.observe_only and not given.get("recover"),
             "recover": self.recover,
+            "max_time": self.max_time,
+            "stop_on_nan": self.stop_on_nan,
         }
         overrides = {name: value for name, value in given.items() if value is not None}
         return Options(**(defaults | overrides))

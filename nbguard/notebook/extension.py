@@ -132,6 +132,7 @@ class Extension:
         if identity.is_a_rerun(self.shell):
             given = given | {"workers": 0, "rerun": True}
             always = True
+        given = (identity.options_of_runner(self.shell) or {}) | given
         guard = self.session.begin(self.config.options(**given), self.cell_source, always)
         guard.begin()
 
@@ -164,12 +165,19 @@ class Extension:
         self._running.append(info)
         process.note_earlier_error()
         self.tell_of_last_kernel()
-        if (self.config.auto or identity.is_a_rerun(self.shell)) and process.guard is None:
+        if self._guards_this_cell() and process.guard is None:
             self._begin(self._auto_flags, always=False)
         elif self._is_outermost() and self.config.record_every_cell and in_kernel(self.shell):
             source = self.cell_source
             if compat.is_the_users(self.shell) and not transform.split(source.splitlines(keepends=True)):
                 self.session.record(source)
+
+    def _guards_this_cell(self) -> bool:
+        """Whether the cell gets a guard before its first line."""
+        if identity.options_of_runner(self.shell) is not None:
+            # A guard that the cell's own first line starts has that line's flags in its record.
+            return not transform.split(self.cell_source.splitlines(keepends=True))
+        return self.config.auto or identity.is_a_rerun(self.shell)
 
     def _is_outermost(self) -> bool:
         return len(self._running) == 1 and threading.current_thread() is threading.main_thread()
@@ -231,6 +239,8 @@ class Extension:
         --checkpoint  Save checkpoints. See also --checkpoint-every S and --checkpoint-dir PATH.
         --resume      Continue from the last checkpoint, if there is one, and save more.
         --resume-from RUN  Continue from that run, whatever has changed since.
+        --max-time T  Stop between two steps after this long: 90 (seconds), 45m or 11h30m.
+        --stop-on-nan Stop if the loss stays NaN or infinite.
         """
         # Reached only through run_cell_magic, as in a notebook that was exported as a script.
         flags.parse(line, "%%guarded_train")

@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 
 from IPython.core.error import UsageError
 
+from nbguard.run.durations import seconds_in
 from nbguard.run.options import Options
 
 SYNOPSIS = "[--timeout SECONDS] [--recover] [--workers N] [--observe]"
@@ -16,12 +17,13 @@ SYNOPSIS = "[--timeout SECONDS] [--recover] [--workers N] [--observe]"
 _CHECKPOINTS = (
     "[--checkpoint] [--resume] [--resume-from RUN] [--checkpoint-every SECONDS] [--checkpoint-dir PATH]"
 )
+_LIMITS = "[--max-time DURATION] [--stop-on-nan]"
 _WORD = re.compile(r"""(?:[^\s"']|"[^"]*"|'[^']*'|["'])+""")  # shlex would eat the backslashes of Windows
 
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        raise UsageError(f"{message[:200]}\nUsage: {self.prog} {SYNOPSIS} {_CHECKPOINTS}")
+        raise UsageError(f"{message[:200]}\nUsage: {self.prog} {SYNOPSIS} {_CHECKPOINTS} {_LIMITS}")
 
 
 def words_of(line: str) -> list[str]:
@@ -46,7 +48,14 @@ def parse(line: str, magic: str) -> dict[str, Any]:
     parser.add_argument("--resume-from")
     parser.add_argument("--checkpoint-every", type=float)
     parser.add_argument("--checkpoint-dir")
+    parser.add_argument("--max-time")
+    parser.add_argument("--stop-on-nan", action=argparse.BooleanOptionalAction)
     given = vars(parser.parse_args(words_of(line)))
+    if given["max_time"] is not None:
+        try:
+            given["max_time"] = seconds_in(given["max_time"])
+        except ValueError as error:
+            parser.error(f"--max-time {error}")
     if given["resume_from"] and not magic.startswith("%%"):
         parser.error("--resume-from names one cell's run, so it belongs on that cell's %%guarded_train line")
     if given["observe"] and given["recover"]:

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from nbguard.notebook import compat, transform
 from nbguard.record.owner import Owner
+from nbguard.run import unattended
 
 if TYPE_CHECKING:
     from nbguard.record.flight import Cell
@@ -71,6 +72,13 @@ def is_a_rerun(shell: Any) -> bool:
     """Return whether a Rerun button sent this request. It marks the request, and not the cell's text."""
     request = getattr(shell, "parent_header", None) or {}
     return request.get("metadata", {}).get(RERUN) is True
+
+
+def options_of_runner(shell: Any) -> dict[str, Any] | None:
+    """Return the options that `nbguard run` gives to every cell, or None if it did not send this request."""
+    request = getattr(shell, "parent_header", None) or {}
+    options = request.get("metadata", {}).get(unattended.METADATA)
+    return options if isinstance(options, dict) else None
 
 
 def request_of(shell: Any) -> str:

@@ -19,6 +19,9 @@ class Options:
     resume_from: str = ""
     checkpoint_every: float | None = None
     checkpoint_dir: str = ""
+    max_time: float | None = None  # seconds
+    timed_from: float = 0  # when the `with` block began that has given `max_time`, by time.monotonic
+    stop_on_nan: bool = False
     block: str = ""  # where the `with` statement is that has given these
     rerun: bool = False  # a button has run the cell again, without workers
 

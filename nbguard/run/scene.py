@@ -16,6 +16,7 @@ from nbguard.companion.relay import StderrRelay
 from nbguard.loader.progress import Progress
 from nbguard.loader.tap import Tap
 from nbguard.model.checkpoint import Checkpoint
+from nbguard.model.report import Stop
 from nbguard.probes.memory import memory_probe
 from nbguard.probes.sources import Sources, origin_of
 from nbguard.record.flight import FlightRecord
@@ -50,6 +51,12 @@ class Scene:
     signalled: dict[int, int] = field(default_factory=dict)  # pid to the cell's signal; pid 0 means any
     checkpoint: Callable[[], Checkpoint | None] = field(default=lambda: None)
     plan: Any = None  # of the loops, while checkpoints are kept
+    keeper: Any = None  # of the checkpoints, meanwhile
+    stop: Stop | None = None  # why the cell was last stopped
+    # Stops the cell wherever it is. The arguments are those of `Stopper.fire`.
+    stop_in_place: Callable[[Callable[[FrameType | None], bool], Callable[[], str]], None] = field(
+        default=lambda still_wanted, deliver: None
+    )
     stacks_wanted_by: set[object] = field(default_factory=set)  # the requests for every process's stack
 
     @property
