@@ -4,6 +4,7 @@ from nbguard.actions.action import Action
 from nbguard.actions.checkpoint import KeepCheckpoints
 from nbguard.actions.commands import Commands
 from nbguard.actions.interrupted import CaughtInterrupt
+from nbguard.actions.limits import Limits
 from nbguard.actions.recover import Recover, RetireWorkers
 from nbguard.actions.save import OfferSave
 from nbguard.actions.stop import Stop
@@ -15,5 +16,6 @@ ACTIONS: list[type[Action]] = [
     CaughtInterrupt,
     Stop,
     OfferSave,
+    Limits,
     RetireWorkers,
 ]

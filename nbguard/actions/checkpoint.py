@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from nbguard.actions import slurm
 from nbguard.actions.action import Action, Findings
 from nbguard.checkpoint.position import hook
 from nbguard.checkpoint.trainers import patches
@@ -20,6 +21,7 @@ from nbguard.run import interrupts
 from nbguard.run.options import Options
 
 if TYPE_CHECKING:
+    from nbguard.actions.termination import Termination
     from nbguard.checkpoint.keeper import Keeper
     from nbguard.checkpoint.position.plan import Plan
 
@@ -31,6 +33,8 @@ class KeepCheckpoints(Action):
     _keeper: Keeper | None = None
     _options: Options | None = None  # those that the keeper was made with
     _plan: Plan | None = None
+    _job_end: slurm.JobEnd | None = None
+    _termination: Termination | None = None
     _interrupted_at = 0.0
     _warned_of_memory = False
     _told: object = None  # what the record has of the checkpoints
@@ -62,6 +66,23 @@ class KeepCheckpoints(Action):
         hook.loops = keeper.loops
         interrupts.postpone = self._postpones
         self.scene.tap.after_backward = keeper.after_backward
+        self.scene.keeper = keeper
+        if slurm.is_a_job():
+            self._prepare_for_the_jobs_end(keeper)
+
+    def _prepare_for_the_jobs_end(self, keeper: Keeper) -> None:
+        from nbguard.actions.termination import Termination
+
+        self._job_end = slurm.JobEnd(time.time())
+        self._termination = Termination(keeper, is_recorded=lambda: not self._has_news())
+        keeper.context.on_training = self._termination.take
+        self._undo.callback(self._termination.give_back)
+
+    def _await_signals(self) -> None:
+        """Let a signal that has waited for a copy arrive here, between two steps."""
+        if self._termination:
+            self._termination.await_owed()
+        interrupts.await_owed()
 
     def _make_keeper(self) -> Keeper:
         from nbguard.checkpoint.cell import Cell
@@ -88,6 +109,7 @@ class KeepCheckpoints(Action):
             resume_from=options.resume_from,
             every=options.checkpoint_every,
             workers=options.workers,
+            keeps_only_finite=options.stop_on_nan,
             notebook=context.name,
             id=context.cell_id,
             source=context.cell,
@@ -98,7 +120,7 @@ class KeepCheckpoints(Action):
         if self._plan is None:
             self._plan = context.plan() or Plan(context.namespace)
         status = Status(options.resume_from, folder_flag)
-        keepers_context = Context(cell, status, self._note_fault, interrupts.await_owed)
+        keepers_context = Context(cell, status, self._note_fault, self._await_signals)
         return Keeper(keepers_context, store.Store(root), self._plan)
 
     def _note_fault(self, error: Exception) -> None:
@@ -132,9 +154,20 @@ class KeepCheckpoints(Action):
             return None
         return checkpoint.at, checkpoint.mismatch
 
+    def _has_news(self) -> bool:
+        keeper = self._keeper
+        return keeper is not None and self._news(keeper.context.status.read()) != self._told
+
     def is_pending(self) -> bool:
         """Ask for an assessment after each checkpoint, since a post-mortem knows only what is recorded."""
-        return self._keeper is not None and self._news(self._keeper.context.status.read()) != self._told
+        keeper = self._keeper
+        if (
+            keeper
+            and self._job_end
+            and self._job_end.wants_a_copy(time.time(), keeper.context.writer.longest_s)
+        ):
+            keeper.context.is_urgent = True
+        return self._has_news()
 
     def consider(self, findings: Findings, evidence: Evidence, state: State) -> Findings:
         if keeper := self._keeper:
@@ -163,5 +196,7 @@ class KeepCheckpoints(Action):
                 interrupts.postpone = bool
                 self.scene.tap.after_backward = None
                 self.scene.plan = None
+                self.scene.keeper = None
                 self._undo.close()
                 self._keeper = None
+                self._termination = None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import time
+from collections.abc import Callable
 from dataclasses import replace
 from types import FrameType
 
@@ -11,6 +12,7 @@ from nbguard.actions.action import Action, Findings, Handler
 from nbguard.actions.stopper import Stopper
 from nbguard.children.ending import awaited_processes, end_children, end_processes
 from nbguard.diagnoses.core.diagnosis import has, order
+from nbguard.model import report as model
 from nbguard.model.evidence import Evidence, Rank
 from nbguard.model.report import Finding, Report, State
 from nbguard.model.traits import Trait
@@ -67,6 +69,7 @@ class Stop(Action):
 
     def open(self) -> None:
         self._stopper.arm()
+        self.scene.stop_in_place = self._stop_for_a_limit
 
     def close(self) -> None:
         self._stopper.disarm()
@@ -131,6 +134,14 @@ class Stop(Action):
             words = f"No batch came within the --timeout of {duration(limit)}."
             self._fire(evidence, words, finding=None, position=self._position)
 
+    def _stop_for_a_limit(
+        self, still_wanted: Callable[[FrameType | None], bool], deliver: Callable[[], str]
+    ) -> None:
+        now = time.monotonic()
+        if now - self._fired_at >= _FIRE_EVERY_S:
+            self._fired_at = now
+            self._stopper.fire(lambda frame: self.scene.running and still_wanted(frame), deliver)
+
     def _fire(self, evidence: Evidence, words: str, finding: Finding | None, position: object) -> None:
         """Try to stop the cell, if it is still at `position`. With None, stop it wherever it is."""
         now = time.monotonic()
@@ -148,6 +159,10 @@ class Stop(Action):
 
         def deliver() -> str:
             scene.stopped_at = scene.progress.delivered
+            if self._asked:
+                scene.stop = model.Stop("request")
+            else:
+                scene.stop = model.Stop((finding.stop if finding else "") or "timeout")
             self._fires = 0
             self._asked = False
             self._pinned = (finding, scene.clock.now) if finding else None

@@ -31,6 +31,7 @@ class Cell:
     block: str  # where its `with` statement is, if it is one
     execution: object  # the same for all the blocks of one run of a cell or a script
     earlier_cells: Callable[[], list[str]]  # returns the sources of the cells that ran before
+    keeps_only_finite: bool = False  # no copy is written of weights that have become infinite
 
     @functools.cached_property
     def hash(self) -> str:

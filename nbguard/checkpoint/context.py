@@ -6,10 +6,11 @@ A stage is one outermost loop that trains, and a copy is one checkpoint of it.
 from __future__ import annotations
 
 import contextlib
+import math
 import sys
 import time
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from nbguard.checkpoint.cell import Cell
 from nbguard.checkpoint.errors import CheckpointError
@@ -23,6 +24,16 @@ from nbguard.hooks.installer import installed
 from nbguard.patterns.errors import is_a_workers_death
 
 T = TypeVar("T")
+
+
+class Halt(Protocol):
+    """A stop of the training that waits for a copy to be taken first."""
+
+    def is_ready(self) -> bool:
+        """Whether the training may be stopped at this boundary. It may be in mid-accumulation."""
+
+    def carry_out(self) -> None:
+        """Raise the exception that stops it."""
 
 
 class Context:
@@ -44,7 +55,10 @@ class Context:
         self.is_open = True  # false once checkpointing has ended, failed or been refused
         self.is_urgent = False  # a copy is wanted between the next two turns, with no second copy in memory
         self.is_working = False  # a copy is being taken or loaded, which an interrupt must not cut short
+        self.has_a_bad_loss = False  # copies wait while the latest loss is not finite, if that was asked for
+        self.halt: Halt | None = None
         self.await_interrupt = await_interrupt
+        self.on_training: Callable[[], None] = lambda: None  # called when a stage begins
         self.on_mismatch: Callable[[], None] = lambda: None  # called when the loss check fails
         self._on_fault = on_fault
         self._step_offset = 0  # makes `step` go on from the saved run's
@@ -59,7 +73,16 @@ class Context:
         """When the next copy is to be taken, by time.monotonic."""
         if self.is_urgent:
             return 0
+        if self.has_a_bad_loss:
+            return math.inf
+        if self.halt and self.ready_halt():
+            return 0
         return self.writer.due_at
+
+    def ready_halt(self) -> Halt | None:
+        """Return the stop that is to follow a copy which is taken now, if there is one."""
+        halt = self.halt
+        return halt if halt and halt.is_ready() else None
 
     def attempt(self, work: Callable[[], T]) -> T | None:
         """Return the result of `work`, or None if checkpointing is off or `work` fails.
@@ -109,6 +132,8 @@ class Context:
             self.stop_watching_losses()
             return
         value = float(loss.detach().item())
+        if self.cell.keeps_only_finite and not math.isfinite(value):
+            self.losses.open = {}  # a run that resumes once the cause is fixed is meant to differ here
         for job in self.losses.jobs_for(value):
             self.writer.submit(job)
         if self.check:

@@ -63,6 +63,13 @@ class Keeper:
             self.loops.is_in_a_step or self.is_in_a_trainer or bool(self._unreached)
         )
 
+    @property
+    def is_training(self) -> bool:
+        """Whether a training is under way that can have a copy, though maybe only after an evaluation."""
+        stage = self.loops.stage
+        is_in_a_stage = stage is not None and not stage.way_back
+        return self.context.is_open and (is_in_a_stage or self.is_in_a_trainer or bool(self._unreached))
+
     def refuse_ranks(self) -> None:
         self.context.refuse(_RANKS)
 

@@ -157,6 +157,7 @@ class Lineage:
 
         `describe` is given the state after the rewind, to add what only the caller knows.
         """
+        self._context.on_training()
         site = today.inputs.site
         if not self._title:
             self._title = site.title

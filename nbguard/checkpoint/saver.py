@@ -87,6 +87,12 @@ class Saver:
         self.read = today.reads.nodes  # the nodes that the loop can read
         self._related = today.related_variables()
         self._start_files: dict[Path, str] = {}  # by the folder of the run
+        # Weights that are infinite from the start are so on purpose, as a mask is.
+        self._refuses_infinity = context.cell.keeps_only_finite and not any(
+            weights.holds_infinity(tensors.plain(each))
+            for each in today.trained_weights()
+            if tensors.has_plain_values(each)
+        )
 
     @property
     def _start_file(self) -> str:
@@ -263,6 +269,8 @@ class Saver:
                 return  # a copy is still due, and the next will hold them
             if any(map(weights.holds_nan, job.trained)):
                 context.note_unwritten(self._run_to_write(), "the weights contain NaN", is_full=False)
+            elif self._refuses_infinity and any(map(weights.holds_infinity, job.trained)):
+                context.note_unwritten(self._run_to_write(), "the weights contain inf", is_full=False)
             else:
                 self._write_files(job, write_own)
         except Exception as error:
@@ -276,6 +284,7 @@ class Saver:
             cost = pause + cpu_spent
         else:
             cost = time.monotonic() - began
+        context.writer.longest_s = max(context.writer.longest_s, time.monotonic() - began)
         context.writer.due_at = began + context.writer.interval(cost)
 
     def _write_files(self, job: _Job, write_own: Callable[[Path], None] | None) -> None:

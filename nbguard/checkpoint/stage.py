@@ -109,12 +109,17 @@ class Stage:
 
     def at_boundary(self, path: list[Level]) -> None:
         """Take the copy that is due, between two turns, unless this is a bad moment for it."""
+        __tracebackhide__ = True
         context = self._context
+        halt = context.ready_halt()
+        at_once = context.is_urgent or halt is not None
         is_at_the_start = len(path) == 1 and not path[0].count
-        if context.is_urgent or not (context.writer.is_busy or context.check or is_at_the_start):
-            context.attempt(functools.partial(self._save, path, at_once=context.is_urgent))
+        if at_once or not (context.writer.is_busy or context.check or is_at_the_start):
+            context.attempt(functools.partial(self._save, path, at_once))
             if not context.is_urgent:
                 context.await_interrupt()
+            if halt:
+                halt.carry_out()
 
     def _save(self, path: list[Level], at_once: bool) -> None:
         with self._context.undisturbed():
@@ -149,7 +154,7 @@ class Stage:
         The fetch may have drawn random numbers, so the copy gets the states from before it.
         """
         draws = path[-1].draws
-        if draws and self._has_trained:
+        if draws and self._has_trained and not self._context.has_a_bad_loss:
             after = draws.apply(draws.before)
             self._context.attempt(functools.partial(self._save, path, at_once=True))
             draws.apply(after)

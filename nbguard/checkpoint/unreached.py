@@ -77,6 +77,9 @@ class Unreached:
 
     def after_backward(self) -> None:
         context = self._context
+        if context.halt and not context.has_a_bad_loss:
+            context.halt = None  # the stop is left to the loop's next turn, since this is in mid-step
+            context.is_urgent = True
         if time.monotonic() >= context.due_at and (context.is_urgent or not context.writer.is_busy):
             self._save(at_once=context.is_urgent, is_end=False)
 
@@ -86,8 +89,8 @@ class Unreached:
 
     def _save(self, at_once: bool, is_end: bool) -> None:
         context = self._context
-        context.is_urgent = False
         if self._saver is None:
+            context.is_urgent = False
             return
         context.status.caveat(
             Caveat.POSITION,
@@ -96,5 +99,6 @@ class Unreached:
         )
         context.status.offer(self._lineage.run_to_write().name)
         with context.undisturbed():
+            context.is_urgent = False
             self._saver.save(scopes.running(context.cell.namespace), [], at_once, is_end)
             context.losses.open = {}

@@ -43,8 +43,18 @@ def weights_of(model: Any, prefix: str = "") -> dict[str, Any]:
     return found
 
 
+def holds_infinity(tensor: Any) -> bool:
+    if not _can_be_checked(tensor):
+        return False
+    return any(piece.isinf().any() for piece in tensor.reshape(-1).split(_NAN_PIECE))
+
+
+def _can_be_checked(tensor: Any) -> bool:
+    return tensors.is_tensor(tensor) and tensor.is_floating_point() and tensor.element_size() >= 2
+
+
 def holds_nan(tensor: Any) -> bool:
     """Return whether the tensor has a NaN. Infinity does not count, since a mask may be -inf on purpose."""
-    if not tensors.is_tensor(tensor) or not tensor.is_floating_point() or tensor.element_size() < 2:
+    if not _can_be_checked(tensor):
         return False
     return any(piece.isnan().any() for piece in tensor.reshape(-1).split(_NAN_PIECE))

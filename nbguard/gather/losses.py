@@ -90,6 +90,8 @@ class LossObserver(Observer):
             self._checked_at = time.monotonic()
             self._weights = self._weights or _weights_of(loss)
             self._check_weights("bad_weights")
+        if tap.bad_losses and not tap.has_nan_weights and self.scene.options.stop_on_nan:
+            self._look_for_nan(loss)
         # Some frameworks fetch a batch or more ahead of the step.
         ahead = min(LATE_BY - 1, max(0, track.batch - (tap.steps - track.steps_before)))
         batches = [] if self._bad else track.recent.delivered(track.batch)
@@ -99,6 +101,18 @@ class LossObserver(Observer):
         self._reader.ask(
             loss, functools.partial(self._take, tap.steps, scaled, track, batches, ahead, weights)
         )
+
+    def _look_for_nan(self, loss: Any) -> None:
+        """Ask whether this loss's weights hold NaN. Infinity does not count, since a mask may be -inf."""
+        tap = self.scene.tap
+
+        def note(has_nan: float) -> None:
+            tap.has_nan_weights = bool(has_nan and tap.bad_losses)
+
+        weights = [weight.detach() for each in _weights_of(loss) if (weight := each()) is not None]
+        plain = [each for each in weights if type(each).__name__ == "Tensor" and each.device == loss.device]
+        if flags := [each.isnan().any() for each in plain]:
+            self._reader.ask(sys.modules["torch"].stack(flags).any(), note)
 
     def _note_finite(self, value: float) -> None:
         self._tap.recent.append(value)
@@ -117,6 +131,12 @@ class LossObserver(Observer):
         value: float,
     ) -> None:
         """Take a loss's value. The other arguments are what `_see` noted at its step."""
+        tap = self.scene.tap
+        if math.isfinite(value):
+            tap.bad_losses = 0
+            tap.has_nan_weights = False
+        else:
+            tap.bad_losses += 1
         if self._bad:
             if not math.isfinite(value):
                 self._bad = replace(self._bad, count=self._bad.count + 1)
@@ -183,4 +203,5 @@ class LossObserver(Observer):
     def observe(self, evidence: Evidence, moment: Moment) -> Evidence:
         may_show = moment.final or time.monotonic() >= self._shown_from
         self._told = self._bad if may_show else None
-        return replace(evidence, training=replace(evidence.training, bad_loss=self._told))
+        bad_loss = self._told and replace(self._told, in_a_row=self.scene.tap.bad_losses)
+        return replace(evidence, training=replace(evidence.training, bad_loss=bad_loss))

@@ -104,6 +104,9 @@ class LossTap:
         # This runs at every step, so the usual case is written out.
         def backward(*args: Any, **kwargs: Any) -> Any:
             __tracebackhide__ = True
+            if tap.before_backward:
+                tap.before_backward()
+            tap.optimizer_steps_at_backward = tap.optimizer_steps
             loss: Any = args[0] if args else None
             try:
                 if (
@@ -126,6 +129,8 @@ class LossTap:
                 tap.on_backward()
             if tap.after_backward:
                 tap.after_backward(loss)
+            if tap.check_limits:
+                tap.check_limits()
             return result
 
         return hide_from_the_compiler(backward)

@@ -17,6 +17,7 @@ class Writer:
         self._pool = ThreadPoolExecutor(1, "nbguard-checkpoint")
         self._latest: Future[None] | None = None
         self._latest_copy: Future[None] | None = None
+        self.longest_s = 0.0  # the longest that a checkpoint has taken, until it was on disk
         self.due_at = time.monotonic() + self.interval(0)
 
     def interval(self, cost: float) -> float:

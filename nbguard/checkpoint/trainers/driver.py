@@ -128,11 +128,19 @@ class TrainerDriver(abc.ABC):
 
     def is_due(self) -> bool:
         context = self.context
-        return time.monotonic() >= context.due_at and (context.is_urgent or not context.check)
+        return time.monotonic() >= context.due_at and bool(
+            context.is_urgent or context.halt or not context.check
+        )
 
     def save(self, place: str, is_exact: bool, is_end: bool = False, result: str = "") -> None:
         """Take a checkpoint. Unless `is_exact`, a run that resumes from it is known to get other losses."""
-        self.context.attempt(functools.partial(self._save, place, is_exact, is_end, result))
+        __tracebackhide__ = True
+        context = self.context
+        halt = None if is_end else context.ready_halt()
+        with context.undisturbed():
+            context.attempt(functools.partial(self._save, place, is_exact, is_end, result))
+        if halt:
+            halt.carry_out()
 
     def _save(self, place: str, is_exact: bool, is_end: bool, result: str) -> None:
         context = self.context
@@ -146,8 +154,7 @@ class TrainerDriver(abc.ABC):
             context.facts(place), result=result, is_on_a_gpu=not all(each.is_cpu for each in trained)
         )
         position = Position(self.name, exit=hook.EXHAUSTED if is_end else None)
-        with context.undisturbed():
-            self.saver.save_own(running, facts, position, trained, self.write)
+        self.saver.save_own(running, facts, position, trained, self.write)
         if not is_exact:
             context.losses.open = {}
 
