@@ -25,6 +25,7 @@ from nbguard.outside.status_reader import StatusReader
 from nbguard.probes import pyspy
 from nbguard.record import layout, reading
 from nbguard.record.place import default_root
+from nbguard.runner import command as runner
 from nbguard.views import checks, markdown, text
 from nbguard.views import runs as runs_view
 
@@ -218,6 +219,9 @@ def _parser() -> argparse.ArgumentParser:
     command.add_argument("jupyter_options", nargs="*", metavar="OPTION", help="for Jupyter, after --")
     command = add("help", show_help, "show the manual's paragraph about a finding")
     command.add_argument("code", metavar="CODE", help="as on the card, such as batch-lost")
+    command = commands.add_parser("run", help=runner.SUMMARY, description=runner.SUMMARY)
+    command.set_defaults(run=runner.run)
+    runner.add_options(command)
     add("doctor", examine, "check the set-up, and say how to fix each problem")
     add("enable", functools.partial(switch, True), "guard every cell of your future kernels")
     add("disable", functools.partial(switch, False), "undo enable")
@@ -228,6 +232,8 @@ def main(arguments: list[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
     if isinstance(sys.stdout, io.TextIOWrapper):  # a Windows code page lacks the symbols for workers
         sys.stdout.reconfigure(errors="replace")
+    if options.run is runner.run:  # it prints as it goes, and has exit codes of its own
+        return int(runner.run(options))
     try:
         value, words = options.run(options)
     except Refusal as refusal:
