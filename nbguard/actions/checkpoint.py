@@ -58,7 +58,9 @@ class KeepCheckpoints(Action):
         self._undo = contextlib.ExitStack()
         self.scene.checkpoint = keeper.context.status.read
         self._undo.callback(keeper.plan.undo)
-        keeper.context.attempt(keeper.plan.reach_functions)
+        self.scene.keeper = keeper
+        with keeper.context.undisturbed():
+            keeper.context.attempt(keeper.plan.reach_functions)
         trainer_hooks = Installer()
         self._undo.callback(trainer_hooks.remove)
         patches.install(keeper, trainer_hooks)
@@ -66,7 +68,6 @@ class KeepCheckpoints(Action):
         hook.loops = keeper.loops
         interrupts.postpone = self._postpones
         self.scene.tap.after_backward = keeper.after_backward
-        self.scene.keeper = keeper
         if slurm.is_a_job():
             self._prepare_for_the_jobs_end(keeper)
 

@@ -11,7 +11,7 @@ RUN_IS_OUT_OF_TIME = Stop("max-time", "Stopped as planned: the --max-time of nbg
 RUN_IS_TERMINATED = Stop("terminated", "Stopped, because nbguard run was told to end.")
 OBSERVING = "--observe never stops a cell, so --max-time and --stop-on-nan do nothing here."
 CAUGHT = "The cell caught TrainingStopped, and went on."
-IN_PLACE = "No step came to an end, so the cell was stopped where it was."
+IN_PLACE = "The cell was not at the end of a step, so it was stopped where it was."
 
 
 def out_of_time(seconds: float) -> Stop:

@@ -118,6 +118,7 @@ class Limits(Action):
         self._wanted = None
         if keeper := self.scene.keeper:
             keeper.context.halt = None
+            keeper.context.halt_at = math.inf
             keeper.context.has_a_bad_loss = False
 
     # In the training's thread
@@ -127,6 +128,8 @@ class Limits(Action):
         __tracebackhide__ = True
         if get_ident() != self.scene.thread:
             return
+        if keeper := self.scene.keeper:
+            keeper.context.halt_at = self._deadline
         if self._stops_on_nan:
             self._check_losses()
         self._want_time_stop()

@@ -57,6 +57,7 @@ class Context:
         self.is_working = False  # a copy is being taken or loaded, which an interrupt must not cut short
         self.has_a_bad_loss = False  # copies wait while the latest loss is not finite, if that was asked for
         self.halt: Halt | None = None
+        self.halt_at = math.inf  # when the time limit ends, by time.monotonic
         self.await_interrupt = await_interrupt
         self.on_training: Callable[[], None] = lambda: None  # called when a stage begins
         self.on_mismatch: Callable[[], None] = lambda: None  # called when the loss check fails

@@ -11,6 +11,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import itertools
+import math
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from threading import get_ident
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
 
 _FREE_MARKS = 3  # a loop is marked so many times before its duration decides
 _REMEMBERED = 4  # durations that are kept for each loop
+_LONG_TURN_S = 10.0  # a stop can wait for the end of a shorter turn
 _END: Any = object()  # stands for the next item of an iterator that has none
 
 
@@ -235,6 +237,8 @@ class Loops(hook.Passive):
             items = self._catch_up(stage, level, items)
         while True:
             now = monotonic()
+            if level.count == level.total and self._time_may_end_after(level):
+                self._context.writer.due_at = 0
             if now >= stage.due_at and self._context.is_open and not stage.way_back:
                 stage.at_boundary(self.path)
             if level.site.nests:
@@ -251,6 +255,13 @@ class Loops(hook.Passive):
                 self._turn_durations.add(level.site.key, monotonic() - now)
             if stage.way_back and self._context.is_open:
                 stage.resumption.lose_the_way("the inner loop that it was in did not begin again")
+
+    def _time_may_end_after(self, level: Level) -> bool:
+        """Whether the time limit may end in a long evaluation after this inner loop, which allows no copy."""
+        left = self._context.halt_at - monotonic()
+        if left == math.inf or level is self.path[0]:
+            return False
+        return self._turn_durations.may_last(self.path[0].site.key, max(left, _LONG_TURN_S))
 
     def _begin_turn(self, stage: Stage, level: Level) -> None:
         """Forget the last turn's inner loops, and make a mark if an inner loop of this turn may need it."""

@@ -205,6 +205,8 @@ class Attempt:
             await self._kernel.interrupt()
         else:
             self._terminal.say(f"{self._orders.words(ending)}. Stopping the cell.")
+            if self._kernel.record() is None:  # so it has no mailbox
+                await self._kernel.interrupt()
 
     async def _look(self) -> None:
         recorded, silent_for = self._kernel.look()
@@ -247,7 +249,7 @@ class Attempt:
         """
         ending = self._orders.ending
         if ending is ExitCode.OUT_OF_TIME:
-            return self._stop() is not None or error.ename == "TrainingStopped"
+            return self._stop() is not None or error.ename in ("TrainingStopped", "KeyboardInterrupt")
         return ending is not None
 
     def _on_order(self, report: Report | None = None) -> Outcome:

@@ -64,9 +64,9 @@ with torch.no_grad():
 def test_the_time_limit_stops_between_two_steps(kernel, loop):
     kernel.ok(SET_UP)
 
-    cell = kernel.run(f"%%guarded_train --max-time 0.7\n{LOOPS[loop]}")
+    cell = kernel.run(f"%%guarded_train --max-time 1.5\n{LOOPS[loop]}")
 
-    assert cell.error.startswith("TrainingStopped: Stopped as planned: the --max-time of 0.7 s is over.")
+    assert cell.error.startswith("TrainingStopped: Stopped as planned: the --max-time of 1.5 s is over.")
     assert (cell.report["state"], cell.report["stop"]["reason"]) == ("stopped", "max-time")
     assert "Stopped as planned" in cell.text
     assert "use --resume" in cell.text
@@ -78,7 +78,7 @@ def test_the_time_limit_stops_between_two_steps(kernel, loop):
 def test_under_a_debugger_it_stops_before_the_next_backward(kernel):
     kernel.ok(SET_UP)
 
-    cell = kernel.run(f"%%guarded_train --max-time 0.5\nsys.settrace(mine := lambda *_: None)\n{PLAIN}")
+    cell = kernel.run(f"%%guarded_train --max-time 1.5\nsys.settrace(mine := lambda *_: None)\n{PLAIN}")
     after = kernel.ok("kept = sys.gettrace() is mine; sys.settrace(None); kept, model[0].bias.grad")
 
     assert cell.report["stop"]["reason"] == "max-time"
@@ -90,7 +90,8 @@ def test_a_resume_after_the_time_limit_ends_with_the_undisturbed_weights(kernel)
 for epoch in range(6):
     for i, batch in enumerate(loader):
         model(batch).square().mean().backward()
-        time.sleep(0.02)
+        if (epoch, i) == (0, 5) and os.path.exists("dawdle"):
+            time.sleep(4)
         if i % 4 == 3:
             opt.step()
             opt.zero_grad()
@@ -98,8 +99,9 @@ for epoch in range(6):
     kernel.ok(SET_UP)
     expected = kernel.ok(train + "weights()").result
     kernel.ok(SET_UP)
+    kernel.write("dawdle", "")
 
-    stopped = kernel.run(f"%%guarded_train --checkpoint --max-time 1.2\n{train}")
+    stopped = kernel.run(f"%%guarded_train --checkpoint --max-time 4\n{train}")
     kernel.ok(SET_UP)
     resumed = kernel.quiet(f"%%guarded_train --resume\n{train}")
 
@@ -110,9 +112,28 @@ for epoch in range(6):
     assert kernel.ok("weights()").result == expected
 
 
+def test_a_stop_in_a_long_evaluation_has_the_epoch_before_it_in_a_checkpoint(kernel):
+    kernel.ok(SET_UP)
+
+    cell = kernel.run("""
+        %%guarded_train --checkpoint --max-time 3
+        from unittest import mock
+        with mock.patch("nbguard.actions.limits._COPY_WAIT_S", 1):
+            for epoch in range(2):
+                for batch in loader:
+                    model(batch).sum().backward()
+                    opt.step()
+                for batch in DataLoader(range(10**9)):
+                    time.sleep(0.02)
+    """)
+
+    assert cell.report["stop"]["reason"] == "max-time"
+    assert cell.report["checkpoint"]["step"] == 16
+
+
 def test_a_cell_with_no_steps_is_stopped_where_it_is_with_its_command(kernel):
     kernel.write("waits.py", "import os, time\nopen('pid', 'w').write(str(os.getpid()))\ntime.sleep(600)")
-    kernel.ok("%nbguard auto --max-time 1s")
+    kernel.ok("%nbguard auto --max-time 3s")
     try:
         cell = kernel.run("subprocess.run([sys.executable, 'waits.py'])")
     finally:
@@ -129,7 +150,7 @@ def test_a_block_has_its_own_time_and_what_follows_a_caught_stop_is_left_alone(k
     cell = kernel.ok("""
         %%guarded_train --max-time 1h
         try:
-            with nbguard.guard(max_time="0.3s"):
+            with nbguard.guard(max_time="1s"):
                 fit()
         except nbguard.TrainingStopped:
             for batch in loader:
