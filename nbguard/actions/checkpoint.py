@@ -16,7 +16,7 @@ from nbguard.hooks.installer import Installer
 from nbguard.log import logger
 from nbguard.model.checkpoint import Checkpoint
 from nbguard.model.evidence import Evidence
-from nbguard.model.report import State
+from nbguard.model.report import Report, State
 from nbguard.run import interrupts
 from nbguard.run.options import Options
 
@@ -75,7 +75,7 @@ class KeepCheckpoints(Action):
         from nbguard.actions.termination import Termination
 
         self._job_end = slurm.JobEnd(time.time())
-        self._termination = Termination(keeper, is_recorded=lambda: not self._has_news())
+        self._termination = Termination(keeper)
         keeper.context.on_training = self._termination.take
         self._undo.callback(self._termination.give_back)
 
@@ -155,10 +155,6 @@ class KeepCheckpoints(Action):
             return None
         return checkpoint.at, checkpoint.mismatch
 
-    def _has_news(self) -> bool:
-        keeper = self._keeper
-        return keeper is not None and self._news(keeper.context.status.read()) != self._told
-
     def is_pending(self) -> bool:
         """Ask for an assessment after each checkpoint, since a post-mortem knows only what is recorded."""
         keeper = self._keeper
@@ -168,7 +164,9 @@ class KeepCheckpoints(Action):
             and self._job_end.wants_a_copy(time.time(), keeper.context.writer.longest_s)
         ):
             keeper.context.is_urgent = True
-        return self._has_news()
+        if self._termination and self._termination.is_owed:
+            return True
+        return keeper is not None and self._news(keeper.context.status.read()) != self._told
 
     def consider(self, findings: Findings, evidence: Evidence, state: State) -> Findings:
         if keeper := self._keeper:
@@ -182,6 +180,10 @@ class KeepCheckpoints(Action):
                 self._warned_of_memory = True
                 keeper.context.is_urgent = True
         return findings
+
+    def act(self, report: Report, evidence: Evidence) -> None:
+        if self._termination and report.checkpoint:
+            self._termination.recorded_notes = report.checkpoint.notes
 
     def end(self, error: BaseException | None) -> None:
         self._close(finished=error is None)

@@ -23,6 +23,7 @@ from types import FrameType
 from typing import Any
 
 from nbguard.checkpoint.keeper import Keeper
+from nbguard.checkpoint.status import Note
 from nbguard.hooks import registry
 from nbguard.hooks.installer import Installer, install_for_good
 
@@ -30,16 +31,18 @@ _BOUNDARY_S = 10.0  # for the step to end. By default SLURM sends SIGKILL 30 s a
 _WRITING_S = 120.0
 _RECORD_S = 2.0  # for the flight record to hear of the copy
 _POLL_S = 0.01
+_SAVED = "The job got SIGTERM, so nbguard took a checkpoint."
 _SENDER = struct.Struct("iII")  # a message's pid, uid and gid
 
 
 class Termination:
     """A SIGTERM handler that stands in front of the one that was there."""
 
-    def __init__(self, keeper: Keeper, is_recorded: Callable[[], bool]) -> None:
+    def __init__(self, keeper: Keeper) -> None:
         self.is_owed = False  # the signal has come, and has not been passed on yet
         self._keeper = keeper
-        self._is_recorded = is_recorded
+        self.recorded_notes: tuple[str, ...] = ()  # on checkpoints, in the latest report that was published
+        self._came_at = 0.0  # Unix time
         self._pid = os.getpid()
         self._former: Any = None
         self._may_pass = False
@@ -123,6 +126,7 @@ class Termination:
         if self.is_owed:
             return False
         self.is_owed = True
+        self._came_at = time.time()
         self._keeper.context.is_urgent = True
         return True
 
@@ -131,7 +135,9 @@ class Termination:
         context = keeper.context
         _wait_while(lambda: context.is_urgent and keeper.is_training, _BOUNDARY_S)
         _wait_while(lambda: context.is_working or context.writer.is_busy, _WRITING_S)
-        _wait_while(lambda: not self._is_recorded(), _RECORD_S)
+        if context.status.read().at >= self._came_at:
+            context.status.note(Note.SIGTERM, _SAVED)
+            _wait_while(lambda: _SAVED not in self.recorded_notes, _RECORD_S)
         if not self.is_owed:  # the cell has ended meanwhile
             return
         if callable(self._former):

@@ -23,6 +23,7 @@ class Note(enum.Enum):
     EPOCH = enum.auto()  # the epoch begins again
     CHECK = enum.auto()  # the result of the loss check
     WRITE = enum.auto()  # a checkpoint was not written
+    SIGTERM = enum.auto()  # a checkpoint was taken for that signal
     DAMAGE = enum.auto()  # a checkpoint is damaged
     UNREADABLE = enum.auto()  # a run's index cannot be read
     CLUTTER = enum.auto()  # other runs take much disk space

@@ -7,6 +7,7 @@ passes on an order to end, and kills a kernel that cannot end by itself.
 from __future__ import annotations
 
 import asyncio
+import signal
 import time
 from collections.abc import Callable, Coroutine
 from dataclasses import replace
@@ -32,6 +33,9 @@ _LOOK_EVERY_S = 1.0
 _FOLLOW_EVERY_S = 5.0
 _START_S = 600.0  # a cluster's file system can be that slow
 _KILLED_S = 10.0  # for a killed kernel to go. One that waits for a lost disk does not
+# For a kernel to close its files and run its exit handlers. Jupyter sends SIGTERM after half of it.
+_SHUTDOWN_S = 20.0
+_EARLY_SHUTDOWN_S = 5.0
 # How long a cell has to end, once it is told to. One that trains has a step and a checkpoint to finish.
 _GRACE_S = 10.0
 _TRAINING_GRACE_S = {ExitCode.OUT_OF_TIME: 180.0, ExitCode.TERMINATED: 60.0, ExitCode.INTERRUPTED: 30.0}
@@ -72,16 +76,17 @@ class Attempt:
         self.reach = Reach(-1)
 
     async def run(self) -> Outcome:
-        is_sound = False
+        patience = 0.0
         try:
             await self._kernel.start()
             outcome = await self._run_cells()
-            is_sound = self._cell >= 0 and self._killed_at is None
+            if self._cell >= 0 and self._killed_at is None:
+                patience = _SHUTDOWN_S if outcome.code is ExitCode.FINISHED else _EARLY_SHUTDOWN_S
             if outcome.may_retry:
                 self.reach = self._how_far(outcome.report)
             return outcome
         finally:
-            await self._kernel.close(now=not is_sound)
+            await self._kernel.close(patience)
 
     async def _run_cells(self) -> Outcome:
         try:
@@ -288,6 +293,9 @@ class Attempt:
         if ending and self._killed_at:
             state: Any = "interrupted" if ending is ExitCode.INTERRUPTED else "stopped"
             return self._on_order(replace(self._report or Report(), state=state))
+        if ending is ExitCode.TERMINATED and kernel.exit_code == -signal.SIGTERM:  # a scheduler sent both
+            self._report = _as_terminated(kernel.post_mortem())
+            return self._on_order()
         if ending:
             return self._on_order(kernel.post_mortem())
         if self._killed_at and self._report:
@@ -311,3 +319,12 @@ class Attempt:
             roots.add(Path(checkpoint.folder).parent.parent)
         step, run = latest_checkpoint(roots, self._source.path, self._cell_began)
         return Reach(self._cell, step, run, has_resumed=bool(checkpoint and checkpoint.resumed_at))
+
+
+def _as_terminated(death: Report) -> Report:
+    """Return the report on a death by SIGTERM as that of a stop, since the runner knows its cause."""
+    advice = "There is no checkpoint of this cell."
+    if death.checkpoint and death.checkpoint.at:
+        advice = f"A checkpoint holds the training up to {death.checkpoint.place}."
+    stop = Stop("terminated", "Stopped, because the whole job got SIGTERM.", advice)
+    return replace(death, findings=(), state="stopped", stop=stop)

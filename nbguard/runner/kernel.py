@@ -32,7 +32,6 @@ from nbguard.runner.outcome import BadUsage
 _DEFAULT = "python3"
 _LAST_PIECES = 8  # of what the process itself prints
 _PIECE_BYTES = 2048
-_SHUTDOWN_S = 20.0  # half of it is for the notebook's own exit handlers, before SIGTERM
 _WITNESS_S = 2.0  # for the companion to write down a death
 _Channel: Any = AsyncKernelClient.class_traits()["iopub_channel_class"].default_value
 
@@ -68,7 +67,7 @@ def kernel_name(source: Source) -> str:
 class Kernel:
     def __init__(self, name: str, notebook: Path, family: Family) -> None:
         self.name = name
-        self.manager: Any = AsyncKernelManager(kernel_name=name, log=logger, shutdown_wait_time=_SHUTDOWN_S)
+        self.manager: Any = AsyncKernelManager(kernel_name=name, log=logger)
         self.client: Any = None
         self.pid = 0
         self._notebook = notebook
@@ -190,8 +189,9 @@ class Kernel:
                     return report
         return postmortem.without_record(self.pid, self.exit_code, None)
 
-    async def close(self, now: bool) -> None:
-        """End it, and all that it has started. Unless `now`, it may first close its files."""
+    async def close(self, patience_s: float) -> None:
+        """End it, and all that it has started. It has so long to end by itself."""
+        self.manager.shutdown_wait_time = patience_s
         self._family.follow()
         if record := self.record():
             self._note_companion(record)
@@ -199,7 +199,7 @@ class Kernel:
         try:
             if self.manager.has_kernel:
                 with optional("Shutting the kernel down"):
-                    await self.manager.shutdown_kernel(now=now)
+                    await self.manager.shutdown_kernel(now=not patience_s)
         finally:
             if self.client:
                 self.client.stop_channels()

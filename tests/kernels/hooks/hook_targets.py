@@ -55,7 +55,7 @@ READERS = {
     "NO_COLLECTION": gc.isenabled,
     "NEXT_TURN": lambda: str(sys.gettrace()),
     "TERMINATION": lambda: str(signal.getsignal(signal.SIGTERM)),
-    "FORK_HOLDS_TERMINATION": lambda: len(forks.installed_callbacks),
+    "FORK_HOLDS_TERMINATION": lambda: "Termination" in str(forks.installed_callbacks),
     "TERMINATION_BLOCKED": lambda: sorted(map(int, signal.pthread_sigmask(signal.SIG_BLOCK, []))),
 }
 UNREAD = {
