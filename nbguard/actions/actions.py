@@ -5,6 +5,7 @@ from nbguard.actions.alert import Alert
 from nbguard.actions.checkpoint import KeepCheckpoints
 from nbguard.actions.commands import Commands
 from nbguard.actions.interrupted import CaughtInterrupt
+from nbguard.actions.limits import Limits
 from nbguard.actions.recover import Recover, RetireWorkers
 from nbguard.actions.save import OfferSave
 from nbguard.actions.stop import Stop
@@ -16,6 +17,7 @@ ACTIONS: list[type[Action]] = [
     CaughtInterrupt,
     Stop,
     OfferSave,
+    Limits,
     RetireWorkers,
     Alert,
 ]

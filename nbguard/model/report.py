@@ -30,6 +30,9 @@ State = Literal[
     "inspected",
     "explained",
 ]
+StopReason = Literal[
+    "max-time", "not-finite", "terminated", "timeout", "cannot-finish", "cannot-recover", "request"
+]
 Health = Literal["busy", "idle", "stuck", "dead", "ended"]
 
 
@@ -79,6 +82,15 @@ class Headline:
 
     code: str
     title: str
+
+
+@dataclass(frozen=True)
+class Stop:
+    """Why nbguard has stopped the cell. It has no words where a finding says why."""
+
+    reason: StopReason
+    why: str = ""
+    advice: str = ""  # how to go on
 
 
 @dataclass(frozen=True)
@@ -146,6 +158,7 @@ class Report:
     progress: Progress | None = None
     ended_at: float = 0  # Unix time at which the cell ended or the kernel died, if that is known
     printed: tuple[str, ...] = ()  # the cell's last lines, for a page that has missed them
+    stop: Stop | None = None
 
     @property
     def alarms(self) -> tuple[Finding, ...]:

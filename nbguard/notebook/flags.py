@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 from IPython.core.error import UsageError
 
 from nbguard.model.cell_change import DASH, WORD
+from nbguard.run.durations import seconds_in
 from nbguard.run.options import Options
 
 SYNOPSIS = "[--timeout SECONDS] [--recover] [--workers N] [--observe] [--notify | --no-notify]"
@@ -17,11 +18,12 @@ SYNOPSIS = "[--timeout SECONDS] [--recover] [--workers N] [--observe] [--notify 
 _CHECKPOINTS = (
     "[--checkpoint] [--resume] [--resume-from RUN] [--checkpoint-every SECONDS] [--checkpoint-dir PATH]"
 )
+_LIMITS = "[--max-time DURATION] [--stop-on-nan]"
 
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        raise UsageError(f"{message[:200]}\nUsage: {self.prog} {SYNOPSIS} {_CHECKPOINTS}")
+        raise UsageError(f"{message[:200]}\nUsage: {self.prog} {SYNOPSIS} {_CHECKPOINTS} {_LIMITS}")
 
 
 def words_of(line: str) -> list[str]:
@@ -46,11 +48,18 @@ def parse(line: str, magic: str) -> dict[str, Any]:
     parser.add_argument("--resume-from")
     parser.add_argument("--checkpoint-every", type=float)
     parser.add_argument("--checkpoint-dir")
+    parser.add_argument("--max-time")
+    parser.add_argument("--stop-on-nan", action=argparse.BooleanOptionalAction)
     if re.search(r"notify[\s=]+[^\s#-]*[:.]\S*/", line):
         parser.error(
             "An address is a secret, so delete it from this notebook. Set it with %nbguard notify add"
         )
     given = vars(parser.parse_args(words_of(line)))
+    if given["max_time"] is not None:
+        try:
+            given["max_time"] = seconds_in(given["max_time"])
+        except ValueError as error:
+            parser.error(f"--max-time {error}")
     if given["resume_from"] and not magic.startswith("%%"):
         parser.error("--resume-from names one cell's run, so it belongs on that cell's %%guarded_train line")
     if given["observe"] and given["recover"]:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from nbguard.notebook import compat, transform
 from nbguard.record.owner import Owner
+from nbguard.run import unattended
 
 if TYPE_CHECKING:
     from nbguard.model.report import Headline
@@ -98,6 +99,13 @@ def finding_before_rerun(shell: Any) -> Headline | None:
         case {"code": str(code), "title": str(title)}:
             return Headline(code, title)
     return None
+
+
+def options_of_runner(shell: Any) -> dict[str, Any] | None:
+    """Return the options that `nbguard run` gives to every cell, or None if it did not send this request."""
+    request = getattr(shell, "parent_header", None) or {}
+    options = request.get("metadata", {}).get(unattended.METADATA)
+    return options if isinstance(options, dict) else None
 
 
 def request_of(shell: Any) -> str:
