@@ -4,6 +4,7 @@
     python dev.py test [options]   run the tests; the options go to pytest
     python dev.py test --quick     only those that take no time to speak of
     python dev.py test --all       the slow ones too
+    python dev.py test --long      the long forms, which CI has no time for
     python dev.py docs             write docs/findings.md and docs/hooks.md from the code
     python dev.py gallery [--docs] draw every card and the sidebar; --docs renews docs/images
     python dev.py frameworks       run the tests with Lightning, transformers and others
@@ -71,7 +72,8 @@ def test(*options: str) -> None:
             "tests/kernels/notebook/test_magic.py",
             "tests/kernels/diagnoses/test_deaths.py",
         ],
-        "--all": ["-m", "not frameworks"],
+        "--all": ["-m", "not frameworks and not long"],
+        "--long": ["-m", "long"],
     }
     words = [word for option in options for word in tiers.get(option, [option])]
     # Most of a test's time is spent waiting, so there are more processes than a small machine has cores.

@@ -22,8 +22,16 @@ os.environ["JUPYTER_CONFIG_DIR"] = _no_configuration.name
 LONG_FILES = ("test_tour.py", "test_generated_programs.py", "test_checkpoint_chaos.py", "test_chaos.py")
 
 
+@pytest.hookimpl(tryfirst=True)  # before the markers choose the tests
 def pytest_collection_modifyitems(items):
-    """Begin with the long files, and then take those with the most tests first."""
+    """Thin the sampled tables. Begin with the long files, and then take those with the most tests first."""
+    cases = collections.Counter()
+    for item in items:
+        if item.get_closest_marker("sampled"):
+            table = item.path, item.originalname
+            cases[table] += 1
+            if cases[table] % 4 in (2, 3):  # so a table with two axes keeps both values of each
+                item.add_marker("long")
     counts = collections.Counter(item.path for item in items)
     items.sort(key=lambda item: (item.path.name not in LONG_FILES, -counts[item.path]))
 

@@ -106,7 +106,7 @@ def culprit_of(case, on_gpu):
     )
 
 
-@pytest.mark.parametrize("count", [100, pytest.param(1000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [100, pytest.param(1000, marks=pytest.mark.long)])
 @pytest.mark.parametrize("on_gpu", [False, True], ids=["cpu", "gpu"])
 def test_no_innocent_is_certain_and_the_planted_one_is_found(monkeypatch, on_gpu, count):
     monkeypatch.setattr(

@@ -22,7 +22,7 @@ def notebook():
 
 def assert_exports_its_report(saved):
     page = HTMLExporter().from_notebook_node(saved)[0]
-    assert "Worker 0 could not send batch 21, so this loop would wait for ever</div>" in page
+    assert "Worker 0 could not send batch 21, so this loop would wait for ever</span>" in page
     assert "Stop the cell" not in page
 
 

@@ -158,8 +158,8 @@ LOSS_NOT_FINITE = Diagnosis(
     manual="""A loss that was given to `backward()` is NaN or infinite. The finding says whether a sample
     holds such a value, the loss grew until it overflowed, or one step made it, and whether the weights are
     damaged. For a batch that is made by hand, it names the loop's arrays in main memory that hold one.
-    It never stops the cell, though the training pauses once, while that batch is read again. Under a
-    `GradScaler` it is the unscaled loss that counts. On CUDA it is read a step or so late, with no wait for
-    the GPU; on other accelerators it is not read.""",
+    It stops the cell only with `--stop-on-nan`. The training pauses once, while that batch is read again.
+    Under a `GradScaler` it is the unscaled loss that counts. On CUDA it is read a step or so late, with no
+    wait for the GPU; on other accelerators it is not read.""",
     watch=_watch,
 )

@@ -25,6 +25,13 @@ def _lives(process: psutil.Process) -> bool:
         return False
 
 
+def _sends_alerts(process: psutil.Process) -> bool:
+    try:
+        return "nbguard.outside.alert_sender" in process.cmdline()
+    except (psutil.Error, OSError):
+        return False
+
+
 def _with_descendants(processes: set[psutil.Process]) -> set[psutil.Process]:
     found: set[psutil.Process] = set()
     for process in sorted(filter(_lives, processes), key=lambda each: each.pid):
@@ -39,7 +46,7 @@ class Family:
     def __init__(self) -> None:
         self.variables = {_VARIABLE: secrets.token_hex(16)}  # for each kernel's environment
         self._members: set[psutil.Process] = set()
-        # They record their kernel's death and tell of it, and then leave by themselves.
+        # The senders of alerts count too. Both tell of their kernel's death, and then leave by themselves.
         self._companions: set[psutil.Process] = set()
 
     def add(self, pid: int) -> None:
@@ -73,6 +80,10 @@ class Family:
 
     def end_workers(self) -> None:
         """Kill all but the companions, and wait until they have gone. One may start another meanwhile."""
+        self._companions.update(filter(_sends_alerts, self._living()))
+        self._kill_the_rest()
+
+    def _kill_the_rest(self) -> None:
         deadline = time.monotonic() + _DYING_S
         while time.monotonic() < deadline:
             self._members = self._living() - _with_descendants(self._companions)
@@ -89,4 +100,4 @@ class Family:
         while any(map(_lives, self._companions)) and time.monotonic() < deadline:
             time.sleep(_POLL_S)
         self._companions = set()
-        self.end_workers()
+        self._kill_the_rest()

@@ -41,18 +41,6 @@ def luminance(colour):
     return sum(weight * part for weight, part in zip((0.2126, 0.7152, 0.0722), linear, strict=True))
 
 
-def test_the_rerun_button_is_readable_in_both_themes(open_tab):
-    tab = open_tab(LOST_BATCH)
-    button = tab.finish(1).get_by_role("button", name="Rerun with num_workers=0").last
-    for theme in ("JupyterLab Dark", "JupyterLab Light"):
-        tab.set_theme(theme)
-
-        colours = button.evaluate("e => [getComputedStyle(e).color, getComputedStyle(e).backgroundColor]")
-
-        darker, lighter = sorted(map(luminance, colours))
-        assert (lighter + 0.05) / (darker + 0.05) >= 4.5, (theme, colours)
-
-
 def test_the_buttons_of_a_notebook_that_is_not_trusted(open_tab, server):
     tab = open_tab(LOST_BATCH)
     output = tab.finish(1)

@@ -6,7 +6,7 @@ from playwright.sync_api import expect
 from tests.kernel import MIME, eventually
 from tests.lab import NO_TORCH
 
-pytestmark = [pytest.mark.browser, pytest.mark.linux, pytest.mark.slow]
+pytestmark = [pytest.mark.browser, pytest.mark.linux, pytest.mark.slow, pytest.mark.sampled]
 
 HEALTHY = """
 %%guarded_train
@@ -199,9 +199,9 @@ def test_a_frozen_kernel_is_reported_and_its_restart_is_no_crash(open_tab):
 @pytest.mark.parametrize(
     ("options", "source", "words"),
     [
-        ({"first": NO_TORCH}, "%%guarded_train\n\nctypes.string_at(0)", "line 3: ctypes.string_at(0)"),
+        ({"first": NO_TORCH}, "%%guarded_train\n\nctypes.string_at(0)", "> 3  ctypes.string_at(0)"),
         ({"app": "notebook"}, SEGFAULT, "batch 51 of 64"),
-        ({"first": NO_TORCH}, "ctypes.string_at(0)", "line 1: ctypes.string_at(0)"),
+        ({"first": NO_TORCH}, "ctypes.string_at(0)", "> 1  ctypes.string_at(0)"),
     ],
     ids=["lab", "notebook", "unguarded"],
 )

@@ -12,7 +12,7 @@ from playwright.sync_api import expect
 from tests.kernel import eventually
 from tests.lab import Server
 
-pytestmark = [pytest.mark.browser, pytest.mark.linux, pytest.mark.slow]
+pytestmark = [pytest.mark.browser, pytest.mark.linux, pytest.mark.slow, pytest.mark.sampled]
 
 SAMPLES, PANEL = Path(__file__).parents[1] / "samples", "application/vnd.nbguard.panel+json"
 LOAD = "%load_ext nbguard\nimport ctypes, os, time"

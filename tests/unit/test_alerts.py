@@ -165,7 +165,9 @@ def test_a_message_holds_no_samples_data(code, title):
         "Last words: PRIVATE",
         "At Cell In[2], line 4: f('PRIVATE')  # PRIVATE",
     )
-    report = replace(alarmed(code, title, evidence=evidence), error="KeyError: PRIVATE", where="PRIVATE")
+    excerpt = Excerpt("Cell In[2], line 4", 4, 3, ("PRIVATE = 1", "f('PRIVATE')  # PRIVATE"))
+    report = replace(alarmed(code, title, evidence=evidence, excerpt=excerpt), printed=("PRIVATE",))
+    report = replace(report, error="KeyError: PRIVATE", where="PRIVATE")
 
     said = compose("failed", CELL, report).body
 

@@ -204,4 +204,4 @@ def test_cuda_in_a_forked_rank_is_not_a_loaders_worker():
 
 def test_a_screenshot_is_refused():
     with pytest.raises(FormatError, match="picture"):
-        codes((Path(__file__).parents[2] / "docs/images/sidebar.png").read_bytes())
+        codes((Path(__file__).parents[2] / "docs/images/sidebar-stuck-dark.png").read_bytes())

@@ -88,7 +88,7 @@ def test_another_machine_may_hold_a_lock_on_a_shared_disk(age, severity):
 
 @pytest.mark.parametrize(
     ("path", "command"),
-    [("/a b/$(lock)", "`rm '/a b/$(lock)'`"), (r"C:\Users\a b\lock", r'`del "C:\Users\a b\lock"`')],
+    [("/a b/$(lock)", "rm '/a b/$(lock)'"), (r"C:\Users\a b\lock", r'del "C:\Users\a b\lock"')],
 )
 def test_the_command_that_clears_a_lock(path, command):
     (finding,) = diagnose(Evidence(waits=Waits(lock=LockWait(path, 10))))

@@ -49,7 +49,7 @@ def test_a_healthy_run_is_one_line():
 
     assert text.render(report) == (
         "nbguard: running · 1 min 15 s · epoch 2 · batch 30 of 782 · 18.9 batches/s · "
-        "4% waiting for data · workers ●○"
+        "4% waiting for data · workers: ● 1 loading, ○ 1 ready"
     )
 
 

@@ -11,7 +11,7 @@ from tests.kernel import eventually
 
 FAULTS = int(os.getenv("NBGUARD_CHAOS_FAULTS", "25"))
 SHARES = {"fork": 0.6, "forkserver": 0.28, "spawn": 0.12}
-pytestmark = [pytest.mark.linux, pytest.mark.slow, pytest.mark.timeout(120 + 8 * FAULTS)]
+pytestmark = [pytest.mark.linux, pytest.mark.slow, pytest.mark.timeout(120 + 8 * FAULTS), pytest.mark.sampled]
 
 CHAOS = """
 import gc, glob, psutil, random

@@ -9,7 +9,7 @@ from tests.kernel import PRELUDE
 from tests.kernels.checkpoint.trainings import BUILD, SHAPES
 
 KILLS = int(os.getenv("NBGUARD_CHAOS_KILLS", "6"))
-pytestmark = [pytest.mark.slow, pytest.mark.linux, pytest.mark.timeout(120 + 20 * KILLS)]
+pytestmark = [pytest.mark.slow, pytest.mark.linux, pytest.mark.timeout(120 + 20 * KILLS), pytest.mark.sampled]
 
 # The kernel kills itself: after a delay, or when a copy is half written.
 DOOM = """

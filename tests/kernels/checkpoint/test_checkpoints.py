@@ -9,6 +9,8 @@ import pytest
 from tests.kernel import Cell
 from tests.kernels.checkpoint.trainings import BUILD, SHAPES
 
+pytestmark = pytest.mark.sampled
+
 OFTEN = "--checkpoint-every 0.0001"
 FLAT = SHAPES["flat"]
 

@@ -6,7 +6,7 @@ import pytest
 
 from tests.kernels.checkpoint.notebook import SETUP, TRAIN, UNSEEDED, edited
 
-pytestmark = pytest.mark.linux
+pytestmark = [pytest.mark.linux, pytest.mark.sampled]
 
 
 def cases(names, **each):

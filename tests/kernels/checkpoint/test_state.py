@@ -4,7 +4,7 @@ import pytest
 
 from tests.kernels.checkpoint.notebook import RESULT, SETUP, TRAIN
 
-pytestmark = pytest.mark.linux
+pytestmark = [pytest.mark.linux, pytest.mark.sampled]
 
 
 def each_step(line):

@@ -5,7 +5,7 @@ import pytest
 from tests.kernels.checkpoint.generated.runner import MAGIC
 from tests.kernels.checkpoint.notebook import RESULT, SETUP, TRAIN, UNSEEDED, edited
 
-pytestmark = pytest.mark.linux
+pytestmark = [pytest.mark.linux, pytest.mark.sampled]
 
 CLASS = """
 class Net(nn.Module):

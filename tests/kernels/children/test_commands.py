@@ -102,7 +102,7 @@ def test_a_command_at_a_prompt(kernel, asking, prompt, advice):
 def test_the_piped_answer_is_given_to_every_question(kernel):
     kernel.write("ask.py", "print([input('Replace it? [y/n] ') for _ in range(3)])")
     stopped = kernel.run("%%guarded_train --timeout 1.5\n!{sys.executable} ask.py")
-    (pipe,) = re.findall(r"`(.* \|)`", stopped.finding["fixes"][-1]["summary"])
+    (pipe,) = re.findall(r'"(.* \|)"', stopped.finding["fixes"][-1]["summary"])
 
     cured = kernel.quiet(f"%%guarded_train --timeout 1.5\n!{pipe} {{sys.executable}} ask.py")
 

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-pytestmark = [pytest.mark.linux, pytest.mark.slow]
+pytestmark = [pytest.mark.linux, pytest.mark.slow, pytest.mark.sampled]
 JOB = """
 import ctypes, datetime, multiprocessing, os, signal, sys, threading, time, torch, torch.distributed as dist
 from torch.utils.data import DataLoader
@@ -216,7 +216,7 @@ def test_a_rank_that_exits_at_once_is_known_by_its_number(launch):
 def test_a_guard_inside_a_rank_labels_its_lines(launch):
     cell = launch("pass", "with __import__('nbguard').guard(): pass", method="torchrun").wait()
 
-    assert all(f"[rank{rank}]: nbguard: finished" in cell.stdout for rank in (0, 1))
+    assert all(f"[rank{rank}]: nbguard: the run finished" in cell.stdout for rank in (0, 1))
 
 
 def test_a_rank_that_validates_is_healthy(impatient, launch):

@@ -5,7 +5,7 @@ import pytest
 from nbguard.diagnoses.core.diagnosis import catalogue
 from nbguard.gather.observers import OBSERVERS
 
-pytestmark = pytest.mark.linux
+pytestmark = [pytest.mark.linux, pytest.mark.sampled]
 SETUP = """
 import contextlib, dataclasses, logging
 from unittest import mock

@@ -10,7 +10,7 @@ import pytest
 from tests.kernel import Cell
 
 FULL = os.getenv("NBGUARD_STORM") == "full"
-pytestmark = pytest.mark.linux
+pytestmark = [pytest.mark.linux, pytest.mark.sampled]
 
 SETUP = """
 import hook_targets

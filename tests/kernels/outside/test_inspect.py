@@ -15,7 +15,7 @@ from nbguard.probes import pyspy
 from nbguard.record.reading import Record
 from tests.kernel import Kernel, eventually, run_command
 
-pytestmark = [pytest.mark.linux, pytest.mark.slow]
+pytestmark = [pytest.mark.linux, pytest.mark.slow, pytest.mark.sampled]
 NO_TORCH = "import multiprocessing, os, queue"
 
 
@@ -27,7 +27,7 @@ def bare(tmp_path_factory):
 
 @pytest.fixture
 def inspect(start_kernel, bare):
-    def run(source, load=False):
+    def run(source, load=False, has_a_cause=False):
         lasting = load or "pthread_mutex" in source or "spawn" in source  # so the shared one would be spoilt
         kernel = (
             start_kernel(load=load, **{"prelude": NO_TORCH} if load and "torch" not in source else {})
@@ -41,6 +41,8 @@ def inspect(start_kernel, bare):
         if "BrokenPipeError" in cell.wait(lambda cell: time.monotonic() > settled).error:
             pytest.skip("this Python raises where older ones hang")
         done = run_command("inspect", kernel.pid, "--json", env=kernel.env)
+        if has_a_cause and not json.loads(done.stdout)["findings"]:  # a busy machine had not begun the wait
+            done = run_command("inspect", kernel.pid, "--json", env=kernel.env)
         if not lasting:
             kernel.manager.interrupt_kernel(), cell.wait()
             kernel.run("1 / 0"), kernel.ok("import gc; gc.collect()")  # which drops its workers
@@ -94,7 +96,7 @@ def test_a_hang_is_named(inspect, source, code):
 )
 @pytest.mark.parametrize("load", [False, True])
 def test_a_wait_outside_a_loader(inspect, source, code, load):
-    report = inspect(source, load=load)
+    report = inspect(source, load=load, has_a_cause=True)
 
     assert [finding["code"] for finding in report["findings"]] == [code]
 

@@ -7,8 +7,8 @@ from tests.kernels.runner.running import Run
 def start_run(tmp_path):
     started = []
 
-    def start(cells, *options):
-        started.append(Run(tmp_path, cells, *options))
+    def start(cells, *options, env=None):
+        started.append(Run(tmp_path, cells, *options, env=env))
         return started[-1]
 
     yield start

@@ -21,11 +21,11 @@ COUNT = """
 
 
 class Run:
-    def __init__(self, folder, cells, *options):
+    def __init__(self, folder, cells, *options, env=None):
         self.folder = folder / "my work"
         self.folder.mkdir(exist_ok=True)
         self.input = self.folder / "train.ipynb"
-        self.env = environment(folder)
+        self.env = environment(folder) | (env or {})
         cells = [
             v4.new_code_cell(textwrap.dedent(cell).strip(), id=f"c{at}") for at, cell in enumerate(cells)
         ]

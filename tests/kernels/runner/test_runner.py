@@ -1,5 +1,6 @@
 """`nbguard run`, with real kernels that need no torch."""
 
+import contextlib
 import json
 import signal
 import sys
@@ -8,6 +9,7 @@ import nbformat
 import pytest
 
 from tests.kernel import environment, eventually, run_command
+from tests.kernels.alerts.services import LOCAL, Inbox
 from tests.kernels.runner.running import COUNT
 
 pytestmark = pytest.mark.slow
@@ -126,3 +128,15 @@ def test_a_kernel_that_cannot_be_used_is_named(tmp_path, name, complaint):
 
     assert done.returncode == 2
     assert complaint in done.stderr
+
+
+@pytest.mark.linux
+def test_the_alerts_of_a_death_and_of_the_end_outlive_their_kernels(start_run):
+    pytest.importorskip("apprise")
+    with contextlib.closing(Inbox()) as inbox:
+        cell = "%%guarded_train --notify\nif tries == 1:\n    ctypes.string_at(0)"
+        run = start_run([COUNT, cell], env=LOCAL | {"NBGUARD_NOTIFY": inbox.address})
+
+        assert run.wait() == 0, run.log
+        assert sorted(message["title"].split()[-1] for message in inbox.messages) == ["died", "finished"]
+        assert inbox.secret not in run.log + (run.folder / "train.output.ipynb").read_text("utf-8")

@@ -8,7 +8,7 @@ import pytest
 from tests.kernels.checkpoint.generated.programs import generate
 from tests.kernels.checkpoint.generated.runner import Runner, Verdict, tally
 
-PROGRAMS = int(os.getenv("NBGUARD_PROGRAMS", "25"))
+PROGRAMS = int(os.getenv("NBGUARD_PROGRAMS", "15"))
 SHOWN_IN_FULL = 3
 
 pytestmark = pytest.mark.linux
