@@ -29,7 +29,7 @@ _LAMBDA_IN_MAIN = re.compile(r"attribute lookup <lambda> on __main__|not found a
 _PICKLER = ("/multiprocessing/reduction.py",)
 _GUARD_CANNOT_HELP = 'The line if __name__ == "__main__": cannot help in a cell, only in a script.'
 _MODULE = "my_dataset"  # the name that a fix gives to the new file
-_SEND = "Or let nbguard send it to the workers, which it does without --observe"
+_SEND = "Or let nbguard send it to the workers"
 
 
 def explain(failure: Failure, evidence: Evidence) -> Finding | None:

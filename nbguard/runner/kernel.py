@@ -100,8 +100,8 @@ class Kernel:
             self.pid = self._process.pid
             self._family.add(self.pid)
         self.client = self.manager.client(iopub_channel_class=_FairChannel)
-        self.client.allow_stdin = False
         self.client.start_channels()
+        self.client.allow_stdin = False  # only now, since starting the channels turns it on
 
     def _is_ipykernel(self) -> bool:
         return "ipykernel_launcher" in self.manager.kernel_spec.argv

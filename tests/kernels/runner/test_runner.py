@@ -140,3 +140,10 @@ def test_the_alerts_of_a_death_and_of_the_end_outlive_their_kernels(start_run):
         assert run.wait() == 0, run.log
         assert sorted(message["title"].split()[-1] for message in inbox.messages) == ["died", "finished"]
         assert inbox.secret not in run.log + (run.folder / "train.output.ipynb").read_text("utf-8")
+
+
+def test_a_question_fails_at_once_since_nobody_can_answer_it(start_run):
+    run = start_run(["input('Go on? ')"])
+
+    assert run.wait() == 1
+    assert "StdinNotImplementedError" in run.log
