@@ -8,6 +8,7 @@ from benchmarks.workloads import compile_as_an_install_does
 NAMES = (
     "overhead",
     "blocks",
+    "time_left",
     "children",
     "pools",
     "everyday",

@@ -1,5 +1,6 @@
 """Errors and crashes are placed at the notebook's own lines."""
 
+import IPython
 import pytest
 
 from nbguard.logs.last_words import fault_in
@@ -79,6 +80,8 @@ def test_a_dead_kernels_frames_have_context(start_kernel):
     ],
 )
 def test_an_error_under_a_timing_magic(kernel, source, line):
+    if "%time 1" in source and IPython.version_info < (8,):
+        pytest.skip("this IPython lets the cell go on after an error under %time")
     label = run(kernel, source)
 
     assert place(kernel)[:3] == [label, str(line), source.split("\n")[line - 1]]
