@@ -43,7 +43,7 @@ class WaitCall(NamedTuple):
     variable: str = "self"  # the local variable that holds the thing
 
 
-_NETWORKING = ("socket", "socketserver", "ssl", "http", "httpx", "httpcore", "urllib3")
+_NETWORKING = ("socket", "socketserver", "ssl", "http", "httpx", "httpx2", "httpcore", "httpcore2", "urllib3")
 _READS = ("readinto", "read", "recv", "recv_into", "do_handshake", "create_connection", "connect")
 _FUTURE_WAITS = ("result", "exception", "wait", "as_completed", "shutdown")
 _WAIT_CALLS = (

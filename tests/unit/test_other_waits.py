@@ -111,3 +111,9 @@ def test_only_a_wait_with_no_hope_is_ended(kind, endless, its_task, stop):
     assert seen(worker_groups=(WorkerGroup(kind, "fork", (dead,), AT, endless=endless),)) == [
         ("worker-crashed", "error", stop)
     ]
+
+
+@pytest.mark.parametrize("package", ["httpcore", "httpcore2"])
+def test_a_read_by_the_hubs_client_is_a_wait_on_a_socket(package):
+    assert recognise(f"{package}._backends.sync", "read").kind is WaitKind.SOCKET_READ
+    assert recognise(f"{package}_of_mine", "read") is None
