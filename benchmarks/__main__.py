@@ -20,6 +20,7 @@ NAMES = (
     "night",
     "explain",
     "repair",
+    "nodes",
 )
 
 compile_as_an_install_does()

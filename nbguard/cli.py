@@ -17,6 +17,7 @@ import nbguard
 from nbguard.alerts import commands as alert_commands
 from nbguard.checkpoint.errors import CheckpointError
 from nbguard.checkpoint.storage import store
+from nbguard.children import torchrun
 from nbguard.diagnoses.core.diagnosis import manual_entry
 from nbguard.diagnoses.core.whereabouts import CANNOT_TELL
 from nbguard.model import codec
@@ -237,6 +238,7 @@ def _parser() -> argparse.ArgumentParser:
     command = commands.add_parser("run", help=runner.SUMMARY, description=runner.SUMMARY)
     command.set_defaults(run=runner.run)
     runner.add_options(command)
+    commands.add_parser("torchrun", help="run torchrun, with a guard in each rank")
     add("doctor", examine, "check the set-up, and say how to fix each problem")
     add("enable", functools.partial(switch, True), "guard every cell of your future kernels")
     add("disable", functools.partial(switch, False), "undo enable")
@@ -244,6 +246,9 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(arguments: list[str] | None = None) -> int:
+    arguments = sys.argv[1:] if arguments is None else arguments
+    if arguments[:1] == ["torchrun"]:  # all that follows is torchrun's to parse
+        return torchrun.run(arguments[1:])
     options = _parser().parse_args(arguments)
     if isinstance(sys.stdout, io.TextIOWrapper):  # a Windows code page lacks the symbols for workers
         sys.stdout.reconfigure(errors="replace")

@@ -8,6 +8,7 @@ from nbguard.actions.interrupted import CaughtInterrupt
 from nbguard.actions.limits import Limits
 from nbguard.actions.recover import Recover, RetireWorkers
 from nbguard.actions.save import OfferSave
+from nbguard.actions.share import ShareStatus
 from nbguard.actions.stop import Stop
 
 ACTIONS: list[type[Action]] = [
@@ -20,4 +21,5 @@ ACTIONS: list[type[Action]] = [
     Limits,
     RetireWorkers,
     Alert,
+    ShareStatus,
 ]

@@ -34,10 +34,15 @@ def announce(record: str, hooks: Installer) -> None:
     hooks.install(registry.PYTHON_PATH, SITE_FOLDER)
 
 
+def is_launched_by_us() -> bool:
+    """Return whether this process is a rank that `nbguard torchrun` has started."""
+    return registry.TORCHRUN_VARIABLE.name in os.environ and "RANK" in os.environ
+
+
 def await_training(start_guard: Callable[[], None]) -> None:
     """Call `start_guard` when this process first iterates a loader or joins a process group."""
     global _start_guard
-    if _traps or VARIABLE not in os.environ:
+    if _traps or not (VARIABLE in os.environ or is_launched_by_us()):
         return
     _start_guard = start_guard
     _traps.install(registry.FIRST_LOADER, _wrap_iter, _ignore)

@@ -43,7 +43,11 @@ class PlaceObserver(Observer):
     def __init__(self, scene: Scene) -> None:
         super().__init__(scene)
         self._is_child = scene.context.program is not None
-        self._place = Place(scene.context.program or "", one_block=scene.context.one_block)
+        self._place = Place(
+            program=scene.context.program or "",
+            one_block=scene.context.one_block,
+            by_torchrun="TORCHELASTIC_RUN_ID" in os.environ,
+        )
         self._delivered = 0
         self._last: Collective | None = None
         self._usual = 0.0

@@ -21,6 +21,7 @@ from nbguard.diagnoses.core.status import (
     gpu_note,
     loader_statuses,
     memory_figures,
+    rank_0_alerts,
     rank_statuses,
 )
 from nbguard.diagnoses.core.whereabouts import status_words
@@ -118,7 +119,8 @@ class Assessor:
             progress=evidence.training.progress,
             noise=evidence.stderr.noise,
             environment=environment(),
-            ranks=rank_statuses(evidence.distributed.ranks),
+            ranks=rank_statuses(evidence.distributed),
+            rank_0_alerts=rank_0_alerts(evidence.distributed, findings),
             gpus=evidence.gpu.devices,
             gpu_note=gpu_note(evidence.gpu),
             where=scene.faults.attempt("status line", "where", lambda: status_words(evidence), ""),

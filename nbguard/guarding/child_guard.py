@@ -1,4 +1,4 @@
-"""The guard of a rank or a script that a guarded cell has started. It lasts as long as the process."""
+"""The guard of a process that a guarded cell or `nbguard torchrun` has started. It lasts until the exit."""
 
 from __future__ import annotations
 
@@ -19,12 +19,14 @@ from nbguard.hooks import registry
 from nbguard.hooks.installer import Installer, install_for_good
 from nbguard.model import codec
 from nbguard.model.report import Report
+from nbguard.nodes.link import end_links_at_exit
 from nbguard.probes.cell_text import StoredCells
 from nbguard.record import layout
 from nbguard.record.reading import Record
 from nbguard.run import current
 from nbguard.run.cell_context import CellContext, Surface
 from nbguard.run.options import Options
+from nbguard.views.console import Console
 
 
 class Quiet:
@@ -64,16 +66,29 @@ def under(
     return context, Resources(within=parent.folder / layout.RANKS, lean=not one_block)
 
 
+def _make_guard(parent: Record | None) -> Guard:
+    namespace = vars(sys.modules["__main__"])
+    if parent:
+        options = codec.decode(Options, parent.options)
+        options = replace(options, max_time=None, stop_on_nan=False)  # the cell stops all its ranks at once
+        return Guard(options, *under(parent, namespace), Quiet())
+    script = Path(sys.argv[0]).absolute()
+    context = CellContext(namespace, name=script.name, folder=script.parent)
+    # torch's excepthook swaps sys.stderr to label each line, and ours have their label already.
+    return Guard(Options(), context, Resources(), Console(every_rank=False, stream=sys.stderr))
+
+
 def guard_this_process() -> None:
-    """Guard this process until it exits, if a running guard has started it and it has none yet."""
+    """Guard this process until it exits, if nbguard has started it and it has no guard yet."""
     parent = running_parent()
-    if current.guard or not parent or threading.current_thread() is not threading.main_thread():
+    if current.guard or threading.current_thread() is not threading.main_thread():
         return
+    if not (parent or traps.is_launched_by_us()):
+        return
+    end_links_at_exit()  # first, so that it runs after the guard's end
     follow_forks(Installer())  # for the rest of its life
     worker.leave_faults()
-    options = codec.decode(Options, parent.options)
-    options = replace(options, max_time=None, stop_on_nan=False)  # the cell stops all of its ranks at once
-    guard = Guard(options, *under(parent, vars(sys.modules["__main__"])), Quiet())
+    guard = _make_guard(parent)
     guard.start()
     pid = os.getpid()
     handled: list[BaseException | None] = [None]  # the error being handled at `sys.exit`, until it is used

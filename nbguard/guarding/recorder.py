@@ -33,7 +33,7 @@ def _kept(evidence: Evidence) -> Evidence:
     A post-mortem needs only where each gauge began.
     """
     gauges = tuple(replace(gauge, history=gauge.history[:1]) for gauge in evidence.host.gauges)
-    distributed = replace(evidence.distributed, ranks=())
+    distributed = replace(evidence.distributed, ranks=(), remote=())
     return replace(evidence, distributed=distributed, host=replace(evidence.host, gauges=gauges))
 
 

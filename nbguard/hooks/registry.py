@@ -355,6 +355,10 @@ RANK_FAILURE = Wrap(
 CHILD_EXIT = Wrap(["sys:exit"], When.IN_A_CHILD, "notes the error that a rank exits for")
 CHILD_AT_EXIT = AtExit("`atexit`", When.IN_A_CHILD, "ends a script's guard")
 FORKED_CHILD_AT_EXIT = AtChildExit("multiprocessing's finalizers", When.IN_A_CHILD, "end a rank's guard")
+TORCHRUN_VARIABLE = Variable(
+    "NBGUARD_TORCHRUN", When.IN_A_CHILD, "is set by `nbguard torchrun`, so that each rank starts a guard"
+)
+STORE_AT_EXIT = AtExit("`atexit` of a rank", When.IN_A_CHILD, "ends the threads that use the job's store")
 
 # In the runner
 

@@ -18,7 +18,7 @@ from nbguard.model.culprit import Culprit, LastBatch
 from nbguard.model.gpu import GpuState
 from nbguard.model.process import Death, Process
 from nbguard.model.progress import Overrun, Progress
-from nbguard.model.ranks import Place
+from nbguard.model.ranks import Place, Remote
 from nbguard.model.report import Report
 from nbguard.model.samples import BadSample
 from nbguard.model.storage import Storage
@@ -253,6 +253,7 @@ class Rank:
     age: float = 0  # seconds since `at`
     exit_code: int | None = None  # known only if torchrun has called it a failure
     last_seen: LastSeen | None = None  # where it was just before its death
+    remote: Remote | None = None  # set if it is known from the job's store instead. It then has no pid
 
     @property
     def place(self) -> Place:
@@ -260,6 +261,8 @@ class Rank:
 
     @property
     def name(self) -> str:
+        if self.remote:
+            return f"Rank {self.place.rank} ({self.remote.host})"
         if self.place.rank is not None:
             return f"Rank {self.place.rank}"
         return self.place.program or f"Process {self.pid}"
@@ -281,6 +284,7 @@ class Distributed:
     place: Place | None = None  # this process's own place among them
     ranks: tuple[Rank, ...] = ()  # those that this process has started
     awaits_children_for: float = 0  # for this long, the kernel has done nothing but wait for them
+    remote: tuple[Rank, ...] = ()  # the other ranks of this process's job, from the job's store
 
 
 @dataclass(frozen=True)

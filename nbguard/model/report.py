@@ -69,6 +69,9 @@ class Finding:
     event: str = ""  # what happened, where the title goes on to say what follows from it
     retrying: bool = False  # its workers have been replaced, and no batch has come since
     excerpt: Excerpt | None = None  # the user's own line
+    rank: int | None = (
+        None  # the rank that it is about, if its title names one that is not the guarded process
+    )
 
     @property
     def alarm(self) -> bool:
@@ -159,6 +162,7 @@ class Report:
     ended_at: float = 0  # Unix time at which the cell ended or the kernel died, if that is known
     printed: tuple[str, ...] = ()  # the cell's last lines, for a page that has missed them
     stop: Stop | None = None
+    rank_0_alerts: bool = False  # the alarm is about a job whose rank 0 sends alerts from another node
 
     @property
     def alarms(self) -> tuple[Finding, ...]:

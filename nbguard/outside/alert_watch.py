@@ -59,7 +59,7 @@ class CellWatch:
         event = self.events.see(
             report,
             now,
-            may_tell=self.may_alert(now),
+            may_tell=self.may_alert(now) and not report.rank_0_alerts,
             silent_for=self._silent_for,
             since_interrupt=now - record.counters[layout.INTERRUPTED_AT] / 1000,
         )

@@ -215,6 +215,12 @@ def is_blocked(process: Process, neighbours: Iterable[Process] = ()) -> bool:
     return next(releasers(process, neighbours), None) is None
 
 
+def is_blocked_for_good(process: Process, parent_waits: bool) -> bool:
+    """Return whether a child process is blocked, and its parent will not end that wait either."""
+    subject = process.subject
+    return subject is not None and is_blocked(process) and (parent_waits or is_private(subject))
+
+
 def only_awaits_children(process: Process) -> bool:
     """Return whether the process will do nothing more until a process that it has started does."""
     subject = process.subject

@@ -22,7 +22,7 @@ _FUTEX_PRIVATE = 128
 _ON_A_DESCRIPTOR = re.compile(
     "pipe_(read|write|wait)|wait_for_partner|fifo_open|locks_lock|flock|fcntl_setlk"
 )
-_SERVICE_NAMES = ("ZMQbg", "cuda", "jemalloc", "nbguard")
+_SERVICE_NAMES = ("ZMQbg", "cuda", "jemalloc", "nbguard", "pt_tcpstore")
 _SERVICE_FILES = (
     "/ipykernel/",
     "/tornado/platform/asyncio.py",  # its selector thread, on Windows

@@ -17,6 +17,7 @@ from nbguard.loader.progress import Progress
 from nbguard.loader.tap import Tap
 from nbguard.model.checkpoint import Checkpoint
 from nbguard.model.report import Stop
+from nbguard.nodes.link import Link
 from nbguard.probes.memory import memory_probe
 from nbguard.probes.sources import Sources, origin_of
 from nbguard.record.flight import FlightRecord
@@ -60,6 +61,7 @@ class Scene:
         default=lambda still_wanted, deliver: None
     )
     stacks_wanted_by: set[object] = field(default_factory=set)  # the requests for every process's stack
+    link: Link | None = None  # to the store of the job that this process is a rank of
 
     @property
     def progress(self) -> Progress:

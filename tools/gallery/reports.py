@@ -29,7 +29,7 @@ def _report(state: State, evidence: Evidence) -> Report:
         elapsed=evidence.elapsed,
         loaders=loaders,
         progress=evidence.training.progress,
-        ranks=status.rank_statuses(evidence.distributed.ranks),
+        ranks=status.rank_statuses(evidence.distributed),
         gpus=evidence.gpu.devices,
         checkpoint=evidence.training.checkpoint,
         error=status.exception_words(evidence.error) if evidence.error else "",

@@ -171,7 +171,7 @@ export function Figures({ report, points, isOld }: FiguresProps): JSX.Element {
         <Loaders {...report} />
       </section>
       {report.ranks.map(rank => (
-        <section key={rank.pid}>
+        <section key={`${rank.name} ${rank.pid}`}>
           <h3>
             {rank.name}: {rank.doing}
           </h3>

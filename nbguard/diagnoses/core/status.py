@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from nbguard.diagnoses.core import wording
 from nbguard.diagnoses.core.diagnosis import has
+from nbguard.diagnoses.core.rank_names import names
 from nbguard.diagnoses.core.whereabouts import has_left
 from nbguard.model.code import Error
-from nbguard.model.evidence import Host, Loader, Rank, Worker
+from nbguard.model.evidence import Distributed, Host, Loader, Rank, Worker
 from nbguard.model.gpu import GpuState
 from nbguard.model.kernel import Verdict
 from nbguard.model.report import Finding, Health, LoaderStatus, RankStatus, Report, WorkerStatus
@@ -15,6 +16,7 @@ from nbguard.model.units import duration
 from nbguard.model.waits import Whereabouts
 
 _MOST_LOADERS = 6
+_MOST_FOLDED = 6  # lines for the ranks that are seen through the store
 _TIGHT = 0.75  # memory figures are shown once this share of the limit is in use
 
 
@@ -105,8 +107,47 @@ def gpu_note(gpu: GpuState) -> str:
     return gpu.note
 
 
-def rank_statuses(ranks: tuple[Rank, ...]) -> tuple[RankStatus, ...]:
-    return tuple(map(_rank_status, ranks))
+def rank_statuses(distributed: Distributed) -> tuple[RankStatus, ...]:
+    """Return a line for each rank that this process has started, and a few for the rest of their job."""
+    lines = [*map(_rank_status, distributed.ranks), *_folded(distributed)]
+    if reader := _running_reader(distributed):
+        lines += reader.report.ranks
+    return tuple(lines)
+
+
+def _running_reader(distributed: Distributed) -> Rank | None:
+    """Return the rank, among those that this process has started, that is reading the job's store."""
+    for rank in distributed.ranks:
+        is_running = rank.alive and rank.report.state == "running" and not rank.evidence.freeze
+        if is_running and rank.place.sees_the_job:
+            return rank
+    return None
+
+
+def rank_0_alerts(distributed: Distributed, findings: tuple[Finding, ...]) -> bool:
+    """Return whether every alarm is about a job whose rank 0 sends the alerts from another node."""
+    reader = _running_reader(distributed)
+    if reader is None or not reader.place.rank_0_alerts:
+        return False
+    return all(each.rank is not None or each.code.startswith("rank-") for each in findings if each.alarm)
+
+
+def _folded(distributed: Distributed) -> list[RankStatus]:
+    """Return one line for all the remote ranks that do the same thing. The rarest things come first."""
+    under_a_cell = distributed.place is not None and bool(distributed.place.program)
+    alike: dict[str, list[Rank]] = {}
+    for rank in distributed.remote:
+        if not (under_a_cell and rank.remote and rank.remote.nearby):  # the cell has a line for that one
+            alike.setdefault(_doing(rank), []).append(rank)
+    groups = sorted(alike.items(), key=lambda group: len(group[1]))
+    if len(groups) > _MOST_FOLDED:
+        rest = [rank for _, ranks in groups[_MOST_FOLDED - 1 :] for rank in ranks]
+        groups[_MOST_FOLDED - 1 :] = [("doing other things", rest)]
+    lines = []
+    for doing, ranks in groups:
+        freshest = min(ranks, key=lambda rank: rank.age)
+        lines.append(RankStatus(names(ranks), 0, doing, freshest.report.loaders, freshest.report.progress))
+    return lines
 
 
 def _rank_status(rank: Rank) -> RankStatus:
@@ -120,5 +161,9 @@ def _doing(rank: Rank) -> str:
         return "gone"
     if rank.evidence.freeze:
         return "paused" if rank.evidence.kernel.stopped else "not answering"
+    if rank.remote and rank.remote.silent_for:
+        return "in a long call" if rank.remote.ping == "answered" else "not answering"
+    if rank.remote and rank.remote.blocked and not rank.place.collective:
+        return "blocked"
     collective = rank.place.collective
     return f"in {collective.name}" if collective and collective.seconds >= 2 else rank.report.state

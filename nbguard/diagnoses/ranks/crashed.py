@@ -8,30 +8,31 @@ from __future__ import annotations
 
 import re
 import signal
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import replace
 
 from nbguard.diagnoses.core import cuda_context, dead_scripts, deaths, wording
-from nbguard.diagnoses.core.diagnosis import Diagnosis, Explain, in_a_log
+from nbguard.diagnoses.core.diagnosis import Diagnosis, Explain, catalogue, in_a_log
 from nbguard.diagnoses.core.failures import Failure
+from nbguard.diagnoses.core.rank_names import names
 from nbguard.diagnoses.ranks import stuck as rank_stuck
-from nbguard.diagnoses.ranks.stuck import SAME_BATCHES, SAME_CALLS, names
+from nbguard.diagnoses.ranks.stuck import SAME_BATCHES, SAME_CALLS, read_its_output
 from nbguard.model.code import Error, own_frame
 from nbguard.model.evidence import Evidence, Rank
 from nbguard.model.exits import signal_name
-from nbguard.model.report import Finding, Fix
+from nbguard.model.ranks import LOST_CONNECTION
+from nbguard.model.report import Finding, Fix, Report
 from nbguard.model.units import duration
 from nbguard.patterns import waits
 from nbguard.patterns.errors import says
 
-_ECHO = re.compile(
-    r"Connection (closed|reset) by (remote )?peer|Broken pipe|remote process exited|Read error|Write error"
-    r"|Socket closed"
-)
 _LAUNCHER_SAYS = ("process … terminated with", "ChildFailedError")
 _MISMATCH = re.compile(r"op\.preamble\.length <= op\.nbytes")  # gloo's error for tensors of different sizes
 _SPAWN_SAYS = re.compile(r"process (\d+) terminated with (?:signal (\w+)|exit code (-?\d+))")
 _ELASTIC_SAYS = re.compile(r"exitcode *: (-?\d+) \(pid: (\d+)\)")
+_WAITS = ("cell-stuck", "gpu-stuck")
+_WAITED_S = 5.0  # in a collective, before a remote rank's error counts as the cause
+_MOST_LAST_SEEN = 8
 _ALONE_FIRST = " first. One process is easier to debug than several"
 _LESS_MEMORY = Fix(
     "It printed no reason, as happens when the system kills it for lack of memory. "
@@ -45,14 +46,19 @@ _MORE_TIME = Fix(
 )
 
 
-def _diagnose(evidence: Evidence, explain: Explain) -> list[Finding]:
+def _diagnose(evidence: Evidence, explain: Explain, mine: list[Finding]) -> list[Finding]:
     """Return the findings of the ranks' own guards, and the one about the job as a whole.
 
     If a rank's own finding explains its death, or why the others wait, the job's finding is folded into it.
+    `mine` has the alarms of this process, if it is a rank that sees the others.
     """
-    ranks = evidence.distributed.ranks
-    own = _findings_of(ranks)
-    trouble = _first_failure(evidence, explain) or rank_stuck.diagnose(evidence)
+    ranks = (*evidence.distributed.ranks, *evidence.distributed.remote)
+    own = [*mine, *_findings_of(ranks)]
+    verdict = _verdict_of_a_reader(evidence.distributed.ranks)
+    trouble = _first_failure(evidence, explain, only_if_seen=verdict is not None)
+    if verdict and trouble is None:
+        return [verdict, *(each for each in own if each.code not in (verdict.code, *_WAITS))]
+    trouble = trouble or rank_stuck.diagnose(evidence, tuple(mine))
     in_a_collective = [bool(rank.place.collective) for rank in ranks if rank.alive]
     if place := evidence.distributed.place:
         in_a_collective.append(bool(place.collective))
@@ -60,7 +66,7 @@ def _diagnose(evidence: Evidence, explain: Explain) -> list[Finding]:
     # A collective on the GPU may be waiting for a rank that is at work.
     if any(in_a_collective) and (alarm or not all(in_a_collective)):
         # rank-stuck tells of these waits, with both sides.
-        own = [finding for finding in own if finding.code not in ("cell-stuck", "gpu-stuck")]
+        own = [finding for finding in own if finding.code not in _WAITS]
     if trouble is None:
         return own
     if not alarm:
@@ -71,7 +77,25 @@ def _diagnose(evidence: Evidence, explain: Explain) -> list[Finding]:
     if not causes:
         return [trouble, *own]
     root = replace(causes[0], evidence=(*causes[0].evidence, f"Also: {trouble.title}"), stop=trouble.stop)
+    if causes[0] in mine:
+        root = replace(root, stop=causes[0].stop or trouble.stop)
     return [root, *(each for each in own if each not in causes)]
+
+
+def _verdict_of_a_reader(ranks: tuple[Rank, ...]) -> Finding | None:
+    """Return the first alarm of a rank that this process has started, and that sees the whole job."""
+    readers = [rank for rank in ranks if rank.place.sees_the_job and not (rank.death or rank.evidence.freeze)]
+    reader = max(readers, key=lambda rank: rank.began, default=None)
+    if reader is None or not reader.report.alarms:
+        return None
+    finding = reader.report.alarms[0]
+    if not (
+        finding.code.startswith("rank-") or finding.code == "worker-stuck" or finding.severity == "error"
+    ):
+        return None
+    # A rank cannot stop itself inside a collective.
+    must_be_ended = reader.alive and reader.place.collective and finding.stop == "timeout"
+    return replace(_for_the_cell(reader, finding), stop="timeout" if must_be_ended else "")
 
 
 def _findings_of(ranks: tuple[Rank, ...]) -> list[Finding]:
@@ -79,7 +103,10 @@ def _findings_of(ranks: tuple[Rank, ...]) -> list[Finding]:
     found = []
     for rank in ranks:
         for finding in rank.report.findings:
-            if finding.code != "rank-stuck" or finding.alarm:
+            if rank.remote:
+                if finding.code in catalogue():
+                    found.append(_for_the_cell(rank, replace(finding, fixes=(read_its_output(rank),))))
+            elif finding.code != "rank-stuck" or finding.alarm or rank.place.sees_the_job:
                 found.append(_for_the_cell(rank, finding))
     found += filter(None, map(_frozen_script, ranks))
     found += filter(None, map(_failed_script, ranks))
@@ -90,9 +117,10 @@ def _for_the_cell(rank: Rank, finding: Finding) -> Finding:
     """Adapt a rank's finding to the cell's card. Its loaders are not the kernel's, and it stops itself."""
     # The kernel's magics cannot reach a rank's variables.
     fixes = [fix for fix in finding.fixes if fix.kind != "restart" and not fix.code.startswith("%nbguard")]
+    if finding.rank is None and not finding.code.startswith("rank-"):
+        finding = replace(finding, title=f"{rank.name}: {finding.title}", rank=rank.place.rank)
     return replace(
         finding,
-        title=finding.title if finding.code.startswith("rank-") else f"{rank.name}: {finding.title}",
         loader=None,
         worker=None,
         stop="",
@@ -110,7 +138,7 @@ def _launchers_word(rank: Rank, cell_error: Error | None) -> str:
             return signal_said or f"exit code {code_said}"
     code = rank.exit_code
     for code_said, pid in _ELASTIC_SAYS.findall(message):
-        if int(pid) == rank.pid:
+        if int(pid) == rank.pid and not rank.remote:
             code = int(code_said)
             break
     if not code or code == -signal.SIGTERM:
@@ -139,9 +167,28 @@ def _aborted_waiting(rank: Rank, last_words: tuple[str, ...]) -> Error | None:
     return None
 
 
-def _first_failure(evidence: Evidence, explain: Explain) -> Finding | None:
-    """Return a finding for the rank that failed first, or that gave up waiting for the others."""
-    ranks = sorted(evidence.distributed.ranks, key=lambda rank: rank.at)
+def _through_the_store(evidence: Evidence) -> list[Rank]:
+    """Return this rank and the remote ones, if this one has lost them or waits for them. Else return none."""
+    place = evidence.distributed.place
+    error = evidence.error
+    if place is None or not evidence.distributed.remote:
+        return []
+    if error:
+        gave_up = says(error.text, rank_stuck.RANK_STUCK.phrases)
+        is_affected = bool(gave_up or LOST_CONNECTION.search(error.text))
+    else:
+        is_affected = place.collective is not None and place.collective.seconds >= _WAITED_S
+    return (
+        [Rank(evidence.kernel.pid, evidence, Report()), *evidence.distributed.remote] if is_affected else []
+    )
+
+
+def _first_failure(evidence: Evidence, explain: Explain, only_if_seen: bool) -> Finding | None:
+    """Return a finding for the rank that failed first, or that gave up waiting for the others.
+
+    With `only_if_seen`, nothing is concluded from a wait or an echo, whose cause may be on another machine.
+    """
+    ranks = sorted((*evidence.distributed.ranks, *_through_the_store(evidence)), key=lambda rank: rank.at)
     echoes = []
     gave_up = []  # each rank whose collective timed out, with its error
     with_own_error = set()
@@ -149,13 +196,13 @@ def _first_failure(evidence: Evidence, explain: Explain) -> Finding | None:
         error = rank.evidence.error
         if error is None or rank.place.rank is None:
             continue
-        is_echo = _ECHO.search(error.text)
+        is_echo = LOST_CONNECTION.search(error.text)
         if is_echo:
             echoes.append(rank)
         if says(error.text, rank_stuck.RANK_STUCK.phrases):
             gave_up.append((rank, error))
         elif not is_echo:
-            with_own_error.add(rank.pid)
+            with_own_error.add(id(rank))
     for rank in ranks:
         if error := _aborted_waiting(rank, evidence.stderr.last_words):
             gave_up.append((rank, error))
@@ -165,15 +212,19 @@ def _first_failure(evidence: Evidence, explain: Explain) -> Finding | None:
         signal_received = rank.death.signal if rank.death else ""
         if gave_up and signal_received == "SIGABRT":
             continue  # once NCCL's watchdog has fired, it aborts the other ranks too
-        if rank.pid in with_own_error or signal_received or rank.report.state == "stopped":
+        if id(rank) in with_own_error or signal_received or rank.report.state == "stopped":
             failed.append(rank)
     if gave_up and not failed:
-        return _gave_up_waiting(gave_up, ranks)
+        return None if only_if_seen else _gave_up_waiting(gave_up, ranks)
     if not failed:
         failed = [rank for rank in ranks if not rank.evidence.error and _launchers_word(rank, evidence.error)]
+    if only_if_seen and not failed:
+        return None
     # A launcher ends the others with a signal, so being gone is a failure only if another rank echoes it.
     if not failed and echoes:
         failed = [rank for rank in ranks if rank.death]
+        if failed and failed[0].remote:
+            return _gone(failed, echoes)
     if failed and (failed[0].place.rank is not None or failed[0].death):
         return _crashed(failed[0], [rank for rank in echoes if rank is not failed[0]], evidence, explain)
 
@@ -184,12 +235,39 @@ def _first_failure(evidence: Evidence, explain: Explain) -> Finding | None:
     return None
 
 
+def _last_seen(ranks: Sequence[Rank]) -> list[str]:
+    lines = []
+    for rank in ranks[:_MOST_LAST_SEEN]:
+        subject = rank.evidence.kernel.subject
+        if subject and (own := own_frame(subject.frames)):
+            lines.append(f"{rank.name} was last seen at {own.quoted}")
+    return lines
+
+
+def _gone(dead: list[Rank], echoes: list[Rank]) -> Finding:
+    """Make the finding for remote ranks that ended with no last word.
+
+    When one dies, torchrun ends the others on its node, and nothing here shows which was first.
+    """
+    lines = _last_seen(dead)
+    lines.append(f"{names(echoes)} then lost the connection, which is only a result of this")
+    return Finding(
+        "rank-crashed",
+        "error",
+        f"{names(dead)} died, or can no longer be reached",
+        tuple(lines),
+        (read_its_output(dead[0]),),
+        "A rank leaves no message when it crashes, or when the system kills it for lack of memory.",
+    )
+
+
 def _gave_up_waiting(gave_up: list[tuple[Rank, Error]], ranks: list[Rank]) -> Finding:
     """Make the finding for the first rank whose collective timed out, and name those that never came."""
     first, error = gave_up[0]
     absent = []
+    waiters = {id(waiter) for waiter, _ in gave_up}
     for rank in ranks:
-        waited = rank.place.collective or any(rank is waiter for waiter, _ in gave_up)
+        waited = rank.place.collective or id(rank) in waiters
         in_this_job = rank.place.rank is not None and rank.at >= first.began
         if in_this_job and not waited and not rank.evidence.error:
             absent.append(rank)
@@ -197,13 +275,10 @@ def _gave_up_waiting(gave_up: list[tuple[Rank, Error]], ranks: list[Rank]) -> Fi
     return _absence(f"{first.name} gave up waiting for {whom}", error, absent)
 
 
-def _absence(title: str, error: Error, absent: Iterable[Rank] = ()) -> Finding:
+def _absence(title: str, error: Error, absent: Sequence[Rank] = ()) -> Finding:
     """Make the rank-stuck finding for a collective that failed because other ranks did not come."""
     lines = [*wording.whereabouts(error.frames), wording.headline(error)]
-    for rank in absent:
-        subject = rank.evidence.kernel.subject
-        if subject and (own := own_frame(subject.frames)):
-            lines.append(f"{rank.name} was last seen at {own.quoted}")
+    lines += _last_seen(absent)
     fixes = (SAME_BATCHES, _MORE_TIME) if absent else (SAME_BATCHES,)
     return Finding(
         "rank-stuck", "error", title, tuple(lines), fixes, SAME_CALLS, excerpt=wording.excerpt(error.frames)
@@ -307,6 +382,8 @@ def _crashed(rank: Rank, echoes: list[Rank], evidence: Evidence, explain: Explai
     if death and death.signal and not error and not deaths.from_outside(death):
         cause_of_crash, fixes = deaths.likely_cause(death, words)
         why = f"{cause_of_crash} {why}".strip()
+    if rank.remote:
+        fixes = (*fixes, read_its_output(rank))
     return replace(finding, fixes=fixes, explanation=why)
 
 
@@ -340,6 +417,10 @@ def explain(failure: Failure, evidence: Evidence) -> Finding | None:
     return died(failure, evidence) if says(failure.text, _LAUNCHER_SAYS) else None
 
 
+def _holds_up_the_job(finding: Finding) -> bool:
+    return finding.code == "worker-stuck" or (finding.code == "cell-stuck" and not finding.stop)
+
+
 def review(findings: list[Finding], evidence: Evidence, explain: Explain) -> list[Finding]:
     """Add the findings about the ranks.
 
@@ -348,7 +429,13 @@ def review(findings: list[Finding], evidence: Evidence, explain: Explain) -> lis
     """
     if evidence.ending or evidence.freeze:
         return findings
-    theirs = _diagnose(evidence, explain)
+    mine = []
+    if evidence.distributed.remote:
+        mine = [each for each in findings if each.alarm and _holds_up_the_job(each)]
+    theirs = _diagnose(evidence, explain, mine)
+    findings = [each for each in findings if each not in mine]
+    if evidence.distributed.remote and any(each.code == "rank-stuck" for each in theirs):
+        findings = [each for each in findings if each.code != "rank-stuck"]  # that one names nobody
     if any(each.severity == "error" or (each.code == "rank-stuck" and each.alarm) for each in theirs):
         findings = [each for each in findings if each.code != "cell-stuck"]
     return [*findings, *theirs]
