@@ -5,7 +5,6 @@ An address is a secret, so no error and no `repr` here shows one.
 
 from __future__ import annotations
 
-import codecs
 import contextlib
 import os
 import re
@@ -13,6 +12,8 @@ import tempfile
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
+
+import charset_normalizer
 
 from nbguard.model import codec
 from nbguard.record.place import ADDRESS_VARIABLE, address_file
@@ -65,8 +66,10 @@ def stored() -> list[Address]:
         return []
     except OSError as error:
         raise codec.FormatError(f"{path} cannot be read: {error.strerror}.") from None
-    is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # as PowerShell writes it
-    text = data.decode("utf-16" if is_wide else "utf-8-sig", "replace")
+    decoded = charset_normalizer.from_bytes(data).best()  # PowerShell writes UTF-16
+    if decoded is None:
+        raise codec.FormatError(f"{path} cannot be read: it is not text.")
+    text = str(decoded)
     if version := _VERSION.search(text):
         codec.check_version({"format": int(version[1])}, "format", FORMAT, "file of addresses")
     return parse(text)

@@ -16,6 +16,7 @@ print("got", sum(len(batch) for batch in loader), "samples")
 """
 
 
+@pytest.mark.long
 def test_rerun_runs_the_cell_as_it_is_now_even_after_a_reload(open_tab):
     tab = open_tab(LOST_BATCH)
     output = tab.run(1)

@@ -39,5 +39,5 @@ def test_the_panel_follows_the_driver_and_memory_can_be_freed(open_tab, nvml):
     expect(sidebar).to_contain_text("is being slowed down by heat")
 
     (nvml.server.folder / "notebooks/over").touch()
-    output.get_by_role("button", name="Free GPU memory").click()
+    output.get_by_role("button", name="Free GPU memory").first.click()
     expect(output).to_contain_text("Freed 64 MiB")

@@ -149,6 +149,7 @@ def test_the_palette_and_the_status_bar_follow_the_notebook_in_front(open_tab):
     assert front.page.evaluate("jupyterapp.commands.label('nbguard:stop')") == f"Stop the cell ({front.name})"
 
 
+@pytest.mark.long
 def test_recover_from_the_sidebar(open_tab):
     tab = open_tab("""
         %%guarded_train

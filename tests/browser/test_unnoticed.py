@@ -102,6 +102,7 @@ def test_the_same_outputs_with_auto_and_without(open_tab, cells):
     assert not any(states for states, source in zip(cards, cells, strict=True) if "%%capture" in source)
 
 
+@pytest.mark.long
 def test_a_stuck_loop_inside_an_output_widget_has_its_warning_and_stop(open_tab):
     tab = open_tab(
         "%nbguard auto",

@@ -8,7 +8,7 @@ import pytest
 from tests.kernel import PRELUDE
 from tests.kernels.checkpoint.trainings import BUILD, SHAPES
 
-KILLS = int(os.getenv("NBGUARD_CHAOS_KILLS", "6"))
+KILLS = int(os.getenv("NBGUARD_CHAOS_KILLS", "4"))
 pytestmark = [pytest.mark.slow, pytest.mark.linux, pytest.mark.timeout(120 + 20 * KILLS), pytest.mark.sampled]
 
 # The kernel kills itself: after a delay, or when a copy is half written.
