@@ -13,7 +13,7 @@ from typing import NamedTuple
 from nbguard.diagnoses.core import stuck, wording
 from nbguard.diagnoses.core.diagnosis import Diagnosis, in_a_log
 from nbguard.diagnoses.core.rank_names import MOST_NAMED, names, numbers
-from nbguard.model.code import own_frame
+from nbguard.model.code import Excerpt, own_frame
 from nbguard.model.evidence import Evidence, Rank
 from nbguard.model.ranks import JOINING, ON_THE_GPU, Collective, Recorded, Remote
 from nbguard.model.report import Finding, Fix, Report
@@ -278,8 +278,16 @@ def _stuck(ranks: list[Rank], parties: list[_Party], reasons: dict[int, str]) ->
         tuple(lines),
         _fixes(missing[0], call, uneven),
         _UNREACHABLE if _is_unreachable(missing[0]) else SAME_CALLS,
-        excerpt=wording.excerpt(call.frames),
+        excerpt=_held_at(missing[0]) or wording.excerpt(call.frames),
     )
+
+
+def _held_at(rank: Rank) -> Excerpt | None:
+    """Return the line that keeps a rank away, unless it has ended, is silent, or is in another collective."""
+    subject = rank.evidence.kernel.subject
+    if subject is None or not rank.alive or rank.place.collective or _is_unreachable(rank):
+        return None
+    return wording.excerpt(subject.frames)
 
 
 def _is_unreachable(rank: Rank) -> bool:

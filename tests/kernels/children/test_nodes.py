@@ -49,6 +49,7 @@ def test_a_cell_names_the_rank_whose_dataset_is_stuck_on_the_other_node(start_ke
     assert cell.alarms == {"rank-stuck"}
     assert cell.finding["title"].startswith(f"Rank 1 ({HOST}) never came to the all_reduce of backward()")
     assert re.search(r"is blocked, at \S*job.py, line \d+, in __getitem__: threading.Event", cell.text)
+    assert cell.finding["excerpt"]["lines"] == ["threading.Event().wait()"]
     assert [(rank["name"], rank["pid"] > 0) for rank in cell.report["ranks"]] == [
         ("Rank 0", True),
         (f"Rank 1 ({HOST})", False),
