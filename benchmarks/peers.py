@@ -6,7 +6,6 @@ import contextlib
 import functools
 import importlib.util
 import shutil
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -14,6 +13,7 @@ from pathlib import Path
 from benchmarks.figures import show
 from benchmarks.workloads import EPOCHS, SETUP, cpu_time, in_turns, value
 from tests.kernel import Kernel, end_tree
+from tests.nodes import free_port
 
 TRACEML = """
 import traceml_ai
@@ -31,11 +31,6 @@ MEASURES = (
 
 def program(name: str) -> str:
     return shutil.which(name, path=Path(sys.executable).parent) or name
-
-
-def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return int(server.getsockname()[1])
 
 
 def run(folder: Path) -> None:

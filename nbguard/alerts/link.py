@@ -32,8 +32,8 @@ from nbguard.companion.launching import resume
 from nbguard.hooks import registry
 from nbguard.hooks.installer import install_for_good
 from nbguard.model import codec
+from nbguard.probes.processes import ALERT_SENDER
 
-_SENDER = "nbguard.outside.alert_sender"
 _TRIES = 3  # after this many early deaths in a row, the sender is no longer replaced
 _LASTING_S = 60.0  # a sender that lives for less has died early
 _EXIT_S = 3.0  # the longest that an exit waits for the last message
@@ -117,7 +117,7 @@ class Link:
         with contextlib.suppress(AttributeError, OSError):  # Windows has this from Python 3.12
             os.set_blocking(sink, False)
         with contextlib.suppress(OSError, ValueError, subprocess.SubprocessError, psutil.Error):
-            self._sender = psutil.Process(launching.detach(_SENDER, source))
+            self._sender = psutil.Process(launching.detach(ALERT_SENDER, source))
         # Elsewhere the kernel keeps the reading end, so that it gets no SIGPIPE if the sender dies.
         if sys.platform == "win32":
             self._pipe = (sink,)

@@ -69,9 +69,8 @@ class Finding:
     event: str = ""  # what happened, where the title goes on to say what follows from it
     retrying: bool = False  # its workers have been replaced, and no batch has come since
     excerpt: Excerpt | None = None  # the user's own line
-    rank: int | None = (
-        None  # the rank that it is about, if its title names one that is not the guarded process
-    )
+    # The rank that it is about, if its title names one that is not the guarded process.
+    rank: int | None = None
 
     @property
     def alarm(self) -> bool:

@@ -12,6 +12,7 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple, Protocol
 
+from nbguard.model.cell_change import MAGIC
 from nbguard.record.flight import Cell
 
 _NEWLINE = re.compile(r"\r\n|\r|\n")
@@ -19,7 +20,6 @@ _HEADER = re.compile(r"\s*%%(\w+)")
 _ESCAPED = re.compile(r"\s*(\w[\w, .]*=\s*)?(!(?!=)|%[a-zA-Z])")
 _CALL = re.compile(r"(.*?)get_ipython\(\)\.(system|getoutput|run_line_magic|run_cell_magic)(\(.*\))( +#.*)?")
 TIMED = re.compile(r"%(time|timeit|prun)\b")
-_GUARD = "%%guarded_train"
 
 
 class KnownCells(Protocol):
@@ -105,8 +105,8 @@ def _line_as_written(line: str) -> str:
         match method, ast.literal_eval(arguments):
             case "system" | "getoutput", str(command):
                 return f"{before}!{command}"
-            case "run_line_magic", (str(), str(flags)) if _GUARD in (comment or ""):
-                return f"{_GUARD} {flags}".rstrip()
+            case "run_line_magic", (str(), str(flags)) if MAGIC in (comment or ""):
+                return f"{MAGIC} {flags}".rstrip()
             case "run_line_magic", (str(name), str(rest)):
                 return f"{before}%{name} {rest}".rstrip()
             case "run_cell_magic", (str(name), str(rest), str(body)):

@@ -22,6 +22,7 @@ _JUST_NOW_S = 0.1  # a process that has made progress this recently is not stuck
 # _BURST_S more than _IDLE_SHARE of a core. Both are judgement calls.
 _BURST_S = 0.035
 _IDLE_SHARE = 0.01
+ALERT_SENDER = "nbguard.outside.alert_sender"  # the module, which is one word of the sender's command line
 # Parts of the command lines of Python's, torch's and our own helper processes.
 _HELPERS = (
     ".resource_tracker",
@@ -29,7 +30,7 @@ _HELPERS = (
     "multiprocess.forkserver",
     "torch_shm_manager",
     "nbguard.companion.main",
-    "nbguard.outside.alert_sender",
+    ALERT_SENDER,
 )
 _MOST_CHILDREN = 64
 _POLLING_THREADS = 5  # how many are assumed to wait for the GIL, where CPU time is not known by thread

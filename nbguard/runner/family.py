@@ -12,6 +12,8 @@ import time
 
 import psutil
 
+from nbguard.probes.processes import ALERT_SENDER
+
 _VARIABLE = "NBGUARD_RUN_ID"
 _DYING_S = 5.0
 _POLL_S = 0.05
@@ -27,7 +29,7 @@ def _lives(process: psutil.Process) -> bool:
 
 def _sends_alerts(process: psutil.Process) -> bool:
     try:
-        return "nbguard.outside.alert_sender" in process.cmdline()
+        return ALERT_SENDER in process.cmdline()
     except (psutil.Error, OSError):
         return False
 

@@ -101,15 +101,16 @@ class Card(Handler):
     async def post(self) -> None:
         run = self.named_run()
         kernels = list(self.processes.scan().values())
+        body = self.get_json_body() or {}
         try:
-            given = (self.get_json_body() or {}).get("report")
+            given = body.get("report")
             shown = None if given is None else Report.from_json(given)
         except codec.FormatError as error:
             raise web.HTTPError(400, "%s", error) from None
         account = await self.aside(self.quick, lambda: self.service.account(kernels, run, shown))
-        if isinstance(source := (self.get_json_body() or {}).get("source"), str):
+        if isinstance(source := body.get("source"), str):
             account = account.for_cell(source)
-        last_shown = (self.get_json_body() or {}).get("last_shown")
+        last_shown = body.get("last_shown")
         account = account.after_line(last_shown if isinstance(last_shown, str) else None)
         self.answer(await self.aside(self.quick, account.to_json))
 

@@ -6,7 +6,8 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.lab import Tab
-from tools.gallery.sidebar import THEMES, StagedSidebar
+from tools.gallery.lab import THEMES
+from tools.gallery.sidebar import StagedSidebar
 from tools.gallery.sidebar_states import states
 
 pytestmark = [pytest.mark.browser, pytest.mark.linux, pytest.mark.slow]

@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-import contextlib
 import re
-import tempfile
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from playwright.sync_api import Locator, Route, expect, sync_playwright
+from playwright.sync_api import Locator, Route, expect
 
 from nbguard.server import details
 from nbguard.server.accounts import Account
-from tests.lab import CHROMIUM_FLAGS, Server, Tab, find_chromium
+from tests.lab import Tab
+from tools.gallery.lab import THEMES, server_and_page
 from tools.gallery.sidebar_states import State, states
 
-THEMES = {"light": "JupyterLab Light", "dark": "JupyterLab Dark"}
 _WAIT_MS = 60_000
 _KERNEL_ID = "jupyterapp.shell.currentWidget.sessionContext.session.kernel.id"
 _STACKS = "Kernel (pid 4100):\n  Cell In[5], line 3: for x, y in train_loader:"
@@ -93,13 +91,7 @@ class StagedSidebar:
 def pictures(folder: Path) -> list[tuple[str, Path, Path]]:
     """Write the pictures into `folder`. Return each state's caption, light picture and dark picture."""
     folder.mkdir(parents=True, exist_ok=True)
-    with contextlib.ExitStack() as stack:
-        home = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
-        server = stack.enter_context(contextlib.closing(Server(Path(home))))
-        playwright = stack.enter_context(sync_playwright())
-        browser = playwright.chromium.launch(executable_path=find_chromium(), args=CHROMIUM_FLAGS)
-        stack.callback(browser.close)
-        page = browser.new_page(viewport={"width": 1100, "height": 1500}, device_scale_factor=2)
+    with server_and_page(width=1100, scale=2) as (server, page):
         page.set_default_timeout(_WAIT_MS)
         tab = Tab(server, page, first="pass", name="train.ipynb")
         staged = StagedSidebar(tab)
